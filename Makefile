@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+# `accelerate launch` gives a process one thread unless it is told otherwise.
+THREADS ?= $(shell $(BIN)/python -c "import os; print(min(8, os.cpu_count()))")
+
+.PHONY: install smoke test lint
+
+install: $(INSTALLED)
+
+$(INSTALLED): setup.py constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+smoke: install
+	$(BIN)/accelerate launch --config_file accelerate_configs/single_device.yaml \
+		--num_cpu_threads_per_process $(THREADS) recipes/pretrain.py
+
+test: install
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

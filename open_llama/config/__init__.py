@@ -1,0 +1,1 @@
+"""The run config: its schema, and loading it from YAML with overrides."""

@@ -1,0 +1,197 @@
+"""Every key of a run config. docs/config.md is the reference for users."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from open_llama.errors import unknown_key
+
+Packing = Literal["concat", "window", "pad"]
+Policy = Literal["weights", "shards", "proportional", "alpha"]
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _without_password(pattern: str) -> str:
+    if re.search(r"://[^/@]*:[^/@]*@", pattern):
+        raise ValueError("a password in a URL would be saved with the run; give it through the environment")
+    return pattern
+
+
+Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
+Weight = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, allow_inf_nan=False)]
+Name = Annotated[str, Field(min_length=1)]
+Globs = Annotated[
+    list[Annotated[Name, AfterValidator(_without_password)]],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    Field(min_length=1),
+]
+
+
+class Section(BaseModel):
+    """A mapping that refuses keys it does not know."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise UnknownKey(str(key), list(cls.model_fields))
+        return given
+
+    def _require_one_of(self, *keys: str) -> None:
+        if sum(getattr(self, key) is not None for key in keys) != 1:
+            raise ValueError(f"give exactly one of {', '.join(keys)}")
+
+
+class UnknownKey(ValueError):
+    def __init__(self, key: str, known: list[str]) -> None:
+        super().__init__(unknown_key("", key, known))
+        self.key, self.known = key, known
+
+
+class Validation(Section):
+    split: Name | None = None  # another split of the source's dataset
+    files: Globs | None = None
+    holdout: Annotated[Weight, Field(lt=1)] | None = None  # fraction withheld by content hash; 0 for no validation
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._require_one_of("split", "files", "holdout")
+        return self
+
+
+class Source(Section):
+    files: Globs | None = None
+    path: Name | None = None  # this and the next five are `load_dataset` arguments
+    name: Name | None = None
+    split: Name | None = None
+    revision: Name | None = None
+    data_dir: Name | None = None
+    data_files: dict[str, Globs] | Globs | None = None
+    lang: Name | None = None
+    weight: Weight | None = None
+    size: Annotated[Weight, Field(gt=0)] | None = None  # tokens; measured when absent
+    text_field: Name = "text"
+    text_unit: Literal["line", "file"] = "line"  # what one document is in a plain text file
+    max_documents: Count | None = None
+    validation: Validation | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._require_one_of("path", "files")
+        for key in ("name", "split", "revision", "data_dir", "data_files"):
+            if self.path is None and getattr(self, key) is not None:
+                raise ValueError(f"{key} needs a source with path, not files")
+        return self
+
+
+class Mixture(Section):
+    policy: Policy | None = None
+    alpha: Weight | None = None
+    weights: dict[Name, Weight] | None = None  # by language
+
+
+class Data(Section):
+    sources: Annotated[dict[Name, Source], Field(min_length=1)]
+    seq_length: Annotated[Count, Field(ge=2)] = 1024
+    global_batch_size: Count | None = None
+    packing: Packing = "concat"
+    mixture: Mixture = Mixture()
+    languages: list[Name] | None = None
+    language_tokens: bool = False
+    validation: Validation | None = None  # for sources with none of their own
+    max_validation_documents: Count | None = 1000  # per language
+    skip_bad_rows: bool = False
+    lanes: Count | None = None
+
+    def language_of(self, name: str) -> str:
+        return self.sources[name].lang or name
+
+    def validation_of(self, name: str) -> Validation:
+        return self.sources[name].validation or self.validation or Validation(holdout=0)
+
+    @property
+    def source_languages(self) -> list[str]:
+        """The languages that have a source, in order of first appearance."""
+        return list(dict.fromkeys(map(self.language_of, self.sources)))
+
+    @property
+    def policy(self) -> Policy:
+        if self.mixture.policy:
+            return self.mixture.policy
+        if self.mixture.alpha is not None:
+            return "alpha"
+        weighted = self.mixture.weights is not None or any(s.weight is not None for s in self.sources.values())
+        return "weights" if weighted else "proportional"
+
+    @model_validator(mode="after")
+    def _check_languages(self) -> Self:
+        present = self.source_languages
+        if "macro" in present:
+            raise ValueError("data.sources: a language named macro would collide with eval_macro_loss")
+        if self.languages is not None:
+            if len(set(self.languages)) < len(self.languages):
+                raise ValueError("data.languages: a language is listed twice")
+            if missing := [lang for lang in present if lang not in self.languages]:
+                raise ValueError(f"data.languages: lacks {', '.join(missing)}")
+        for name, source in self.sources.items():
+            if self.validation_of(name).split and source.path is None:
+                raise ValueError(f"data.sources.{name}: validation.split needs a source with path; use files or holdout")
+        return self
+
+    @model_validator(mode="after")
+    def _check_mixture(self) -> Self:
+        if self.policy == "alpha" and self.mixture.alpha is None:
+            raise ValueError("data.mixture.alpha: required by the alpha policy (0.3 is a common choice)")
+        if self.policy != "weights":
+            return self
+        if self.mixture.weights is not None:
+            for lang in self.mixture.weights:
+                if lang not in self.source_languages:
+                    raise ValueError(unknown_key("data.mixture.weights", lang, self.source_languages))
+            if not any(self.mixture.weights.values()):
+                raise ValueError("data.mixture.weights: every weight is zero")
+            return self
+        for name, source in self.sources.items():
+            if source.weight is None:
+                raise ValueError(f"data.sources.{name}.weight: the weights policy needs one for every source")
+        if not any(source.weight for source in self.sources.values()):
+            raise ValueError("data.sources.*.weight: every weight is zero")
+        return self
+
+
+class FromScratch(Section):
+    config: Name | dict[str, Any]  # a name or folder, or the fields themselves
+
+
+class TokenizerTraining(Section):
+    vocab_size: Annotated[Count, Field(gt=258)] = 32768  # 256 bytes, BOS and EOS come first
+    max_bytes: Count = 200_000_000  # of text drawn from the mixture
+
+
+class TrainedTokenizer(Section):
+    train: TokenizerTraining
+
+
+class Config(Section):
+    model: Name | FromScratch | None = None
+    tokenizer: Name | TrainedTokenizer | None = None
+    trust_remote_code: bool = False
+    data: Data
+    training: dict[str, Any] = Field(default_factory=dict)  # checked by config.training_fields
+
+    @property
+    def seed(self) -> int:
+        return self.training.get("seed", 42)
+
+    @property
+    def output_dir(self) -> str:
+        return self.training.get("output_dir") or "trainer_output"

@@ -1,0 +1,96 @@
+"""Which `TrainingArguments` fields a config may set, and to what."""
+
+import dataclasses
+import os
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from open_llama.errors import UserError, unknown_key
+
+_INEXACT_SCORES = "validation scores would no longer be exact"
+_NO_EPOCHS = "sources never run out, so a run is measured in steps"
+
+# field: (the only value allowed, why)
+_FIXED: dict[str, tuple[Any, str]] = {
+    "ignore_data_skip": (False, "a resumed run would train on the same rows again"),
+    "auto_find_batch_size": (False, "it would change the global batch"),
+    "average_tokens_across_devices": (True, "the loss would depend on the number of ranks"),
+    "dataloader_in_order": (True, "the order of rows would depend on timing"),
+    "train_sampling_strategy": ("random", "the mixture decides the order of rows"),
+    "data_seed": (None, "training.seed seeds the data too"),
+    "num_train_epochs": (None, f"{_NO_EPOCHS}: set training.max_steps"),
+    "parallelism_config": (None, "every rank must get rows of its own"),
+    "remove_unused_columns": (False, "it would drop lang_code"),
+    "label_names": (None, "rows carry shift_labels"),
+    "label_smoothing_factor": (0, "the loss is plain cross-entropy"),
+    "use_cache": (False, "attention would cross documents"),
+    "save_only_model": (False, "such a checkpoint cannot be resumed"),
+    "enable_jit_checkpoint": (False, "it can save in the middle of a step"),
+    "dataloader_drop_last": (False, _INEXACT_SCORES),
+    "prediction_loss_only": (False, _INEXACT_SCORES),
+    "batch_eval_metrics": (False, _INEXACT_SCORES),
+    "eval_do_concat_batches": (True, _INEXACT_SCORES),
+    "eval_use_gather_object": (False, _INEXACT_SCORES),
+}
+_REMOVED = {
+    "warmup_ratio": "give training.warmup_steps a fraction",
+    "evaluation_strategy": "use training.eval_strategy",
+    "overwrite_output_dir": "a run resumes; choose a new training.output_dir to start again",
+}
+_MINIMUM = {
+    "max_steps": 1,
+    "per_device_train_batch_size": 1,
+    "per_device_eval_batch_size": 1,
+    "gradient_accumulation_steps": 1,
+    "dataloader_num_workers": 0,
+    "learning_rate": 0,
+    "weight_decay": 0,
+    "seed": 0,
+}
+
+
+def checked_training_fields(given: dict[str, Any]) -> dict[str, Any]:
+    """`given` with each value in its field's type. `hub_token` moves to the environment, so no file can get it."""
+    if not given:
+        return {}
+    from transformers import TrainingArguments
+
+    types = {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
+    fields = {}
+    for key, value in given.items():
+        if key not in types:
+            removed = key in _REMOVED and f"training.{key}: no longer in transformers; {_REMOVED[key]}"
+            raise UserError(removed or unknown_key("training", key, types))
+        fields[key] = _typed(key, value, types[key])
+        _refuse_if_harmful(key, fields[key])
+    if token := fields.pop("hub_token", None):
+        os.environ["HF_TOKEN"] = token
+    if fields.get("output_dir"):
+        fields["output_dir"] = os.path.expanduser(fields["output_dir"])
+    return fields
+
+
+def _typed(key: str, value: Any, annotation: Any) -> Any:
+    if key in _FIXED and _FIXED[key][0] is None:
+        return value
+    adapter: TypeAdapter[Any] = TypeAdapter(
+        annotation, config={"arbitrary_types_allowed": True, "coerce_numbers_to_str": True}
+    )
+    try:
+        typed = adapter.dump_python(adapter.validate_python(value), mode="json")
+    except ValidationError as error:
+        raise UserError(f"training.{key}: {error.errors()[0]['msg']}") from None
+    # Step counts are declared as floats because they may be fractions. Whole ones stay whole.
+    return value if type(value) is int and isinstance(typed, float) else typed
+
+
+def _refuse_if_harmful(key: str, value: Any) -> None:
+    if key in _FIXED and value != _FIXED[key][0]:
+        raise UserError(f"training.{key}: refused, because {_FIXED[key][1]}")
+    if key.endswith("_strategy") and value == "epoch":
+        raise UserError(f"training.{key}: {_NO_EPOCHS}: use steps")
+    if key in _MINIMUM and (value is None or not value >= _MINIMUM[key]):
+        raise UserError(f"training.{key}: must be at least {_MINIMUM[key]}")
+    if key == "seed" and value >= 2**32:
+        raise UserError("training.seed: must be below 2**32")

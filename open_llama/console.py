@@ -1,0 +1,44 @@
+"""What every command shares: results on stdout, progress on stderr, and status 2 for a user's mistake."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from open_llama.errors import UserError
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+@contextmanager
+def command() -> Iterator[None]:
+    """Run the body of a command."""
+    logger = logging.getLogger("open_llama")
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+    try:
+        yield
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            # An orderly exit may wait on ranks that are waiting on this one. The launcher ends them once it is gone.
+            sys.stdout.flush()
+            os._exit(2)
+        raise SystemExit(2) from None
+    finally:
+        logger.removeHandler(handler)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> str:
+    """Aligned text: the first `labels` columns to the left, the figures to the right."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return "\n".join(
+        "  ".join(cell.ljust(widths[i]) if i < labels else cell.rjust(widths[i]) for i, cell in enumerate(row))
+        for row in (header, *rows)
+    )

@@ -1,0 +1,52 @@
+"""A small real corpus that needs no network: the messages of Django's translation catalogs.
+
+Django's translators wrote them (BSD 3-Clause licence). They are read from the installed package.
+"""
+
+import gettext
+import importlib.util
+import json
+from pathlib import Path
+
+from open_llama.errors import UserError
+from open_llama.storage import write_whole
+
+LANGUAGES = ("en", "es", "fr", "pt", "ca", "id", "sw", "ru", "ar", "ur", "hi", "bn", "zh", "ja")
+_LOCALES = {"zh": "zh_Hans", "en": "fr"}  # English is the untranslated side of a complete catalog
+
+
+def demo_files(folder: Path) -> dict[Path, str]:
+    """The path and content of `LANG.jsonl` for each language."""
+    spec = importlib.util.find_spec("django")
+    if spec is None or spec.origin is None:
+        raise UserError("the demo corpus needs the demo extra: pip install django")
+    root = Path(spec.origin).parent
+    return {
+        folder / f"{language}.jsonl": "".join(
+            json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in _messages(root, language)
+        )
+        for language in LANGUAGES
+    }
+
+
+def write_new(files: dict[Path, str]) -> None:
+    """Write the files that are missing. If one is there with other content, write nothing."""
+    for path, content in files.items():
+        if path.exists() and (path.is_dir() or path.read_bytes() != content.encode()):
+            raise UserError(f"{path} exists with other content; move it away, or choose another folder")
+    for path, content in files.items():
+        if not path.exists():
+            write_whole(path, content)
+
+
+def _messages(root: Path, language: str) -> list[str]:
+    messages = set()
+    for path in root.glob(f"**/locale/{_LOCALES.get(language, language)}/LC_MESSAGES/*.mo"):
+        with path.open("rb") as file:
+            catalog = gettext.GNUTranslations(file)._catalog  # type: ignore[attr-defined]
+        for key, translation in catalog.items():
+            # A plural's key is (message, form), and a context precedes its message.
+            english = (key[0] if isinstance(key, tuple) else key).rpartition("\x04")[2]
+            if english and (language == "en" or translation != english):
+                messages.add(english if language == "en" else translation)
+    return sorted(message for message in messages if message.strip())

@@ -1,0 +1,150 @@
+"""From records to documents, by the same rules for training, validation and every tool."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from open_llama.config.schema import Data
+from open_llama.corpus.formats import MAX_DOCUMENT_CHARACTERS, TOO_LONG, Malformed, Part, ShardReader
+from open_llama.corpus.shards import Shard, dataset_shards, file_shards
+from open_llama.errors import UserError
+
+logger = logging.getLogger(__name__)
+_MAX_WARNINGS = 3
+
+
+@dataclass
+class Skipped:
+    """Counts of the records that were no documents."""
+
+    blank: int = 0
+    bad: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.blank + self.bad
+
+    def __str__(self) -> str:
+        return f"skipped {self.total} rows ({self.blank} blank, {self.bad} bad)"
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Shards, and the rules that pick documents out of them."""
+
+    name: str
+    shards: tuple[Shard, ...]
+    text_field: str = "text"
+    whole_file: bool = False
+    skip_bad_rows: bool = False
+    holdout: float = 0  # this fraction of all content hashes is held out
+    held_out: bool = False  # read the held-out documents, instead of the rest
+    withheld: frozenset[int] = frozenset()  # hashes of documents that other sources hold out
+
+    def reader(self, shard: Shard, start: int = 0, part: Part | None = None) -> ShardReader:
+        columns = ("text", "title", "content") if self.text_field == "text" else (self.text_field,)
+        return ShardReader(shard, columns, self.whole_file, start, part)
+
+    def documents(self, reader: ShardReader, skipped: Skipped) -> Iterator[tuple[int, str]]:
+        """Each document with its record's index."""
+        for index, unit, number, record in reader:
+            text = self._text(record)
+            if isinstance(text, Malformed):
+                self._skip_or_refuse(f"{reader.shard.url}, {unit} {number}: {text.reason}", skipped)
+            elif not text or text.isspace():
+                skipped.blank += 1
+            elif self._keeps(text):
+                yield index, text
+
+    def in_order(self, skipped: Skipped) -> Iterator[str]:
+        for shard in self.shards:
+            for _, text in self.documents(self.reader(shard), skipped):
+                yield text
+
+    def first(self, count: int) -> "Texts":
+        """Cut to the first `count` documents, so that every pass reads the same ones."""
+        shards = []
+        for shard in self.shards:
+            text_bytes = 0
+            for index, text in self.documents(self.reader(shard), Skipped()):
+                text_bytes += len(text.encode())
+                count -= 1
+                if count == 0:
+                    return replace(self, shards=(*shards, replace(shard, limit=index + 1, text_bytes=text_bytes)))
+            if text_bytes:
+                shards.append(replace(shard, text_bytes=text_bytes))
+        return replace(self, shards=tuple(shards))
+
+    def _keeps(self, text: str) -> bool:
+        if not (self.holdout or self.withheld):
+            return True
+        digest = content_hash(text)
+        return (digest < self.holdout * 2**64 or digest in self.withheld) == self.held_out
+
+    def _text(self, record: Any) -> str | Malformed | None:
+        text = _field(record, self.text_field) if isinstance(record, dict) else record
+        if text is None or isinstance(text, Malformed):
+            return text
+        if not isinstance(text, str):
+            return Malformed(f"{self.text_field} holds {type(text).__name__}, not a string")
+        if len(text) > MAX_DOCUMENT_CHARACTERS:
+            return Malformed(f"the text is {TOO_LONG}")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            return Malformed("the text holds half of a surrogate pair, so it is not valid Unicode")
+        return text
+
+    def _skip_or_refuse(self, problem: str, skipped: Skipped) -> None:
+        if not self.skip_bad_rows:
+            raise UserError(f"{problem}. To skip and count such rows, set data.skip_bad_rows=true")
+        skipped.bad += 1
+        if skipped.bad <= _MAX_WARNINGS:
+            logger.warning("skipping %s", problem)
+
+
+def content_hash(text: str) -> int:
+    """64 bits that depend on the text alone, so a holdout is the same under every seed and file layout."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "big")
+
+
+def _field(row: dict[str, Any], field: str) -> Any:
+    if field == "text" and row.get("text") is None and "title" in row and "content" in row:
+        parts = [part for part in (row["title"], row["content"]) if part is not None]
+        if not all(isinstance(part, str) for part in parts):
+            return Malformed("title and content must be strings")
+        return "\n".join(parts)
+    if field not in row:
+        found = ", ".join(map(repr, list(row)[:20])) or "none"
+        return Malformed(f"no field {field!r} (fields found: {found}); name the right one in the source's text_field")
+    return row[field]
+
+
+def training_texts(data: Data, name: str) -> Texts:
+    source, key = data.sources[name], f"data.sources.{name}"
+    if source.files:
+        texts = _texts(data, name, file_shards(source.files, f"{key}.files"))
+    else:
+        texts = _texts(data, name, dataset_shards(source, source.split or "train", f"{key}.path"))
+    if source.max_documents:
+        texts = texts.first(source.max_documents)
+    return replace(texts, holdout=data.validation_of(name).holdout or 0)
+
+
+def validation_texts(data: Data, name: str, training: Texts | None = None) -> Texts | None:
+    """The source's validation documents, if it has any. Passing its `training` texts saves finding them again."""
+    validation, key = data.validation_of(name), f"data.sources.{name}.validation"
+    if validation.files:
+        return _texts(data, name, file_shards(validation.files, f"{key}.files"))
+    if validation.split:
+        return _texts(data, name, dataset_shards(data.sources[name], validation.split, f"{key}.split"))
+    if validation.holdout:
+        return replace(training or training_texts(data, name), held_out=True)
+    return None
+
+
+def _texts(data: Data, name: str, shards: list[Shard]) -> Texts:
+    source = data.sources[name]
+    return Texts(name, tuple(shards), source.text_field, source.text_unit == "file", data.skip_bad_rows)

@@ -1,0 +1,96 @@
+"""Text to token ids, and nothing else: no control token, truncation or padding, whatever the tokenizer was saved with."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+Ids = NDArray[np.int32]
+
+# Encoding takes about 160 bytes a byte of text, so a long document goes in overlapping pieces.
+_PIECE = 1 << 17
+_OVERLAP = 1 << 12
+
+
+class Encoder:
+    """Works on a private copy of a transformers tokenizer, which stays as it was."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._backend = backend and _without_control_tokens(backend, set(tokenizer.all_special_tokens))
+        self._python_tokenizer = None if backend else tokenizer
+
+    def __call__(self, texts: Sequence[str]) -> list[Ids]:
+        if self._python_tokenizer is not None:
+            encoded = self._python_tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True)
+            return [np.array(ids, dtype=np.int32) for ids in encoded["input_ids"]]
+        short = iter(self._backend.encode_batch_fast([text for text in texts if len(text) <= _PIECE]))
+        return [
+            np.array(next(short).ids, dtype=np.int32) if len(text) <= _PIECE else self._in_pieces(text)
+            for text in texts
+        ]
+
+    def _in_pieces(self, text: str) -> Ids:
+        """Join each piece to the next at a token that both place alike, far from either's edge.
+
+        The ids equal those of the whole text, unless a run of thousands of characters has no such token.
+        """
+        parts = []
+        start = 0
+        ids, spans = self._piece(text, start)
+        while start + _PIECE < len(text):
+            following = start + _PIECE - _OVERLAP
+            next_ids, next_spans = self._piece(text, following)
+            joint = _joint(spans, next_spans, following + _OVERLAP // 4, following + 3 * _OVERLAP // 4)
+            if joint is None:
+                following, joint = start + _PIECE, (len(ids), 0)
+                next_ids, next_spans = self._piece(text, following)
+            parts.append(ids[: joint[0]])
+            start, ids, spans = following, next_ids[joint[1] :], next_spans[joint[1] :]
+        return np.concatenate([*parts, ids])
+
+    def _piece(self, text: str, start: int) -> tuple[Ids, NDArray[np.int64]]:
+        encoding = self._backend.encode(text[start : start + _PIECE])
+        return np.array(encoding.ids, dtype=np.int32), np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2) + start
+
+
+def _joint(left: NDArray[np.int64], right: NDArray[np.int64], low: int, high: int) -> tuple[int, int] | None:
+    """The index on each side of the first token with a span that both have, and that starts between low and high."""
+
+    def candidates(spans: NDArray[np.int64]) -> dict[tuple[int, ...], int]:
+        indices = np.flatnonzero((spans[:, 0] >= low) & (spans[:, 0] < high))
+        # The bytes of one character share a span. Going backwards leaves the first of them.
+        return {tuple(spans[index].tolist()): int(index) for index in indices[::-1]}
+
+    on_left, on_right = candidates(left), candidates(right)
+    span = min(on_left.keys() & on_right.keys(), default=None)
+    return None if span is None else (on_left[span], on_right[span])
+
+
+def _without_control_tokens(backend: Tokenizer, special: set[str]) -> Tokenizer:
+    """A copy in which the control tokens are renamed, so that a document that spells one out stays text.
+
+    `encode_special_tokens` would not do: pickling loses it, and Unigram models hold `</s>` in their own vocabulary.
+    """
+    spec = json.loads(backend.to_str())
+    spec.update(truncation=None, padding=None, post_processor=None)
+    special = special | {token["content"] for token in spec["added_tokens"] if token["special"]}
+    renamed = {token: f"\U0010ffff{number}\U0010fffe" for number, token in enumerate(sorted(special))}
+    for token in spec["added_tokens"]:
+        if token["content"] in renamed:
+            token.update(content=renamed[token["content"]], normalized=False)
+    model = spec["model"]
+    if isinstance(model["vocab"], list):
+        model["vocab"] = [[renamed.get(piece, piece), score] for piece, score in model["vocab"]]
+    else:
+        model["vocab"] = {renamed.get(piece, piece): index for piece, index in model["vocab"].items()}
+        model["unk_token"] = renamed.get(model["unk_token"], model["unk_token"])
+    if "merges" in model:
+        model["merges"] = [pair for pair in model["merges"] if special.isdisjoint((*pair, "".join(pair)))]
+        model["dropout"] = None
+    text = json.dumps(spec)
+    del spec, model
+    return Tokenizer.from_str(text)

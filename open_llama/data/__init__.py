@@ -1,0 +1,1 @@
+"""Documents to rows to global batches, in an order that depends on the config alone."""

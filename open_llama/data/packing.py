@@ -1,0 +1,132 @@
+"""One lane's documents, tokenized and packed into rows.
+
+A document's targets are its text tokens and EOS; its inputs are a start token and its text tokens.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from open_llama.config.schema import Packing
+from open_llama.corpus.encoder import Encoder, Ids
+from open_llama.corpus.tokenizer import Delimiters
+from open_llama.data.blocks import Lane
+from open_llama.data.cursor import BlockStart, Position
+
+IGNORED = -100  # the target of padding
+
+# Characters tokenized in one call. Large calls keep the tokenizer's threads busy; starting small keeps a run with
+# hundreds of lanes from tokenizing megabytes for each before its first step. The rows do not depend on these.
+_FIRST_CHUNK = 1 << 14
+_LARGEST_CHUNK = 1 << 18
+
+
+class Row(NamedTuple):
+    input_ids: Ids
+    shift_labels: Ids
+    position_ids: Ids
+
+
+class _Chunk(NamedTuple):
+    """Consecutive documents of one block."""
+
+    block: BlockStart
+    first_document: int
+    starts: Ids  # where each document begins, and lastly where the chunk ends
+    columns: Ids  # three lines: inputs, targets, and each token's place in its document
+
+
+class Packer:
+    """An iterator of rows that goes on from a `Position`, tokenizing nothing before that position's document."""
+
+    def __init__(
+        self, lane: Lane, encoder: Encoder, delimiters: Delimiters, packing: Packing, length: int, start: Position
+    ) -> None:
+        self._lane, self._encoder, self._delimiters = lane, encoder, delimiters
+        self._packing, self._length = packing, length
+        self._start, self._tokens = start, start.tokens
+        self._chunks = self._tokenized(start)
+        self._chunk: _Chunk | None = None
+        self._used = 0
+        self._places = np.arange(length, dtype=np.int32)
+
+    @property
+    def position(self) -> Position:
+        chunk = self._chunk
+        if chunk is None:
+            return self._start
+        document = int(chunk.starts.searchsorted(self._used, side="right")) - 1
+        offset = self._used - int(chunk.starts[document])
+        return Position(chunk.block, chunk.first_document + document, offset, self._tokens)
+
+    def __iter__(self) -> "Packer":
+        return self
+
+    def __next__(self) -> Row:
+        row = np.empty((3, self._length), dtype=np.int32)
+        filled = 0
+        while filled < self._length and (chunk := self._unfinished_chunk()):
+            end = min(self._used + self._length - filled, chunk.columns.shape[1])
+            if self._packing == "pad":
+                end = int(chunk.starts[chunk.starts.searchsorted(self._used, side="right")])
+            row[:, filled : filled + end - self._used] = chunk.columns[:, self._used : end]
+            filled += end - self._used
+            self._used = end
+            if self._packing == "pad":
+                break
+        if filled == 0:
+            raise StopIteration
+        self._tokens += filled
+        inputs, targets, places = row
+        if filled < self._length:
+            inputs[filled:], targets[filled:], places[filled:] = self._delimiters.pad, IGNORED, self._places[filled:]
+        if self._delimiters.start_opens_rows:
+            inputs[0] = self._delimiters.start
+        # A document that began in an earlier row counts its positions from the start of this one.
+        return Row(inputs, targets, np.minimum(places, self._places, out=places))
+
+    def _unfinished_chunk(self) -> _Chunk | None:
+        if self._chunk is None or self._used == self._chunk.columns.shape[1]:
+            chunk = next(self._chunks, None)
+            if chunk is None:
+                return None
+            self._chunk, self._used = chunk, self._start.offset if self._chunk is None else 0
+        return self._chunk
+
+    def _tokenized(self, start: Position) -> Iterator[_Chunk]:
+        first, done = start.document, 0
+        for block, texts in self._lane.blocks(start.block):
+            while first < len(texts):
+                goal = done + min(max(_FIRST_CHUNK, done // 4), _LARGEST_CHUNK)
+                end = first
+                while end < len(texts) and done < goal:
+                    done += len(texts[end])
+                    end += 1
+                yield self._joined(block, first, self._encoder(texts[first:end]))
+                first = end
+            first = 0
+
+    def _joined(self, block: BlockStart, first: int, documents: list[Ids]) -> _Chunk:
+        eos = np.array([self._delimiters.eos], dtype=np.int32)
+        parts, lengths = [], []
+        for number, tokens in enumerate(documents, first):
+            if self._packing == "concat" or len(tokens) < self._length:
+                parts += [tokens, eos]
+                lengths.append(len(tokens) + 1)
+            else:
+                offset = self._window_offset(block, number, len(tokens) + 1) if self._packing == "window" else 0
+                parts.append(np.append(tokens, eos)[offset : offset + self._length])
+                lengths.append(self._length)
+        starts = np.cumsum([0, *lengths], dtype=np.int32)
+        columns = np.empty((3, starts[-1]), dtype=np.int32)
+        inputs, targets, places = columns
+        np.concatenate(parts, out=targets)
+        inputs[1:] = targets[:-1]
+        inputs[starts[:-1]] = self._delimiters.start
+        np.subtract(np.arange(len(places), dtype=np.int32), np.repeat(starts[:-1], lengths), out=places)
+        return _Chunk(block, first, starts, columns)
+
+    def _window_offset(self, block: BlockStart, document: int, targets: int) -> int:
+        draw, quarter = divmod(self._lane.key("window", block.epoch, self._lane.index, block.number, document), 4)
+        return 0 if quarter == 0 else draw % (targets - self._length + 1)

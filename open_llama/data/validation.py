@@ -1,0 +1,88 @@
+"""Choosing each language's validation documents, and cutting them into the windows that are scored."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from open_llama.config.schema import Data
+from open_llama.corpus.documents import Skipped, Texts
+from open_llama.corpus.encoder import Encoder, Ids
+from open_llama.corpus.tokenizer import delimiters
+from open_llama.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+Documents = dict[str, list[str]]  # by source
+
+
+def validation_documents(data: Data, sources: Mapping[str, Texts | None]) -> Documents:
+    """The first documents of each language, up to its cap, taken from its sources in turn."""
+    chosen: Documents = {name: [] for name in sources}
+    unscored = []
+    for language in data.source_languages:
+        # Sources of one language that name the same validation files must not have them scored twice.
+        distinct = {_identity(texts): texts for name, texts in sources.items() if texts and data.language_of(name) == language}
+        skipped = {texts.name: Skipped() for texts in distinct.values()}
+        turns = itertools.zip_longest(*(_documents(texts, skipped[texts.name]) for texts in distinct.values()))
+        documents = (document for turn in turns for document in turn if document)
+        for name, text in itertools.islice(documents, data.max_validation_documents):
+            chosen[name].append(text)
+        for texts in distinct.values():
+            if skipped[texts.name].total and not texts.held_out:
+                logger.warning("validation of %s: %s", texts.name, skipped[texts.name])
+        if not any(chosen[name] for name in skipped):
+            unscored.append(language)
+    if unscored:
+        logger.warning("no validation documents, so no scores, for: %s (see data.validation)", ", ".join(unscored))
+    return chosen
+
+
+def _identity(texts: Texts) -> tuple[Any, ...]:
+    return tuple(shard.url for shard in texts.shards), texts.text_field, texts.holdout
+
+
+def _documents(texts: Texts, skipped: Skipped) -> Iterator[tuple[str, str]]:
+    empty = True
+    for text in texts.in_order(skipped):
+        empty = False
+        yield texts.name, text
+    if empty and not texts.held_out:
+        raise UserError(f"data.sources.{texts.name}.validation: the source has no documents there; {skipped}")
+
+
+@dataclass(frozen=True)
+class ValidationSet:
+    """One window a row, longest first: batches need little padding, and no model has to keep documents apart."""
+
+    windows: list[tuple[int, Ids, Ids]]  # language code, inputs, targets
+    text_bytes: list[int]  # by language code
+
+    @classmethod
+    def build(
+        cls, data: Data, documents: Documents, languages: Sequence[str], tokenizer: Any, encoder: Encoder
+    ) -> "ValidationSet":
+        windows, text_bytes = [], [0] * len(languages)
+        for name, texts in documents.items():
+            language = data.language_of(name)
+            code, ids = languages.index(language), delimiters(tokenizer, language if data.language_tokens else None)
+            text_bytes[code] += sum(len(text.encode()) for text in texts)
+            for batch in range(0, len(texts), 256):
+                for tokens in encoder(texts[batch : batch + 256]):
+                    inputs = np.insert(tokens, 0, ids.start)[:-1]
+                    if ids.start_opens_rows:
+                        inputs[:: data.seq_length] = ids.start
+                    for start in range(0, len(tokens), data.seq_length):
+                        window = slice(start, start + data.seq_length)
+                        windows.append((code, inputs[window], tokens[window]))
+        return cls(sorted(windows, key=lambda window: -len(window[1])), text_bytes)
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        code, inputs, targets = self.windows[index]
+        return {"input_ids": inputs, "shift_labels": targets, "lang_code": code}

@@ -1,0 +1,1 @@
+"""Shares and their schedule: pure functions over plain values."""

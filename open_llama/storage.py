@@ -1,0 +1,33 @@
+"""Writing and reading the files of our own formats."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from open_llama.errors import UserError, blame
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Write `path` so that it appears whole or not at all."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    with blame(f"cannot write {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+
+def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:
+    write_whole(path, json.dumps({"format_version": version, **content}, indent=1) + "\n")
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    with blame(f"cannot read {path}"):
+        content = json.loads(path.read_text(encoding="utf-8"))
+        found = content.pop("format_version")
+    if found != version:
+        raise UserError(f"{path} has format version {found}, and this release reads {version}: upgrade open_llama")
+    return content

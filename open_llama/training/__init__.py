@@ -1,0 +1,1 @@
+"""The model, the loss and the Trainer. Only this package imports torch."""

@@ -1,0 +1,43 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+DEMO = ["django>=4.2,<7"]  # never imported: its translation catalogs are the demo corpus
+NOTEBOOK = [*DEMO, "matplotlib>=3.8"]
+DEV = ["build", "ipykernel", "mypy", "nbclient", "nbformat", "pytest", "pytest-xdist", "ruff"]
+
+setup(
+    name="open_llama",
+    version="0.1.0",
+    description="Multilingual pretraining with the Hugging Face Trainer: exact mixtures, exact scores by language",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_packages(include=["open_llama*", "data_tools*"]),
+    package_data={"open_llama": ["py.typed", "config/smoke.yaml"]},
+    install_requires=[
+        "accelerate>=1.16,<2",
+        # With `zstandard` instead, fsspec reads a truncated file to a silent early end.
+        "backports.zstd>=1.0; python_version < '3.14'",
+        "datasets>=5.2,<6",
+        "fsspec>=2026.1",
+        "huggingface_hub>=2.8,<3",
+        "numpy>=2.0",
+        "protobuf>=5",
+        "pyarrow>=21,!=27.0.0",  # 27.0.0 crashes on JSON lines over about 1 MB
+        "pydantic>=2.11,<3",
+        "ruamel.yaml>=0.18",
+        "sentencepiece>=0.2",
+        "tokenizers>=0.23",
+        "torch>=2.6",
+        "tqdm>=4.66",
+        "transformers>=5.27,<6",
+    ],
+    extras_require={
+        "demo": DEMO,
+        "notebook": NOTEBOOK,
+        "wandb": ["wandb>=0.32"],
+        "dev": [*NOTEBOOK, *DEV],
+    },
+    entry_points={"console_scripts": ["open-llama = data_tools.__main__:main"]},
+)
