@@ -25,14 +25,14 @@ def tokenizer_choice(config: Config) -> tuple[str, str | TrainedTokenizer]:
 
 def language_list(config: Config) -> tuple[str, ...]:
     """A continued model keeps its codes, and new languages come after them."""
-    saved = _saved_languages(config.model) if isinstance(config.model, str) else []
+    saved = saved_languages(config.model) if isinstance(config.model, str) else []
     listed = config.data.languages
     if listed is not None and listed[: len(saved)] != saved[: len(listed)]:
         raise UserError(f"data.languages: must begin with the languages of {config.model}: {', '.join(saved)}")
     return tuple(dict.fromkeys([*saved, *(listed or config.data.source_languages)]))
 
 
-def _saved_languages(model: str) -> list[str]:
+def saved_languages(model: str) -> list[str]:
     from transformers import PreTrainedConfig
 
     with blame(f"model: cannot load {model}"):

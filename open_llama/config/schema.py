@@ -144,7 +144,9 @@ class Data(Section):
                 raise ValueError(f"data.languages: lacks {', '.join(missing)}")
         for name, source in self.sources.items():
             if self.validation_of(name).split and source.path is None:
-                raise ValueError(f"data.sources.{name}: validation.split needs a source with path; use files or holdout")
+                raise ValueError(
+                    f"data.sources.{name}: validation.split needs a source with path; use files or holdout"
+                )
         return self
 
     @model_validator(mode="after")

@@ -1,11 +1,13 @@
-"""Which `TrainingArguments` fields a config may set, and to what."""
+"""Which `TrainingArguments` fields a config may set, to what, and our defaults for them."""
 
 import dataclasses
+import math
 import os
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from open_llama.config.schema import Config
 from open_llama.errors import UserError, unknown_key
 
 _INEXACT_SCORES = "validation scores would no longer be exact"
@@ -47,6 +49,8 @@ _MINIMUM = {
     "learning_rate": 0,
     "weight_decay": 0,
     "seed": 0,
+    "logging_steps": 0,
+    "save_steps": 0,
 }
 
 
@@ -69,6 +73,33 @@ def checked_training_fields(given: dict[str, Any]) -> dict[str, Any]:
     if fields.get("output_dir"):
         fields["output_dir"] = os.path.expanduser(fields["output_dir"])
     return fields
+
+
+def with_training_defaults(config: Config) -> Config:
+    """Defaults that suit pretraining. Those that depend on the machine are in `training.arguments`."""
+    given = config.training
+    if config.model is None:
+        raise UserError("model: required, as a name, a folder or {config: {model_type: llama, ...}}")
+    if "max_steps" not in given:
+        raise UserError(f"training.max_steps: required, because {_NO_EPOCHS}")
+    defaults = {
+        "output_dir": config.output_dir,
+        "seed": config.seed,
+        "learning_rate": 1e-4 if isinstance(config.model, str) else 3e-4,
+        "lr_scheduler_type": "cosine",
+        "warmup_steps": 0.05,
+        "adam_beta2": 0.95,
+        "weight_decay": 0.1,
+        "eval_strategy": "steps",
+        "eval_steps": math.ceil(given["max_steps"] / 10),
+        "eval_on_start": given.get("eval_strategy") != "no",
+        "logging_steps": min(math.ceil(given["max_steps"] / 50), 100),
+    }
+    if given.get("load_best_model_at_end"):
+        defaults["save_steps"] = given.get("eval_steps", defaults["eval_steps"])
+    if given.get("metric_for_best_model"):
+        defaults["greater_is_better"] = False  # the Trainer would look for the highest bits per byte
+    return config.model_copy(update={"training": defaults | given})
 
 
 def _typed(key: str, value: Any, annotation: Any) -> Any:

@@ -49,7 +49,9 @@ class Lane:
             if block:
                 yield start, self._shuffled(block, start)
             if empty_passes > _MAX_EMPTY_PASSES:
-                raise UserError(f"data.sources.{self.texts.name}: the source has no documents left; did its files change?")
+                raise UserError(
+                    f"data.sources.{self.texts.name}: the source has no documents left; did its files change?"
+                )
             start = BlockStart(epoch=start.epoch + 1, skipped=skipped_before + skipped.total)
 
     def _rest_of_pass(self, start: BlockStart, skipped: Skipped) -> Iterator[tuple[int, int, str]]:

@@ -84,7 +84,15 @@ def resolve(config: Config, ranks: int) -> RunData:
         for name, size in measured.items()
     )
     plan = Plan(
-        config.seed, data.seq_length, data.packing, batch_size, lanes, languages, data.language_tokens, sources, withheld
+        config.seed,
+        data.seq_length,
+        data.packing,
+        batch_size,
+        lanes,
+        languages,
+        data.language_tokens,
+        sources,
+        withheld,
     )
     scored = ValidationSet.build(data, documents, languages, tokenizer, encoder)
     return RunData(plan, tokenizer, encoder, scored, len(added))
@@ -92,11 +100,18 @@ def resolve(config: Config, ranks: int) -> RunData:
 
 def reopen(config: Config, plan: Plan, checkpoint: Path) -> RunData:
     """The data of a run that has begun, from its saved plan and the tokenizer in its checkpoint."""
+    plan = replace(plan, sources=tuple(_skipping(source, config.data.skip_bad_rows) for source in plan.sources))
     tokenizer = load_tokenizer(str(checkpoint), config.trust_remote_code)
     encoder = Encoder(tokenizer)
     documents = validation_documents(config.data, {source.name: source.validation for source in plan.sources})
     scored = ValidationSet.build(config.data, documents, plan.languages, tokenizer, encoder)
     return RunData(plan, tokenizer, encoder, scored)
+
+
+def _skipping(source: PlannedSource, skip_bad_rows: bool) -> PlannedSource:
+    """A run that stopped at a bad row can go on with skipping turned on: the rows before it stay the same."""
+    validation = source.validation and replace(source.validation, skip_bad_rows=skip_bad_rows)
+    return replace(source, texts=replace(source.texts, skip_bad_rows=skip_bad_rows), validation=validation)
 
 
 def _withheld(texts: Mapping[str, Texts], documents: Documents) -> frozenset[int]:
@@ -113,7 +128,9 @@ def _shares(data: Data, sizes: Mapping[str, float], surveys: Mapping[str, Survey
 def _mixed_text(config: Config, surveys: Mapping[str, Survey], settings: TokenizerTraining) -> Iterator[str]:
     """Text in the proportions of the mixture, with bytes standing in for the tokens that do not exist yet."""
     data = config.data
-    sizes = {name: (source.size or 0) * _BYTES_PER_TOKEN or surveys[name].text_bytes for name, source in data.sources.items()}
+    sizes = {
+        name: (source.size or 0) * _BYTES_PER_TOKEN or surveys[name].text_bytes for name, source in data.sources.items()
+    }
     total = min(settings.max_bytes, sum(found.text_bytes for found in surveys.values()))
     for name, share in _shares(data, sizes, surveys).items():
         left = share * total

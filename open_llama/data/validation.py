@@ -25,7 +25,9 @@ def validation_documents(data: Data, sources: Mapping[str, Texts | None]) -> Doc
     unscored = []
     for language in data.source_languages:
         # Sources of one language that name the same validation files must not have them scored twice.
-        distinct = {_identity(texts): texts for name, texts in sources.items() if texts and data.language_of(name) == language}
+        distinct = {
+            _identity(texts): texts for name, texts in sources.items() if texts and data.language_of(name) == language
+        }
         skipped = {texts.name: Skipped() for texts in distinct.values()}
         turns = itertools.zip_longest(*(_documents(texts, skipped[texts.name]) for texts in distinct.values()))
         documents = (document for turn in turns for document in turn if document)

@@ -1,0 +1,70 @@
+"""The `TrainingArguments` of a run: the config's fields, over defaults for the machine."""
+
+import logging
+import os
+import sys
+from typing import Any
+
+import torch
+import transformers
+from transformers import TrainingArguments
+
+from open_llama.config.batch import micro_batches
+from open_llama.config.schema import Config
+from open_llama.errors import UserError, blame
+
+logger = logging.getLogger(__name__)
+
+# accelerator_config field: the only value with which scores stay exact
+_SHARDING = {"split_batches": False, "dispatch_batches": False, "even_batches": True}
+_TRAINING_ONLY = ("eval_strategy", "eval_on_start", "load_best_model_at_end", "lr_scheduler_type", "save_strategy")
+
+
+def training_arguments(fields: dict[str, Any]) -> Any:
+    """Building them joins this process to the other ranks."""
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    # `push_to_hub` is done by training.hub: the Trainer's would upload whatever lies in the run folder.
+    fixed = {"remove_unused_columns": False, "push_to_hub": False}
+    given = {key: value for key, value in fields.items() if key != "num_train_epochs"}
+    with blame("training"):
+        args = TrainingArguments(**{"logging_nan_inf_filter": False, **_machine_defaults(fields), **given, **fixed})
+    for key, allowed in _SHARDING.items():
+        if bool(getattr(args.accelerator_config, key)) != allowed:
+            raise UserError(f"training.accelerator_config.{key}: refused, because scores would no longer be exact")
+    if args.n_gpu > 1:
+        logger.warning("one process uses one of the %d GPUs; to use all, launch with --multi_gpu", args.n_gpu)
+        args._n_gpu = 1  # as the Trainer itself does to avoid DataParallel
+    return args
+
+
+def evaluation_arguments(config: Config) -> Any:
+    fields = {key: value for key, value in config.training.items() if key not in _TRAINING_ONLY}
+    return training_arguments({**fields, "report_to": "none"})
+
+
+def fit_to_batch(args: Any, config: Config, batch_size: int) -> None:
+    """Derive the micro-batch and the accumulation from the global batch."""
+    per_device, accumulation = micro_batches(config, batch_size, args.world_size)
+    if config.training.get("gradient_accumulation_steps", accumulation) != accumulation:
+        logger.warning("training.gradient_accumulation_steps is %d: it follows from the global batch", accumulation)
+    args.per_device_train_batch_size, args.gradient_accumulation_steps = per_device, accumulation
+    if "per_device_eval_batch_size" not in config.training:
+        args.per_device_eval_batch_size = min(args.per_device_eval_batch_size, 4 * per_device)
+
+
+def _machine_defaults(fields: dict[str, Any]) -> dict[str, Any]:
+    if (
+        fields.get("use_cpu")
+        or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+        or not torch.accelerator.is_available()
+    ):
+        # Without `use_cpu`, each CPU rank would believe that it is alone.
+        return {"use_cpu": True}
+    if not torch.cuda.is_available():
+        return {}
+    defaults: dict[str, Any] = {"dataloader_num_workers": 1}
+    if fields.keys().isdisjoint({"bf16", "fp16"}) and os.environ.get("ACCELERATE_MIXED_PRECISION", "no") == "no":
+        # torch reports bf16 on a T4 too, where it is emulated and slow.
+        defaults["bf16" if torch.cuda.get_device_capability()[0] >= 8 else "fp16"] = True
+    return defaults

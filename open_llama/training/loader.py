@@ -1,0 +1,82 @@
+"""One rank's micro-batches, and the cursor of the steps that it has handed out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from open_llama.data.batches import Batches, BatchPart, PlacedRow
+from open_llama.data.cursor import Cursor
+from open_llama.errors import UserError
+from open_llama.training.collator import collate
+
+
+@dataclass
+class _Parts(IterableDataset[BatchPart | UserError]):
+    batches: Batches
+    start: Cursor
+    rank: int
+    ranks: int
+
+    def __iter__(self) -> Iterator[BatchPart | UserError]:
+        worker = get_worker_info()
+        try:
+            yield from self.batches.parts(
+                self.start, self.rank, self.ranks, *((worker.id, worker.num_workers) if worker else ())
+            )
+        except UserError as error:
+            yield error  # raised, it would reach the main process with a traceback in its message
+
+
+def _unchanged(part: Any) -> Any:
+    return part
+
+
+class RankLoader:
+    """Never given to Accelerate, which would shard it a second time. It has no length, because it never ends."""
+
+    def __init__(self, batches: Batches, start: Cursor, args: Any) -> None:
+        self.plan = batches.plan
+        self._cursor = Cursor(start.step, dict(start.positions))
+        self._accumulation = args.gradient_accumulation_steps
+        self._codes = [self.plan.languages.index(source.language) for source in self.plan.sources]
+        self._parts = DataLoader(
+            _Parts(batches, start, args.process_index, args.world_size),
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=args.dataloader_num_workers,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            multiprocessing_context=args.dataloader_multiprocessing_context if args.dataloader_num_workers else None,
+            generator=torch.Generator(),  # or it would draw from the global one, and shift dropout
+        )
+
+    def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
+        parts = iter(self._parts)
+        while True:
+            placed: list[PlacedRow] = []
+            for _ in range(max(1, self._parts.num_workers)):  # workers answer in turn, each with its part of the step
+                part = next(parts)
+                if isinstance(part, UserError):
+                    raise part
+                placed += part.rows
+                self._cursor.positions |= part.positions
+            self._cursor.step += 1
+            rows = [self._features(row) for row in sorted(placed, key=lambda row: row.slot)]
+            # Neighbouring slots mostly share a source. Striding puts several languages in each micro-batch.
+            for first in range(self._accumulation):
+                yield collate(rows[first :: self._accumulation])
+
+    def gather_cursor(self) -> Cursor:
+        """The whole run's cursor. Every rank must call this at the same step."""
+        lanes = gather_object(list(self._cursor.positions.items()))
+        # A rank's entry for a lane that it does not compute is as old as the launch, so the furthest one counts.
+        return Cursor(self._cursor.step, dict(sorted(lanes, key=lambda lane: lane[1].tokens)))
+
+    def _features(self, placed: PlacedRow) -> dict[str, Any]:
+        features = {**placed.row._asdict(), "lang_code": self._codes[placed.source]}
+        if self.plan.packing == "pad":  # the default positions are right, and not every model takes others
+            del features["position_ids"]
+        return features

@@ -1,0 +1,107 @@
+"""What a run logs: its token counters, `metrics.jsonl`, and progress on stderr."""
+
+import json
+import logging
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+from transformers import TrainerCallback
+
+from open_llama.data.cursor import Cursor
+from open_llama.data.plan import Plan
+from open_llama.data.run_folder import METRICS_FILE
+from open_llama.errors import blame
+from open_llama.storage import write_whole
+
+logger = logging.getLogger(__name__)
+FORMAT_VERSION = 1  # of a line of `metrics.jsonl`, and of `eval_results.json`
+
+
+class Counters(TrainerCallback):
+    """Tokens by language, which the cursor knows exactly, and their rate outside validation and saving."""
+
+    def __init__(self, plan: Plan, start: Cursor) -> None:
+        self._language_of = {source.name: source.language for source in plan.sources}
+        self._tokens = sum(position.tokens for position in start.positions.values())
+        self._seconds = 0.0
+        self._since = time.perf_counter()
+
+    def read(self, cursor: Cursor) -> dict[str, float]:
+        seen = Counter(dict.fromkeys(self._language_of.values(), 0))
+        for (source, _), position in cursor.positions.items():
+            seen[self._language_of[source]] += position.tokens
+        total = seen.total()
+        rate = (total - self._tokens) / self._seconds
+        self._tokens, self._seconds = total, 0.0
+        return {
+            "tokens_seen": total,
+            "tokens_per_second": rate,
+            "skipped_rows": sum(position.block.skipped for position in cursor.positions.values()),
+            **{f"tokens_seen_{language}": tokens for language, tokens in seen.items()},
+            **{f"share_{language}": tokens / total for language, tokens in seen.items()},
+        }
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._seconds += time.perf_counter() - self._since
+        self._restart_clock()
+
+    def _restart_clock(self, *_: Any, **__: Any) -> None:
+        self._since = time.perf_counter()
+
+    on_train_begin = on_evaluate = on_save = _restart_clock
+
+
+class MetricsFile(TrainerCallback):
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / METRICS_FILE
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Drop what a killed run logged after its checkpoint: those steps are about to be repeated."""
+        if state.is_world_process_zero:
+            done = state.global_step
+            write_whole(self._path, "".join(text for text, line in _lines(self._path) if done and line["step"] <= done))
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if state.is_world_process_zero and ("loss" in logs or "eval_loss" in logs):
+            line = {"step": state.global_step, **logs, "format_version": FORMAT_VERSION}
+            line.pop("epoch", None)  # to the Trainer, the whole run is one
+            with blame(f"cannot write {self._path}"), self._path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(line) + "\n")
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    return [line for _, line in _lines(folder / METRICS_FILE)]
+
+
+def _lines(path: Path) -> list[tuple[str, dict[str, Any]]]:
+    """Each line as written and as parsed, less a last one that a kill cut short."""
+    with blame(f"cannot read {path}"):
+        texts = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
+        return [(text, json.loads(text)) for text in texts if text.endswith("\n") and text.strip()]
+
+
+class Progress(TrainerCallback):
+    """Short lines on stderr. The Trainer's own callbacks print every key, hundreds of them, to stdout."""
+
+    def __init__(self) -> None:
+        self._bar: tqdm[Any] | None = None
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+        step = f"step {state.global_step}/{state.max_steps}"
+        if "loss" in logs:
+            rate = f"{logs['tokens_per_second']:,.0f} tokens/s"
+            logger.info("%s  loss %.4f  learning rate %.2e  %s", step, logs["loss"], logs["learning_rate"], rate)
+        elif "eval_loss" in logs and state.max_steps:
+            logger.info("%s  validation loss %.4f  macro bpb %.4f", step, logs["eval_loss"], logs["eval_macro_bpb"])
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, eval_dataloader: Any, **_: Any) -> None:
+        if state.is_world_process_zero and not args.disable_tqdm:
+            if self._bar is None:
+                self._bar = tqdm(desc="validation", total=len(eval_dataloader), leave=False, disable=None)
+            self._bar.update()

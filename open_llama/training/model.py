@@ -1,0 +1,91 @@
+"""The model of a run: built from a config or loaded, and checked against the tokenizer and the rows."""
+
+import inspect
+import os
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, set_seed
+
+from open_llama.config.base_model import LANGUAGES_FIELD
+from open_llama.config.schema import Config, FromScratch
+from open_llama.corpus.tokenizer import vocabulary_size
+from open_llama.data.resolve import RunData
+from open_llama.errors import UserError, blame, unknown_key
+
+# Config classes take these without listing them.
+_UNLISTED_FIELDS = {"rope_theta", "rope_scaling", "partial_rotary_factor", "torch_dtype", "attn_implementation"}
+
+
+def initial_model(config: Config, data: RunData) -> Any:
+    """The model at step 0, the same on every rank."""
+    set_seed(config.seed)
+    needed = vocabulary_size(data.tokenizer)
+    if isinstance(config.model, FromScratch):
+        architecture = _architecture(config, config.model.config, data.tokenizer)
+        check_fit(architecture, needed - data.new_tokens, config.data.seq_length)
+        with blame("model.config: cannot build a causal language model"):
+            model = AutoModelForCausalLM.from_config(
+                architecture, dtype=torch.float32, trust_remote_code=config.trust_remote_code
+            )
+    else:
+        model = load_model(str(config.model), config, needed - data.new_tokens)
+    if needed > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(needed)
+    setattr(model.config, LANGUAGES_FIELD, list(data.plan.languages))
+    return model
+
+
+def load_model(name: str, config: Config, vocabulary: int) -> Any:
+    """Always in fp32: small updates vanish in bf16 weights."""
+    path, trust = os.path.expanduser(name), config.trust_remote_code
+    with blame(f"model: cannot load {name}"):
+        check_fit(AutoConfig.from_pretrained(path, trust_remote_code=trust), vocabulary, config.data.seq_length)
+        model, report = AutoModelForCausalLM.from_pretrained(
+            path, dtype=torch.float32, trust_remote_code=trust, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"model: {name} lacks weights that would be left random: {', '.join(missing[:3])}")
+    return model
+
+
+def check_fit(architecture: Any, vocabulary: int, seq_length: int) -> None:
+    text = architecture.get_text_config()
+    if vocabulary > text.vocab_size:
+        raise UserError(
+            f"tokenizer: it has {vocabulary} entries, and the model's embeddings only {text.vocab_size} rows"
+        )
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    if limit and 0 < limit < seq_length:
+        raise UserError(f"data.seq_length: {seq_length} is above the model's limit of {limit} positions")
+
+
+def _architecture(config: Config, given: str | dict[str, Any], tokenizer: Any) -> Any:
+    eos, bos, pad = tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.pad_token_id
+    from_tokenizer = {
+        "vocab_size": vocabulary_size(tokenizer),
+        "bos_token_id": bos,
+        "eos_token_id": eos,
+        "pad_token_id": None if pad in (bos, eos) else pad,  # its embedding starts as zeros
+    }
+    if isinstance(given, str):
+        with blame(f"model.config: cannot load {given}"):
+            named = AutoConfig.from_pretrained(os.path.expanduser(given), trust_remote_code=config.trust_remote_code)
+        if config.tokenizer is not None:
+            named.get_text_config().update(from_tokenizer)
+        return named
+
+    fields = dict(given)
+    model_type = str(fields.pop("model_type", "llama"))
+    if model_type not in CONFIG_MAPPING:
+        raise UserError(f"model.config.model_type: transformers has no model type {model_type}")
+    config_class = CONFIG_MAPPING[model_type]
+    with blame("model.config"):
+        default = config_class()
+        known = {*default.to_dict(), *default.attribute_map, *inspect.signature(config_class).parameters}
+        for key in fields.keys() - known - _UNLISTED_FIELDS:
+            raise UserError(unknown_key("model.config", key, known))
+        positions = default.attribute_map.get("max_position_embeddings", "max_position_embeddings")
+        if "max_position_embeddings" not in fields and 0 < getattr(default, positions, 0) < config.data.seq_length:
+            fields.setdefault(positions, config.data.seq_length)
+        return config_class(**from_tokenizer | fields)

@@ -1,0 +1,83 @@
+"""Tiny forward passes that find out how a model behaves, so that no list of architectures has to be kept."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from open_llama.errors import UserError, blame
+from open_llama.training.loss import LogitTransform
+from open_llama.training.objective import takes_lang_code
+
+logger = logging.getLogger(__name__)
+
+# Relative to the spread of the logits. Rounding gives about 1e-6, and a leak at least 1e-2, even before training.
+_TOLERANCE = 1e-3
+
+
+@torch.no_grad()
+def check_attention(model: Any, length: int, packed: bool) -> None:
+    """Refuse a model that sees later tokens or, if rows are `packed`, the document before."""
+    half = min(length // 2, 6)
+    first, second = _tokens(model, 2 * half).split(half)
+    alone = _logits(model, torch.cat([second, first]))[:half]
+    name = model.config.model_type
+    if _differ(alone, _logits(model, torch.cat([second, second]))[:half]):
+        raise UserError(f"model: this {name} model attends to later tokens, so it is not a causal language model")
+    if not packed:
+        return
+    positions = torch.arange(half, device=model.device).repeat(1, 2)
+    try:
+        leaks = _differ(alone, _logits(model, torch.cat([first, second]), position_ids=positions)[half:])
+    except UserError:  # it ran without positions
+        leaks = True
+    if leaks:
+        raise UserError(
+            f"data.packing: in a packed row, the attention of this {name} model crosses documents; set data.packing=pad"
+        )
+
+
+def logit_transform(model: Any) -> LogitTransform | None:
+    """What the model does after its output layer, or None if the chunked loss cannot reproduce that."""
+    head = model.get_output_embeddings()
+    transform = _measured_transform(model, head) if type(head) is nn.Linear else None
+    if transform is None:
+        logger.warning(
+            "the output layer of this model is unusual, so the loss holds whole logits and needs more memory"
+        )
+    return transform
+
+
+def _measured_transform(model: Any, head: nn.Linear) -> LogitTransform | None:
+    """Put known values in place of the output layer's result, and see what comes out."""
+    values = torch.linspace(-40, 40, 2 * head.out_features, device=model.device).view(2, -1)
+    values[0, :2] = torch.tensor([2.0**-12, 2.0**24])  # below any cap's bend, and above any cap
+    hook = head.register_forward_hook(lambda *_: values[None].clone())
+    try:
+        with torch.enable_grad():
+            seen = _logits(model, _tokens(model, 2))
+    finally:
+        hook.remove()
+    if seen.requires_grad or seen.shape != values.shape:  # weights of the model's act after the layer, or around it
+        return None
+    scale, top = seen[0, 0].item() * 2**12, seen[0, 1].item()
+    transform = LogitTransform(scale, top if top < scale * 2**23 else None)
+    return transform if torch.allclose(transform.apply_(values), seen, rtol=1e-5, atol=1e-5) else None
+
+
+def _tokens(model: Any, count: int) -> Tensor:
+    """Distinct ids, away from the control tokens at either end of a vocabulary."""
+    size = model.get_input_embeddings().num_embeddings
+    return torch.linspace(size // 4, 3 * size // 4, count, device=model.device).long()
+
+
+def _logits(model: Any, tokens: Tensor, **inputs: Tensor) -> Tensor:
+    if takes_lang_code(model):
+        inputs["lang_code"] = tokens.new_zeros(1, 1)
+    with blame("model: its forward pass fails"):
+        return model.eval()(input_ids=tokens[None], use_cache=False, **inputs).logits[0].float()
+
+
+def _differ(logits: Tensor, others: Tensor) -> bool:
+    return bool((logits - others).square().mean().sqrt() > _TOLERANCE * logits.std())

@@ -1,0 +1,1 @@
+../../open_llama/config/smoke.yaml
