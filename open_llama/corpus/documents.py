@@ -65,7 +65,7 @@ class Texts:
 
     def first(self, count: int) -> "Texts":
         """Cut to the first `count` documents, so that every pass reads the same ones."""
-        shards = []
+        shards: list[Shard] = []
         for shard in self.shards:
             text_bytes = 0
             for index, text in self.documents(self.reader(shard), Skipped()):

@@ -1,4 +1,4 @@
-"""Text to token ids, and nothing else: no control token, truncation or padding, whatever the tokenizer was saved with."""
+"""Text to token ids, with no control token, truncation or padding, whatever the tokenizer was saved with."""
 
 import json
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class Encoder:
 
     def __init__(self, tokenizer: Any) -> None:
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        self._backend = backend and _without_control_tokens(backend, set(tokenizer.all_special_tokens))
+        self._backend: Any = backend and _without_control_tokens(backend, set(tokenizer.all_special_tokens))
         self._python_tokenizer = None if backend else tokenizer
 
     def __call__(self, texts: Sequence[str]) -> list[Ids]:

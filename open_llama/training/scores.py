@@ -25,7 +25,7 @@ class LanguageScores:
         losses = nll[scored] / tokens[scored]
         bpb = nll[scored] / math.log(2) / np.array(self.text_bytes)[scored]
         scores = {"eval_loss": nll.sum() / tokens.sum(), "eval_macro_loss": losses.mean(), "eval_macro_bpb": bpb.mean()}
-        for code, loss, bits in zip(scored, losses, bpb, strict=True):
+        for code, loss, bits in zip(scored.tolist(), losses, bpb, strict=True):
             prefix = f"eval_{self.languages[code]}"
             scores |= {f"{prefix}_loss": loss, f"{prefix}_bpb": bits, f"{prefix}_tokens": int(tokens[code])}
         return scores

@@ -86,7 +86,7 @@ class MixtureTrainer(ScoringTrainer):
         return batches, self.accelerator.reduce(targets.to(device), reduction="sum")
 
     def compute_loss(self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = 1) -> Any:
-        """Gradients are averaged over ranks, which the factor undoes: the step's loss is a mean over all its targets."""
+        """The factor undoes the averaging over ranks, so a step's loss is the mean over all its targets."""
         outputs = model(**inputs)
         loss = outputs["nll"] / num_items_in_batch * self.args.world_size
         return (loss, outputs) if return_outputs else loss
