@@ -152,7 +152,7 @@ class ShardReader:
         shard = self.shard
         options = dict(shard.options or {})
         if shard.format == "csv":  # or pandas would read the text "123" as a number and "null" as missing
-            options["converters"] = dict.fromkeys(self._columns, str)
+            options.update(converters=dict.fromkeys(self._columns, str), na_filter=False)
         dataset = datasets.load_dataset(shard.format, data_files=[shard.url], split="train", streaming=True, **options)
         # Inside a DataLoader worker, `for row in dataset` would shard the file once more. `iter` does not.
         batches = dataset.decode(False).iter(_BATCH_ROWS) if dataset.features else dataset.iter(_BATCH_ROWS)

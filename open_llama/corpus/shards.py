@@ -99,7 +99,7 @@ def _builder_options(builder: Any) -> dict[str, Any]:
 
 
 def _kind(url: str) -> tuple[str | None, str | None]:
-    suffixes = posixpath.basename(url).lower().split(".")[1:]
+    suffixes = posixpath.basename(url.partition("::")[0]).lower().split(".")[1:]
     compression = COMPRESSIONS[suffixes.pop()] if suffixes and suffixes[-1] in COMPRESSIONS else None
     return FORMATS.get(suffixes[-1]) if suffixes else None, compression
 

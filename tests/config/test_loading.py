@@ -1,0 +1,118 @@
+import os
+
+import pytest
+
+from open_llama import UserError
+from open_llama.config.batch import global_batch_size, lane_count, micro_batches
+from open_llama.config.loading import load_config
+
+BASE = """
+model: some/model
+data:
+  sources:
+    no: {files: no.jsonl}
+    en: {files: [en.jsonl]}
+training: {max_steps: 10, learning_rate: 3e-4}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def run(*overrides, content=None):
+        path = tmp_path / "run.yaml"
+        path.write_bytes(BASE.encode() if content is None else content)
+        return load_config(path, overrides)
+
+    return run
+
+
+def test_norwegian_is_a_language_and_3e_4_a_number(load):
+    config = load("data.languages=[en, no]", "training.adam_epsilon=1e-6")
+    assert list(config.data.sources) == ["no", "en"]
+    assert config.data.languages == ["en", "no"]
+    assert config.training == {"max_steps": 10, "learning_rate": 0.0003, "adam_epsilon": 0.000001}
+
+
+def test_overrides_reach_any_depth_and_add_keys(load):
+    config = load("data.sources.sw.files=sw/*.txt", "data.mixture.alpha=0.3", "training.output_dir=2026-01-02")
+    assert config.data.sources["sw"].files == ["sw/*.txt"]
+    assert (config.data.policy, config.output_dir) == ("alpha", "2026-01-02")
+
+
+def test_an_override_does_not_spread_through_a_yaml_anchor(load):
+    config = load("data.sources.a.lang=x", content=b"data: {sources: {a: &same {files: f.txt}, b: *same}}")
+    assert config.data.source_languages == ["x", "b"]
+
+
+def test_a_config_saved_on_windows_is_the_same_config(load):
+    assert load(content=b"\xef\xbb\xbf" + BASE.replace("\n", "\r\n").encode()) == load()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.seq_lenght=8", "data.seq_lenght: unknown key; did you mean data.seq_length?"),
+        ("data.sources.en.wieght=1", "did you mean data.sources.en.weight?"),
+        ("training.learning_rat=1", "did you mean training.learning_rate?"),
+        ("tokenizer.train.vocab=500", "did you mean tokenizer.train.vocab_size?"),
+        ("trainning.max_steps=1", "did you mean training?"),
+        ("training.warmup_ratio=0.1", "training.warmup_steps"),
+        ("training.max_steps=many", "training.max_steps"),
+        ("training.max_steps=0", "training.max_steps: must be at least 1"),
+        ("training.ignore_data_skip=true", "training.ignore_data_skip: refused"),
+        ("training.auto_find_batch_size=true", "training.auto_find_batch_size: refused"),
+        ("training.save_strategy=epoch", "training.save_strategy"),
+        ("data.sources.en.weight=-1", "data.sources.en.weight"),
+        ("data.sources.en.weight=.nan", "data.sources.en.weight"),
+        ("data.sources.en.weight=1", "data.sources.no.weight"),
+        ("data.mixture.weights={en: 0, no: 0}", "data.mixture.weights: every weight is zero"),
+        ("data.mixture.weights={eng: 1}", "did you mean data.mixture.weights.en?"),
+        ("data.mixture.policy=alpha", "data.mixture.alpha"),
+        ("data.sources.en.path=allenai/c4", "data.sources.en: give exactly one of path, files"),
+        ("data.sources.en.files=https://me:secret@host/a.jsonl", "password"),
+        ("data.validation.split=test", "validation.split needs a source with path"),
+        ("data.validation.holdout=1", "data.validation.holdout"),
+        ("data.languages=[en]", "data.languages: lacks no"),
+        ("data.packing=bins", "data.packing"),
+        ("data.seq_length", "key.path=value"),
+        ("model.config.hidden_size=8", "model is no mapping"),
+    ],
+)
+def test_a_mistake_is_named_by_its_key(load, override, message):
+    with pytest.raises(UserError) as error:
+        load(override)
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"data:\n  seq_length: 8\n  seq_length: 9\n", 'line 3: not valid YAML: found duplicate key "seq_length"'),
+        (b"data:\n\tseq_length: 8\n", "line 2: not valid YAML"),
+        (BASE.encode("utf-16"), "not UTF-8"),
+        (b"", "expected a mapping"),
+        (b"model: x", "data: required"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(load, content, message):
+    with pytest.raises(UserError) as error:
+        load(content=content)
+    assert message in str(error.value)
+
+
+def test_a_hub_token_leaves_the_config(load, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "old")
+    assert "hf_secret" not in load("training.hub_token=hf_secret").model_dump_json()
+    assert os.environ["HF_TOKEN"] == "hf_secret"
+
+
+def test_the_default_global_batch_is_device_batch_times_accumulation_times_ranks(load):
+    config = load("training.per_device_train_batch_size=3", "training.gradient_accumulation_steps=5")
+    assert global_batch_size(config, ranks=2) == 30
+    assert lane_count(config, 30) == 6
+    assert micro_batches(config, 30, ranks=2) == (3, 5)
+
+
+@pytest.mark.parametrize(("ranks", "expected"), [(1, (4, 6)), (2, (4, 3)), (4, (3, 2)), (24, (1, 1))])
+def test_accumulation_follows_from_the_global_batch(load, ranks, expected):
+    assert micro_batches(load("training.per_device_train_batch_size=5"), 24, ranks) == expected

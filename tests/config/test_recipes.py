@@ -1,0 +1,44 @@
+import pytest
+
+from open_llama.config.loading import load_config
+from open_llama.config.training_fields import with_training_defaults
+from tests.support import ROOT, documents, jsonl, zstd
+
+RECIPES = ROOT / "recipes" / "configs"
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+def test_every_recipe_gives_training_arguments_and_a_model(path):
+    import torch
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    from open_llama.training.arguments import training_arguments
+
+    config = with_training_defaults(load_config(path))
+    assert training_arguments(config.training).max_steps == config.training["max_steps"]
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**config.model.config))
+    assert model.config.max_position_embeddings >= config.data.seq_length
+
+
+def test_the_c4_recipe_takes_ten_thousand_documents_of_three_languages():
+    sources = load_config(RECIPES / "c4_en_es_fr.yaml").data.sources
+    assert [(s.path, s.name, s.max_documents) for s in sources.values()] == [
+        ("allenai/c4", name, 10_000) for name in ("en", "es", "fr")
+    ]
+
+
+def test_the_mc4_recipe_uses_alpha():
+    data = load_config(RECIPES / "mc4_alpha.yaml").data
+    assert (data.policy, data.mixture.alpha) == ("alpha", 0.3)
+
+
+def test_the_open_llama_recipe_weighs_windows_by_shard_count(project, tokenizer_folder):
+    from open_llama.data.resolve import resolve
+
+    for name, shards in (("pile", 3), ("wudao", 1)):
+        for shard in range(shards):
+            project.file(f"data/pretrain_data/part-{name}-{shard}.jsonl.zst", zstd(jsonl(documents(name, 9))))
+    config = load_config(RECIPES / "open_llama_shards.yaml", [f"tokenizer={tokenizer_folder}"])
+    plan = resolve(config, ranks=1).plan
+    assert (plan.packing, [source.share for source in plan.sources]) == ("window", pytest.approx([0.75, 0.25]))

@@ -1,0 +1,148 @@
+"""The order of the data: whole passes, the same on any layout, and resumable from a cursor."""
+
+import itertools
+import random
+from collections import Counter, defaultdict
+
+import pytest
+
+from open_llama.config.schema import Data
+from open_llama.corpus.documents import training_texts
+from open_llama.data import blocks, lanes
+from open_llama.data.blocks import Lane
+from open_llama.data.cursor import BlockStart, Cursor
+from tests.support import documents, jsonl, parquet, texts_in
+
+
+@pytest.fixture
+def in_miniature(monkeypatch):
+    """Small sources get many lanes and blocks, as large ones do."""
+    monkeypatch.setattr(blocks, "_BLOCK_DOCUMENTS", 7)
+    for name in ("_MIN_LANE_ROWS", "_MIN_LANE_DOCUMENTS", "_MIN_LANE_TOKENS"):
+        monkeypatch.setattr(lanes, name, 8)
+
+
+def run(batches, cursor, steps, ranks=1, workers=1):
+    """The global batches, and the cursor after them."""
+    cursor, rows = Cursor(cursor.step, dict(cursor.positions)), {}
+    streams = [
+        batches.parts(cursor, rank, ranks, worker, workers) for rank in range(ranks) for worker in range(workers)
+    ]
+    for part in [part for stream in streams for part in itertools.islice(stream, steps)]:
+        for slot, source, row in part.rows:
+            assert (part.step, slot) not in rows
+            rows[part.step, slot] = source, [column.tolist() for column in row]
+        cursor.positions |= part.positions
+    return rows, Cursor(cursor.step + steps, cursor.positions)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_rows_survive_resumes_on_any_ranks_and_workers(project, in_miniature, seed):
+    draw = random.Random(seed)
+    for name, size in (("large", 300), ("medium", 40), ("tiny", 3)):
+        texts, shards = documents(name, size), draw.randint(1, 5)
+        project.source(name, *(["", *texts[shard::shards]] for shard in range(shards)), weight=draw.randint(1, 5))
+    packing = ("concat", "window", "pad")[seed % 3]
+    batches = project.resolve(f"data.packing={packing}", "data.global_batch_size=24", f"training.seed={seed}").batches
+    assert batches.plan.sources[0].lanes > 1
+    unbroken, end = run(batches, Cursor(), 120)
+
+    rows, cursor = {}, Cursor()
+    while cursor.step < 120:
+        steps = min(draw.randint(1, 25), 120 - cursor.step)
+        more, cursor = run(batches, cursor, steps, draw.choice([1, 2, 3, 4, 6, 8]), draw.randint(1, 3))
+        rows |= more
+        cursor.save(project.folder)
+        cursor = Cursor.load(project.folder)
+    assert rows == unbroken
+    assert len(rows) == 120 * 24
+    assert cursor == end
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_each_pass_deals_every_document_to_exactly_one_lane(project, seed):
+    draw, texts = random.Random(seed), documents("x", 2000, words=(1, 3))
+    cuts = sorted(draw.sample(range(1, 2000), draw.choice([0, 1, 5, 300])))
+    for number, (start, end) in enumerate(itertools.pairwise([0, *cuts, 2000])):
+        if draw.random() < 0.5:
+            project.file(f"x/{number}.jsonl", jsonl(texts[start:end]))
+        else:
+            project.file(
+                f"x/{number}.parquet", parquet({"text": texts[start:end]}, row_group_size=draw.choice([2, 500]))
+            )
+    source, count = training_texts(Data(sources={"x": {"files": "x/*"}}), "x"), draw.choice([2, 3, 8])
+    passes = defaultdict(list)
+    for index in range(count):
+        for start, block in Lane(source, seed, index, count, passes=2).blocks(BlockStart()):
+            passes[start.epoch] += block
+    assert sorted(passes[0]) == sorted(passes[1]) == sorted(texts)
+    assert passes[0] != passes[1]
+
+
+def first_lines(rows, tokenizer):
+    """The name and number of each document that begins in these `pad` rows."""
+    return [tuple(text.split()[:2]) for text in tokenizer.batch_decode([row["input_ids"][1:] for row in rows])]
+
+
+def test_no_document_repeats_before_two_thirds_of_its_source_have_come(project, tokenizer, monkeypatch):
+    monkeypatch.setattr(lanes, "_MIN_LANE_TOKENS", 1)  # real documents are longer than these
+    uneven, many = documents("uneven", 4200, words=(1, 9)), documents("many", 5000, words=(1, 9))
+    project.source("uneven", uneven[:40], uneven[40:80], uneven[80:200], uneven[200:], weight=30)
+    project.source("many", *(many[shard::1000] for shard in range(1000)), weight=37)
+    project.source("single", documents("single", 4200, words=(1, 9)), weight=30)
+    project.source("rare", documents("rare", 300, words=(1, 9)), weight=2)
+    project.source("three", documents("three", 3), weight=1)
+    project.data.update(packing="pad", seq_length=16, global_batch_size=32)
+    assert [source.lanes for source in project.resolve().plan.sources] == [8, 8, 8, 1, 1]
+    seen = first_lines(project.preview(600), tokenizer)
+    for name, size in (("uneven", 4200), ("many", 5000), ("single", 4200), ("rare", 300), ("three", 3)):
+        numbers = [number for source, number in seen if source == name]
+        assert len(set(numbers)) == size
+        assert max(Counter(numbers[: 2 * size // 3]).values()) == 1
+
+
+def test_a_source_of_three_documents_gives_each_once_a_pass(project, tokenizer):
+    texts = documents("x", 3)
+    project.source("x", texts)
+    read = texts_in(project.preview(30), tokenizer)
+    passes = [tuple(read[start : start + 3]) for start in range(0, len(read) - 2, 3)]
+    assert all(sorted(one) == texts for one in passes)
+    assert len(set(passes)) > 3
+
+
+def test_the_seed_decides_the_order(trilingual):
+    assert trilingual.preview(2) == trilingual.preview(2)
+    assert trilingual.preview(2) != trilingual.preview(2, "training.seed=1")
+
+
+def test_a_resume_tokenizes_nothing_that_it_skips(project, tokenizer):
+    from dataclasses import replace
+
+    project.source("x", documents("x", 2000))
+    batches, encoded = project.resolve().batches, []
+    _, cursor = run(batches, Cursor(), 100)
+    done = texts_in(project.preview(100), tokenizer)
+
+    def spy(texts):
+        encoded.extend(texts)
+        return batches.encoder(texts)
+
+    run(replace(batches, encoder=spy), cursor, 1)
+    assert encoded and set(encoded).isdisjoint(done)
+
+
+def test_the_size_of_a_large_source_is_estimated_and_shown_as_such(project, tokenizer):
+    texts = documents("x", 1000, words=(100, 300))
+    project.source("x", *[texts * 4] * 4)
+    plan = project.resolve().plan
+    assert plan.sources[0].size.tokens == pytest.approx(
+        16 * (sum(map(len, tokenizer(texts)["input_ids"])) + 1000), rel=0.02
+    )
+    assert "~" in plan.describe(10)
+
+
+def test_epochs_are_tokens_trained_over_the_tokens_of_a_pass(project):
+    project.source("x", documents("x", 50), size=1000)
+    project.source("y", documents("y", 50), size=3000)
+    table = [line.split() for line in project.resolve().plan.describe(steps=125).splitlines()]
+    assert table[1:] == [["x", "x", "1", "1,000", "25.00%", "8.00"], ["y", "y", "1", "3,000", "75.00%", "8.00"]]

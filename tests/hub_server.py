@@ -1,0 +1,142 @@
+"""A Hub on the loopback interface, with the routes that the real clients use to stream datasets and push models."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+TOKEN = "hf_madeUpForTheTests"
+COMMIT = "a1" * 20
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.datasets = {}  # repository: {path: bytes}
+        self.models = {}
+        self.commits = []  # the message of each
+        self.downloads = []  # (revision, path)
+        self.refused_commits = ""  # a pattern for the messages of commits that fail
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def env(self, home):
+        return {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_HOME": str(home),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_XET": "1",
+            "NO_PROXY": "127.0.0.1",
+        }
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def _route(self):
+        url = urlsplit(self.path)
+        self.query = parse_qs(url.query)
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        repo = r"([^/]+/[^/]+)"
+        routes = {
+            rf"/api/datasets/{repo}(?:/revision/[^/]+)?": self._dataset_info,
+            rf"/api/datasets/{repo}/tree/[^/]+/?(.*)": self._tree,
+            rf"/api/datasets/{repo}/paths-info/[^/]+": self._paths_info,
+            rf"/datasets/{repo}/resolve/([^/]+)/(.+)": self._download,
+            r"/api/repos/create": self._create,
+            rf"/api/models/{repo}/preupload/[^/]+": self._preupload,
+            rf"/api/models/{repo}/commit/[^/]+": self._commit,
+        }
+        for pattern, answer in routes.items():
+            if match := re.fullmatch(pattern, unquote(url.path)):
+                if "datasets" in pattern and match[1] not in self.server.datasets:
+                    return self._missing("RepoNotFound")
+                if "datasets" not in pattern and self.headers.get("Authorization") != f"Bearer {TOKEN}":
+                    return self._send({"error": "Invalid credentials"}, 401)
+                return answer(*match.groups())
+        return self._missing("EntryNotFound")
+
+    do_GET = do_HEAD = do_POST = _route
+
+    def _send(self, content, status=200, **headers):
+        body = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), "X-Repo-Commit": COMMIT, **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def _missing(self, code):
+        self._send({"error": code}, 404, X_Error_Code=code)
+
+    def _entries(self, repo):
+        entries = {}
+        for path, content in self.server.datasets[repo].items():
+            entries[path] = {
+                "type": "file",
+                "path": path,
+                "size": len(content),
+                "oid": hashlib.sha1(content).hexdigest(),
+            }
+            while path := path.rpartition("/")[0]:
+                entries[path] = {"type": "directory", "path": path, "size": 0, "oid": COMMIT}
+        return entries
+
+    def _dataset_info(self, repo):
+        self._send(
+            {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": path} for path in self.server.datasets[repo]]}
+        )
+
+    def _tree(self, repo, folder):
+        entries, prefix = self._entries(repo), f"{folder}/" if folder else ""
+        if folder and entries.get(folder, {}).get("type") != "directory":
+            return self._missing("EntryNotFound")
+        recursive = self.query.get("recursive", [""])[0].lower() == "true"
+        below = {path.removeprefix(prefix): entry for path, entry in entries.items() if path.startswith(prefix)}
+        return self._send([entry for name, entry in below.items() if recursive or "/" not in name])
+
+    def _paths_info(self, repo):
+        entries = self._entries(repo)
+        self._send([entries[path] for path in parse_qs(self.body.decode())["paths"] if path in entries])
+
+    def _download(self, repo, revision, path):
+        content = self.server.datasets[repo].get(path)
+        if content is None:
+            return self._missing("EntryNotFound")
+        self.server.downloads.append((revision, path))
+        etag = f'"{hashlib.sha1(content).hexdigest()}"'
+        if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            return self._send(content[int(span[1]) : int(span[2] or len(content)) + 1], 206, ETag=etag)
+        return self._send(content, ETag=etag)
+
+    def _create(self):
+        request = json.loads(self.body)
+        repo = f"{request.get('organization') or 'me'}/{request['name']}"
+        self.server.models.setdefault(repo, {})
+        self._send({"url": f"http://127.0.0.1:{self.server.server_port}/{repo}"})
+
+    def _preupload(self, repo):
+        files = json.loads(self.body)["files"]
+        self._send(
+            {"files": [{"path": file["path"], "uploadMode": "regular", "shouldIgnore": False} for file in files]}
+        )
+
+    def _commit(self, repo):
+        header, *files = (json.loads(line)["value"] for line in self.body.splitlines())
+        if self.server.refused_commits and re.search(self.server.refused_commits, header["summary"]):
+            return self._send({"error": "Storage quota exceeded"}, 403)
+        self.server.models[repo] |= {file["path"]: base64.b64decode(file["content"]) for file in files}
+        self.server.commits.append(header["summary"])
+        url = f"http://127.0.0.1:{self.server.server_port}/{repo}/commit/{COMMIT}"
+        return self._send({"commitUrl": url, "commitOid": COMMIT})

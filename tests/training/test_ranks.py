@@ -1,0 +1,69 @@
+"""Real gloo ranks under `accelerate launch`."""
+
+import shutil
+
+import pytest
+
+from tests.support import ROOT, documents, jsonl, launch, zstd
+
+PRETRAIN = ROOT / "recipes" / "pretrain.py"
+
+
+def assert_same_run(project, folder):
+    for key in ("loss", "eval_loss"):
+        for line, expected in zip(project.metrics(key, folder), project.metrics(key), strict=True):
+            compared = [name for name in expected if not name.endswith(("_per_second", "_runtime"))]
+            assert {name: line[name] for name in compared} == pytest.approx(
+                {n: expected[n] for n in compared}, abs=1e-4
+            )
+
+
+@pytest.mark.parametrize("packing", ["concat", "pad"])
+def test_ranks_workers_and_accumulation_give_the_same_run_even_across_a_resume(trilingual, packing):
+    # Large enough for several lanes, so that each rank holds a part of the cursor alone.
+    trilingual.source(
+        "big", documents("big", 1200, words=(900, 1000)) + documents("small", 1200, words=(1, 9)), size=9000
+    )
+    trilingual.data["packing"] = packing
+    trilingual.training.update(max_steps=6, save_steps=3, eval_steps=3, learning_rate=1e-3)
+    assert trilingual.resolve().plan.sources[-1].lanes == 2
+    trilingual.train()
+    trilingual.train("training.output_dir=accumulated", "training.per_device_train_batch_size=2")
+    assert_same_run(trilingual, "accumulated")
+
+    layout = ["training.per_device_train_batch_size=2", f"training.dataloader_num_workers={2 * (packing == 'pad')}"]
+    done = launch(PRETRAIN, trilingual.path, "training.output_dir=two", *layout, ranks=2)
+    assert "2 ranks × 2 passes × 2 rows" in done.stderr
+    assert_same_run(trilingual, "two")
+
+    shutil.rmtree("two/checkpoint-6")
+    (trilingual.folder / "two/cursor.json").unlink()
+    trilingual.train("training.output_dir=two")
+    assert_same_run(trilingual, "two")
+
+
+def test_a_batch_that_the_ranks_cannot_share_is_refused(trilingual):
+    done = launch(PRETRAIN, trilingual.path, "data.global_batch_size=7", ranks=2, status=None)
+    assert "error: data.global_batch_size: 2 ranks cannot share 7 rows" in done.stderr
+    assert not trilingual.output.exists()
+
+
+def test_a_mistake_that_only_rank_0_finds_ends_every_rank(trilingual):
+    done = launch(PRETRAIN, trilingual.path, "data.sources.om.files=absent/*", ranks=2, status=None)
+    assert "error: data.sources.om.files: no file matches" in done.stderr
+    assert "[rank1]" not in done.stderr  # the prefix of a rank's traceback
+
+
+def test_a_failure_in_one_worker_of_one_rank_ends_the_run_with_its_message(project):
+    # One good shard is sampled at the start. The small, damaged one falls to a single lane, and so to one rank.
+    project.file("x/good.jsonl", jsonl(documents("x", 1000, words=(200, 300))) * 12)
+    project.file("x/cut.jsonl.zst", zstd(jsonl(documents("y", 30)))[:-20])
+    project.data.update(sources={"x": {"files": "x/*"}}, packing="pad", seq_length=4, global_batch_size=256, lanes=2)
+    arguments = [
+        "training.max_steps=200",
+        "training.dataloader_num_workers=1",
+        "training.per_device_train_batch_size=128",
+    ]
+    done = launch(PRETRAIN, project.path, *arguments, ranks=2, status=None)
+    assert "2 ranks" in done.stderr
+    assert done.stderr.count(f"error: {project.folder}/x/cut.jsonl.zst: this file is truncated") == 1

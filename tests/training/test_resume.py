@@ -1,0 +1,107 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from open_llama.corpus import survey
+from tests.support import documents, jsonl, weights
+
+
+@pytest.fixture
+def finished(trilingual):
+    """A run of nine steps with dropout, saved every three, and a copy of it as `unbroken`."""
+    trilingual.config["model"]["config"]["attention_dropout"] = 0.1
+    trilingual.training.update(max_steps=9, save_steps=3, eval_steps=3)
+    trilingual.train()
+    shutil.copytree("out", "unbroken")
+    return trilingual
+
+
+def as_if_killed(folder, while_saving):
+    """What a kill in the middle of a save leaves behind."""
+    for name in ("cursor.json", "model.safetensors", f"checkpoint-{while_saving}/trainer_state.json"):
+        Path(folder, name).unlink()
+    for checkpoint in Path(folder).glob("checkpoint-*"):
+        if int(checkpoint.name.partition("-")[2]) > while_saving:
+            shutil.rmtree(checkpoint)
+    with Path(folder, "metrics.jsonl").open("a") as file:
+        file.write('{"step": 10, "lo')
+
+
+def history(project, folder):
+    timings = ("_per_second", "_runtime")
+    return [{k: v for k, v in line.items() if not k.endswith(timings)} for line in project.metrics("step", folder)]
+
+
+@pytest.mark.parametrize("step", [3, 6, 9])
+def test_the_same_command_ends_in_the_same_weights_and_metrics(finished, step):
+    as_if_killed("out", while_saving=step)
+    finished.train()
+    assert weights("out") == weights("unbroken")
+    assert history(finished, "out") == history(finished, "unbroken")
+
+
+def test_a_kill_during_the_final_save_costs_no_step(finished):
+    Path("out/cursor.json").unlink()
+    Path("out/model.safetensors").write_bytes(b"half")
+    finished.train()
+    assert weights("out") == weights("unbroken")
+    assert finished.metrics("step") == finished.metrics("step", "unbroken")
+
+
+def test_a_finished_run_says_so_and_a_larger_max_steps_extends_it(finished, capsys):
+    finished.train()
+    assert "is finished" in capsys.readouterr().err
+    assert weights("out") == weights("unbroken")
+    finished.train("training.max_steps=12", "training.save_steps=5")
+    assert [line["step"] for line in finished.metrics("loss")] == list(range(1, 13))
+    assert finished.metrics("loss")[-1]["tokens_seen"] == 12 * 8 * 32
+    assert Path("out/checkpoint-10").exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.seq_length=16", "data.seq_length: is 16, and was 32"),
+        ("data.global_batch_size=4", "data.global_batch_size: is 4, and was 8"),
+        ("data.mixture.alpha=0.3", "data.mixture"),
+        ("training.seed=1", "training.seed"),
+        ("model.config.hidden_size=16", "model.config.hidden_size"),
+        ("training.max_steps=4", "training.max_steps: 4 is below"),
+        ("training.resume_from_checkpoint=out/checkpoint-3", "newest checkpoint"),
+        ("training.resume_from_checkpoint=false", "would overwrite"),
+    ],
+)
+def test_a_resume_that_would_differ_is_refused(finished, refusal, override, message):
+    as_if_killed("out", while_saving=9)
+    assert message in refusal(finished.train, override)
+
+
+def test_a_changed_file_is_refused(finished, refusal):
+    as_if_killed("out", while_saving=9)
+    finished.file("fr/train-0000.jsonl", jsonl(["other"]))
+    assert "train-0000.jsonl has changed" in refusal(finished.train)
+
+
+def test_a_checkpoint_without_its_optimizer_is_not_silently_reset(finished, refusal):
+    as_if_killed("out", while_saving=9)
+    Path("out/checkpoint-6/optimizer.pt").unlink()
+    assert "no optimizer state" in refusal(finished.train)
+
+
+def test_a_cursor_from_a_later_release_is_refused(finished, refusal):
+    finished.file("out/cursor.json", b'{"format_version": 2}')
+    assert "upgrade open_llama" in refusal(finished.train)
+
+
+def test_a_run_that_met_a_bad_row_goes_on_once_skipping_is_set(project, refusal, monkeypatch):
+    monkeypatch.setattr(survey, "_READ_WHOLE_BYTES", 0)  # as for a large source, where only a sample is checked
+    monkeypatch.setattr(survey, "_SAMPLED_BYTES", 400)
+    monkeypatch.setattr("open_llama.data.blocks._BLOCK_DOCUMENTS", 5)
+    project.source("x", [*documents("x", 30), 7, *documents("y", 30)])
+    project.training.update(max_steps=14, save_steps=2)
+    assert "train-0000.jsonl, line 31" in refusal(project.train)
+    before = project.metrics("loss")[:2]
+    project.train("data.skip_bad_rows=true")
+    assert project.metrics("loss")[:2] == before
+    assert project.metrics("loss")[-1]["skipped_rows"] == 1
