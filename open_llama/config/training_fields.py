@@ -103,7 +103,7 @@ def with_training_defaults(config: Config) -> Config:
 
 
 def _typed(key: str, value: Any, annotation: Any) -> Any:
-    if key in _FIXED and _FIXED[key][0] is None:
+    if (key in _FIXED and _FIXED[key][0] is None) or (key == "resume_from_checkpoint" and isinstance(value, bool)):
         return value
     adapter: TypeAdapter[Any] = TypeAdapter(
         annotation, config={"arbitrary_types_allowed": True, "coerce_numbers_to_str": True}

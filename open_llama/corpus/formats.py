@@ -78,7 +78,7 @@ class ShardReader:
     @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
         url, compression = self.shard.url, self.shard.compression
-        with fsspec.open(url, "rb", expand=False).open() if "://" in url else open(url, "rb") as raw:
+        with fsspec.open(url, "rb", expand=False) if "://" in url else open(url, "rb") as raw:
             self._raw = raw
             yield fsspec.compression.compr[compression](raw, mode="rb") if compression else raw
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers.integrations import get_reporting_integration_callbacks
 
 from open_llama.config.batch import micro_batches
 from open_llama.config.schema import Config
@@ -51,6 +52,19 @@ def fit_to_batch(args: Any, config: Config, batch_size: int) -> None:
     args.per_device_train_batch_size, args.gradient_accumulation_steps = per_device, accumulation
     if "per_device_eval_batch_size" not in config.training:
         args.per_device_eval_batch_size = min(args.per_device_eval_batch_size, 4 * per_device)
+
+
+def rehearse(args: Any, model: Any) -> None:
+    """Try what the Trainer builds only once it has begun, so that a mistake in it is named before that."""
+    with blame("training.report_to"):
+        for callback in get_reporting_integration_callbacks(args.report_to):
+            callback()
+    with blame("training.optim"):
+        Trainer.get_optimizer_cls_and_kwargs(args, model)
+    with blame("training.lr_scheduler_kwargs"):
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate)
+        warmup = args.get_warmup_steps(args.max_steps)
+        get_scheduler(args.lr_scheduler_type, optimizer, warmup, args.max_steps, args.lr_scheduler_kwargs)
 
 
 def _machine_defaults(fields: dict[str, Any]) -> dict[str, Any]:

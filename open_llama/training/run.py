@@ -12,7 +12,7 @@ from open_llama.data.cursor import Cursor
 from open_llama.data.resolve import RunData, reopen, resolve
 from open_llama.data.run_folder import RunFolder, SavedRun
 from open_llama.errors import UserError
-from open_llama.training.arguments import fit_to_batch, training_arguments
+from open_llama.training.arguments import fit_to_batch, rehearse, training_arguments
 from open_llama.training.hub import HubPush
 from open_llama.training.metrics import read_metrics
 from open_llama.training.model import initial_model, load_model
@@ -53,6 +53,7 @@ def _train(config: Config, args: Any, folder: RunFolder, saved: SavedRun | None)
         data = from_first_rank(args, lambda: resolve(config, args.world_size))
         model = initial_model(config, data)
     check_attention(model, config.data.seq_length, packed=config.data.packing != "pad")
+    rehearse(args, model)
     _fit_to_validation(args, data, resumed=saved is not None)
     hub = _hub(config, args)
 

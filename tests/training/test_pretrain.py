@@ -158,6 +158,8 @@ def test_the_best_checkpoint_by_bits_per_byte_is_the_lowest(trilingual):
         ("data.lanes=3", "data.lanes"),
         ("training={}", "training.max_steps: required"),
         ("training.lr_scheduler_type=steep", "training"),
+        ("training.lr_scheduler_type=cosine_with_min_lr", "training.lr_scheduler_kwargs"),
+        ("training.optim=galore_adamw", "training.optim"),
         ("training.report_to=wnadb", "training.report_to"),
         ("training.metric_for_best_model=de_loss", "training.metric_for_best_model"),
         ("training.accelerator_config.even_batches=false", "even_batches"),

@@ -22,7 +22,7 @@ def assert_same_run(project, folder):
 def test_ranks_workers_and_accumulation_give_the_same_run_even_across_a_resume(trilingual, packing):
     # Large enough for several lanes, so that each rank holds a part of the cursor alone.
     trilingual.source(
-        "big", documents("big", 1200, words=(900, 1000)) + documents("small", 1200, words=(1, 9)), size=9000
+        "big", documents("big", 1500, words=(900, 1000)) + documents("small", 1200, words=(1, 9)), size=9000
     )
     trilingual.data["packing"] = packing
     trilingual.training.update(max_steps=6, save_steps=3, eval_steps=3, learning_rate=1e-3)

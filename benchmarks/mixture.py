@@ -1,0 +1,65 @@
+"""How far each language's share of the tokens strays from the one asked for, and whether a pass loses any token."""
+
+import itertools
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from transformers import AutoTokenizer
+
+from benchmarks.corpus import corpus_parser, read_texts, sources, training_files
+from open_llama.config.schema import Config
+from open_llama.console import table
+from open_llama.data.cursor import Cursor
+from open_llama.data.resolve import resolve
+
+ROWS, BATCH, LENGTH = 2000, 16, 512
+
+
+def targets(model: str, steps: int, **settings: Any) -> dict[str, list[Any]]:
+    """Each source's rows of targets, in the order trained."""
+    settings |= {"seq_length": LENGTH, "global_batch_size": BATCH}
+    data = resolve(Config.model_validate({"tokenizer": model, "data": settings}), ranks=1)
+    rows: dict[str, list[Any]] = {source.name: [] for source in data.plan.sources}
+    for part in itertools.islice(data.batches.parts(Cursor()), steps):
+        for _, source, row in part.rows:
+            rows[data.plan.sources[source].name].append(row.shift_labels)
+    return rows
+
+
+def main() -> None:
+    args = corpus_parser(__doc__).parse_args()
+    files, tokenizer = training_files(args.corpus), AutoTokenizer.from_pretrained(args.model)
+    encoded = {
+        language: tokenizer(read_texts(paths), add_special_tokens=False, verbose=False)["input_ids"]
+        for language, paths in files.items()
+    }
+    sizes = {language: sum(len(ids) + 1 for ids in documents) for language, documents in encoded.items()}
+    asked: dict[str, dict[str, float]] = {
+        "weights": dict.fromkeys(files, 1),
+        "shards": {language: len(paths) for language, paths in files.items()},
+        "proportional": dict(sizes),
+        "alpha": {language: size**0.3 for language, size in sizes.items()},
+    }
+    extra: dict[str, Any] = {"weights": {"weights": asked["weights"]}, "alpha": {"alpha": 0.3}}
+    lines = []
+    for policy, weights in asked.items():
+        mixture = {"policy": policy, **extra.get(policy, {})}
+        rows = targets(args.model, ROWS // BATCH, sources=sources(args.corpus), mixture=mixture)
+        tokens = {language: int((np.array(rows[language]) >= 0).sum()) for language in files}
+        errors = [tokens[name] / sum(tokens.values()) - weights[name] / sum(weights.values()) for name in files]
+        lines.append((policy, f"{100 * max(map(abs, errors)):.3f}"))
+    print(table(("policy", f"largest error over {ROWS:,} rows, in points"), lines))
+
+    # With one lane a source's rows are consecutive, so its first pass can be cut back into documents.
+    rows = targets(args.model, sum(sizes.values()) // (BATCH * LENGTH) + 10, sources=sources(args.corpus), lanes=1)
+    lost = 0
+    for language, documents in encoded.items():
+        stream = np.concatenate(rows[language])[: sizes[language]]
+        found = np.split(stream, np.flatnonzero(stream == tokenizer.eos_token_id) + 1)
+        lost += (Counter(map(tuple, documents)) - Counter(tuple(ids[:-1].tolist()) for ids in found)).total()
+    print(f"documents missing or altered in one concat pass: {lost} of {sum(map(len, encoded.values())):,}")
+
+
+if __name__ == "__main__":
+    main()
