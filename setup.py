@@ -3,8 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 DEMO = ["django>=4.2,<7"]  # never imported: its translation catalogs are the demo corpus
-NOTEBOOK = [*DEMO, "matplotlib>=3.8"]
-DEV = ["build", "ipykernel", "mypy", "nbclient", "nbformat", "pytest", "pytest-xdist", "ruff"]
+DEV = ["build", "ipykernel", "matplotlib", "mypy", "nbclient", "nbformat", "pytest", "pytest-xdist", "ruff", "setuptools>=70.1"]
 
 setup(
     name="open_llama",
@@ -35,9 +34,8 @@ setup(
     ],
     extras_require={
         "demo": DEMO,
-        "notebook": NOTEBOOK,
         "wandb": ["wandb>=0.32"],
-        "dev": [*NOTEBOOK, *DEV],
+        "dev": [*DEMO, *DEV],
     },
     entry_points={"console_scripts": ["open-llama = data_tools.__main__:main"]},
 )

@@ -68,7 +68,7 @@ def test_null_and_blank_texts_are_skipped_and_counted(project):
 
 def test_another_field_is_listed_and_can_be_named(project):
     path = project.file("a.jsonl", lines([{"id": 1, "body": "kept"}]))
-    with pytest.raises(UserError, match="'id', 'body'.*text_field"):
+    with pytest.raises(UserError, match=r"'id', 'body'.*text_field"):
         read(path)
     assert read(path, text_field="body") == ["kept"]
 
