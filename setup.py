@@ -3,7 +3,18 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 DEMO = ["django>=4.2,<7"]  # never imported: its translation catalogs are the demo corpus
-DEV = ["build", "ipykernel", "matplotlib", "mypy", "nbclient", "nbformat", "pytest", "pytest-xdist", "ruff", "setuptools>=70.1"]
+DEV = [
+    "build",
+    "ipykernel",
+    "matplotlib",
+    "mypy",
+    "nbclient",
+    "nbformat",
+    "pytest",
+    "pytest-xdist",
+    "ruff",
+    "setuptools>=70.1",
+]
 
 setup(
     name="open_llama",

@@ -35,7 +35,8 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     with tempfile.TemporaryDirectory() as name:
-        folder, sources, expected = Path(name), {}, {}
+        folder, sources = Path(name), {}
+        expected: dict[str, float] = {}
         for number, language in enumerate(training_files(args.corpus)):
             # One to three documents a language, so some have a single one.
             texts = read_texts([args.corpus / language / "validation.jsonl.zst"])[: 1 + number % 3]

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-from transformers import TrainingArguments
+import torch
+from transformers import AutoTokenizer, TrainingArguments
 
 from benchmarks.corpus import corpus_parser, read_texts, sources, training_files
 from open_llama.config.schema import Config
@@ -20,9 +21,9 @@ from open_llama.training.loader import RankLoader
 LENGTH, BATCH = 2048, 32
 
 
-def bare(data: RunData, texts: list[str]) -> int:
+def bare(tokenizer: Any, texts: list[str]) -> int:
     """Text that is already in memory, in the large batches that suit the tokenizer best."""
-    encode = data.tokenizer.backend_tokenizer.encode_batch
+    encode = tokenizer.backend_tokenizer.encode_batch
     batches = (encode(texts[first : first + 1000], add_special_tokens=False) for first in range(0, len(texts), 1000))
     return sum(len(encoding) for batch in batches for encoding in batch)
 
@@ -32,12 +33,12 @@ def ours(data: RunData, tokens: int) -> int:
     return sum(batch["input_ids"].numel() for batch in itertools.islice(loader, tokens // (LENGTH * BATCH)))
 
 
-def usual(data: RunData, files: dict[str, list[Path]], tokens: int) -> int:
+def usual(tokenizer: Any, files: dict[str, list[Path]], tokens: int) -> int:
     """`interleave_datasets`, then a batched `map` that tokenizes and packs."""
 
     def pack(batch: dict[str, Any]) -> dict[str, Any]:
-        encoded = data.tokenizer(batch["text"], verbose=False)["input_ids"]
-        ids = [token for document in encoded for token in (*document, data.tokenizer.eos_token_id)]
+        encoded = tokenizer(batch["text"], verbose=False)["input_ids"]
+        ids = [token for document in encoded for token in (*document, tokenizer.eos_token_id)]
         return {"input_ids": [ids[first : first + LENGTH] for first in range(0, len(ids) - LENGTH + 1, LENGTH)]}
 
     streams = [
@@ -45,8 +46,11 @@ def usual(data: RunData, files: dict[str, list[Path]], tokens: int) -> int:
         for paths in files.values()
     ]
     mixed = datasets.interleave_datasets(streams, stopping_strategy="all_exhausted").select_columns("text")
-    batches: Iterator[Any] = mixed.map(pack, batched=True, remove_columns="text").with_format("torch").iter(BATCH)
-    return sum(batch["input_ids"].numel() for batch in itertools.islice(batches, tokens // (LENGTH * BATCH)))
+    # Tensors are made here: `with_format("torch")` would convert token by token, many times slower.
+    batches: Iterator[Any] = mixed.map(pack, batched=True, remove_columns="text").iter(BATCH)
+    return sum(
+        torch.tensor(batch["input_ids"]).numel() for batch in itertools.islice(batches, tokens // (LENGTH * BATCH))
+    )
 
 
 def rate(work: Callable[[], int]) -> float:
@@ -56,17 +60,18 @@ def rate(work: Callable[[], int]) -> float:
 
 def main() -> None:
     parser = corpus_parser(__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     files = training_files(args.corpus)
     settings = {"sources": sources(args.corpus), "seq_length": LENGTH, "global_batch_size": BATCH}
     data = resolve(Config.model_validate({"tokenizer": args.model, "data": settings}), ranks=1)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
     texts = read_texts(itertools.chain(*files.values()))
-    tokens = bare(data, texts)  # so each contender does one pass over the corpus
+    tokens = bare(tokenizer, texts)  # so each contender does one pass over the corpus
     contenders = {
-        "encode_batch alone": lambda: bare(data, texts),
+        "encode_batch alone": lambda: bare(tokenizer, texts),
         "open_llama": lambda: ours(data, tokens),
-        "interleave_datasets and map": lambda: usual(data, files, tokens),
+        "interleave_datasets and map": lambda: usual(tokenizer, files, tokens),
     }
     rounds = [[rate(work) for work in contenders.values()] for _ in range(args.repeats)]
     rows = []

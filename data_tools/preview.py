@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     config = config_at(args.config, args.overrides)
     begun = RunFolder(Path(config.output_dir)).begun_with(config)
     data = reopen(config, *begun) if begun else resolve(config, ranks=1)
-    plan = data.plan
+    plan, tokenizer = data.plan, None if args.jsonl else data.tokenizer.load(config.trust_remote_code)
     print(plan.describe(config.training.get("max_steps")), file=sys.stderr)
     for part in itertools.islice(data.batches.parts(Cursor()), args.start_step, args.start_step + args.steps):
         for slot, index, row in part.rows:
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
                 print(json.dumps({**place, "lang_code": plan.languages.index(source.language), **ids}))
             else:
                 print(f"--- step {part.step}, row {slot}: {source.name} (language {source.language})")
-                print(_text(row, data.tokenizer))
+                print(_text(row, tokenizer))
 
 
 def _text(row: Row, tokenizer: Any) -> str:

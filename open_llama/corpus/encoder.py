@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,13 @@ class Encoder:
 
     def __init__(self, tokenizer: Any) -> None:
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        self._backend: Any = backend and _without_control_tokens(backend, set(tokenizer.all_special_tokens))
+        self._spec = _without_control_tokens(backend, set(tokenizer.all_special_tokens)) if backend else ""
         self._python_tokenizer = None if backend else tokenizer
+
+    @cached_property
+    def _backend(self) -> Any:
+        """Built at first use, when the memory of the original may be free again."""
+        return Tokenizer.from_str(self._spec)
 
     def __call__(self, texts: Sequence[str]) -> list[Ids]:
         if self._python_tokenizer is not None:
@@ -70,8 +76,8 @@ def _joint(left: NDArray[np.int64], right: NDArray[np.int64], low: int, high: in
     return None if span is None else (on_left[span], on_right[span])
 
 
-def _without_control_tokens(backend: Tokenizer, special: set[str]) -> Tokenizer:
-    """A copy in which the control tokens are renamed, so that a document that spells one out stays text.
+def _without_control_tokens(backend: Tokenizer, special: set[str]) -> str:
+    """Its JSON with the control tokens renamed, so that a document that spells one out stays text.
 
     `encode_special_tokens` would not do: pickling loses it, and Unigram models hold `</s>` in their own vocabulary.
     """
@@ -91,6 +97,4 @@ def _without_control_tokens(backend: Tokenizer, special: set[str]) -> Tokenizer:
     if "merges" in model:
         model["merges"] = [pair for pair in model["merges"] if special.isdisjoint((*pair, "".join(pair)))]
         model["dropout"] = None
-    text = json.dumps(spec)
-    del spec, model
-    return Tokenizer.from_str(text)
+    return json.dumps(spec)

@@ -62,11 +62,6 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
     )
 
 
-def vocabulary_size(tokenizer: Any) -> int:
-    """Embedding rows that the tokenizer needs. More than its length if its ids have gaps."""
-    return max(tokenizer.get_vocab().values()) + 1
-
-
 def language_token(language: str) -> str:
     return f"<|lang:{language}|>"
 

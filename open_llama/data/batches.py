@@ -32,7 +32,7 @@ class Batches:
 
     plan: Plan
     encoder: Encoder
-    delimiters: list[Delimiters]
+    delimiters: dict[str, Delimiters]  # by language
 
     def parts(
         self, cursor: Cursor, rank: int = 0, ranks: int = 1, worker: int = 0, workers: int = 1
@@ -70,7 +70,7 @@ class Batches:
         return Packer(
             Lane(plan.training_texts(source), plan.seed, lane, source.lanes),
             self.encoder,
-            self.delimiters[index],
+            self.delimiters[source.language],
             plan.packing,
             plan.seq_length,
             cursor.positions.get((source.name, lane), Position()),

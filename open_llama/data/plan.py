@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -11,7 +10,6 @@ from open_llama.console import table
 from open_llama.corpus.documents import Texts
 from open_llama.corpus.encoder import Encoder
 from open_llama.corpus.survey import Survey
-from open_llama.corpus.tokenizer import Delimiters, delimiters
 from open_llama.errors import blame
 from open_llama.storage import read_versioned, write_versioned
 
@@ -74,10 +72,6 @@ class Plan:
 
     def training_texts(self, source: PlannedSource) -> Texts:
         return replace(source.texts, withheld=self.withheld)
-
-    def delimiters(self, tokenizer: Any) -> list[Delimiters]:
-        """For each source."""
-        return [delimiters(tokenizer, source.language if self.language_tokens else None) for source in self.sources]
 
     def describe(self, steps: int | None) -> str:
         """A table of each source's size, share and expected epochs."""

@@ -1,23 +1,17 @@
 """From a config to the data of a run: its plan, tokenizer and validation set. Training and `preview` both come here."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from open_llama.config.base_model import language_list, tokenizer_choice
 from open_llama.config.batch import global_batch_size, lane_count
 from open_llama.config.schema import Config, Data, TokenizerTraining
 from open_llama.corpus.documents import Texts, content_hash, training_texts, validation_texts
-from open_llama.corpus.encoder import Encoder
+from open_llama.corpus.run_tokenizer import RunTokenizer
 from open_llama.corpus.survey import Survey, survey
-from open_llama.corpus.tokenizer import (
-    delimiters,
-    load_tokenizer,
-    missing_language_tokens,
-    train_tokenizer,
-)
+from open_llama.corpus.tokenizer import load_tokenizer, missing_language_tokens, train_tokenizer
 from open_llama.data.batches import Batches
 from open_llama.data.blocks import Lane
 from open_llama.data.lanes import source_lanes
@@ -34,14 +28,13 @@ _TOKENIZER_PIECE = 1 << 16
 @dataclass(frozen=True)
 class RunData:
     plan: Plan
-    tokenizer: Any
-    encoder: Encoder
+    tokenizer: RunTokenizer
     validation: ValidationSet
     new_tokens: int = 0  # language tokens that were added to the tokenizer just now
 
     @property
     def batches(self) -> Batches:
-        return Batches(self.plan, self.encoder, self.plan.delimiters(self.tokenizer))
+        return Batches(self.plan, self.tokenizer.encode, self.tokenizer.delimiters)
 
 
 def resolve(config: Config, ranks: int) -> RunData:
@@ -51,7 +44,6 @@ def resolve(config: Config, ranks: int) -> RunData:
         logger.warning("%s is ignored: the mixture is set by the %s policy", key, data.policy)
     batch_size = global_batch_size(config, ranks)
     lanes = lane_count(config, batch_size)
-    tokenizer_key, choice = tokenizer_choice(config)
     texts = {name: training_texts(data, name) for name in data.sources}
     validation = {name: validation_texts(data, name, texts[name]) for name in data.sources}
     languages = language_list(config)
@@ -59,17 +51,11 @@ def resolve(config: Config, ranks: int) -> RunData:
     withheld = _withheld(texts, documents)
     surveys = {name: survey(replace(texts[name], withheld=withheld)) for name in data.sources}
 
-    if isinstance(choice, str):
-        tokenizer = load_tokenizer(choice, config.trust_remote_code, tokenizer_key)
-    else:
-        logger.info("training a tokenizer of %d entries on the mixture", choice.train.vocab_size)
-        tokenizer = train_tokenizer(_mixed_text(config, surveys, choice.train), choice.train.vocab_size)
-    delimiters(tokenizer)  # refuses a tokenizer without EOS
-    added = missing_language_tokens(tokenizer, languages) if data.language_tokens else []
-    tokenizer.add_tokens(added, special_tokens=True)
-    encoder = Encoder(tokenizer)
+    tokenizer, new_tokens = _tokenizer(config, languages, surveys)
 
-    measured = {name: Size.measure(surveys[name], encoder, data.packing, data.seq_length) for name in data.sources}
+    measured = {
+        name: Size.measure(surveys[name], tokenizer.encode, data.packing, data.seq_length) for name in data.sources
+    }
     sizes = {name: size.declared(data.sources[name].size) for name, size in measured.items()}
     shares = _shares(data, {name: size.tokens for name, size in sizes.items()}, surveys)
     sources = tuple(
@@ -94,18 +80,32 @@ def resolve(config: Config, ranks: int) -> RunData:
         sources,
         withheld,
     )
-    scored = ValidationSet.build(data, documents, languages, tokenizer, encoder)
-    return RunData(plan, tokenizer, encoder, scored, len(added))
+    scored = ValidationSet.build(data, documents, languages, tokenizer)
+    return RunData(plan, tokenizer, scored, new_tokens)
 
 
 def reopen(config: Config, plan: Plan, checkpoint: Path) -> RunData:
     """The data of a run that has begun, from its saved plan and the tokenizer in its checkpoint."""
     plan = replace(plan, sources=tuple(_skipping(source, config.data.skip_bad_rows) for source in plan.sources))
-    tokenizer = load_tokenizer(str(checkpoint), config.trust_remote_code)
-    encoder = Encoder(tokenizer)
+    tokenizer = RunTokenizer.of(
+        load_tokenizer(str(checkpoint), config.trust_remote_code), plan.languages, plan.language_tokens
+    )
     documents = validation_documents(config.data, {source.name: source.validation for source in plan.sources})
-    scored = ValidationSet.build(config.data, documents, plan.languages, tokenizer, encoder)
-    return RunData(plan, tokenizer, encoder, scored)
+    scored = ValidationSet.build(config.data, documents, plan.languages, tokenizer)
+    return RunData(plan, tokenizer, scored)
+
+
+def _tokenizer(config: Config, languages: Sequence[str], surveys: Mapping[str, Survey]) -> tuple[RunTokenizer, int]:
+    """And how many language tokens were added to it."""
+    key, choice = tokenizer_choice(config)
+    if isinstance(choice, str):
+        tokenizer = load_tokenizer(choice, config.trust_remote_code, key)
+    else:
+        logger.info("training a tokenizer of %d entries on the mixture", choice.train.vocab_size)
+        tokenizer = train_tokenizer(_mixed_text(config, surveys, choice.train), choice.train.vocab_size)
+    added = missing_language_tokens(tokenizer, languages) if config.data.language_tokens else []
+    tokenizer.add_tokens(added, special_tokens=True)
+    return RunTokenizer.of(tokenizer, languages, config.data.language_tokens), len(added)
 
 
 def _skipping(source: PlannedSource, skip_bad_rows: bool) -> PlannedSource:

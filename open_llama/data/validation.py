@@ -10,8 +10,8 @@ import numpy as np
 
 from open_llama.config.schema import Data
 from open_llama.corpus.documents import Skipped, Texts
-from open_llama.corpus.encoder import Encoder, Ids
-from open_llama.corpus.tokenizer import delimiters
+from open_llama.corpus.encoder import Ids
+from open_llama.corpus.run_tokenizer import RunTokenizer
 from open_llama.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -65,15 +65,15 @@ class ValidationSet:
 
     @classmethod
     def build(
-        cls, data: Data, documents: Documents, languages: Sequence[str], tokenizer: Any, encoder: Encoder
+        cls, data: Data, documents: Documents, languages: Sequence[str], tokenizer: RunTokenizer
     ) -> "ValidationSet":
         windows, text_bytes = [], [0] * len(languages)
         for name, texts in documents.items():
             language = data.language_of(name)
-            code, ids = languages.index(language), delimiters(tokenizer, language if data.language_tokens else None)
+            code, ids = languages.index(language), tokenizer.delimiters[language]
             text_bytes[code] += sum(len(text.encode()) for text in texts)
             for batch in range(0, len(texts), 256):
-                for tokens in encoder(texts[batch : batch + 256]):
+                for tokens in tokenizer.encode(texts[batch : batch + 256]):
                     inputs = np.insert(tokens, 0, ids.start)[:-1]
                     if ids.start_opens_rows:
                         inputs[:: data.seq_length] = ids.start

@@ -2,13 +2,12 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from open_llama.config.base_model import language_list, saved_languages, tokenizer_choice
 from open_llama.config.schema import Config
 from open_llama.corpus.documents import validation_texts
-from open_llama.corpus.encoder import Encoder
-from open_llama.corpus.tokenizer import load_tokenizer, missing_language_tokens, vocabulary_size
+from open_llama.corpus.run_tokenizer import RunTokenizer
+from open_llama.corpus.tokenizer import load_tokenizer, missing_language_tokens
 from open_llama.data.run_folder import RunFolder
 from open_llama.data.validation import ValidationSet, validation_documents
 from open_llama.errors import UserError
@@ -31,19 +30,20 @@ def evaluate(config: Config) -> None:
     with leaving_together(args):
         name = config.model if isinstance(config.model, str) else str(folder.final_model())
         config = config.model_copy(update={"model": name})
-        tokenizer, languages, validation = from_first_rank(args, lambda: _validation(config, name))
-        model = load_model(name, config, vocabulary_size(tokenizer))
+        vocabulary, languages, validation = from_first_rank(args, lambda: _validation(config, name))
+        model = load_model(name, config, vocabulary)
         check_attention(model, config.data.seq_length, packed=False)
         folder.create()
         logger.info("scoring %s", name)
-        scores = ScoringTrainer(model, args, tokenizer, validation, languages).evaluate()
+        scores = ScoringTrainer(model, args, validation, languages).evaluate()
     if args.process_index == 0:
         results = {key: value for key, value in scores.items() if key.endswith(("_loss", "_bpb", "_tokens"))}
         write_versioned(folder.path / "eval_results.json", FORMAT_VERSION, results)
         print(score_table(languages, results), flush=True)
 
 
-def _validation(config: Config, model: str) -> tuple[Any, tuple[str, ...], ValidationSet]:
+def _validation(config: Config, model: str) -> tuple[int, tuple[str, ...], ValidationSet]:
+    """The size of the vocabulary, the language list and the rows to score."""
     data = config.data
     documents = validation_documents(data, {name: validation_texts(data, name) for name in data.sources})
     if not any(documents.values()):
@@ -55,5 +55,6 @@ def _validation(config: Config, model: str) -> tuple[Any, tuple[str, ...], Valid
         raise UserError(
             f"data.language_tokens: {model} has no token {missing[0]}; score it with data.language_tokens=false"
         )
+    tokenizer = RunTokenizer.of(tokenizer, data.source_languages, data.language_tokens)
     languages = language_list(config)
-    return tokenizer, languages, ValidationSet.build(data, documents, languages, tokenizer, Encoder(tokenizer))
+    return tokenizer.size, languages, ValidationSet.build(data, documents, languages, tokenizer)

@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, set_s
 
 from open_llama.config.base_model import LANGUAGES_FIELD
 from open_llama.config.schema import Config, FromScratch
-from open_llama.corpus.tokenizer import vocabulary_size
+from open_llama.corpus.run_tokenizer import RunTokenizer
 from open_llama.data.resolve import RunData
 from open_llama.errors import UserError, blame, unknown_key
 
@@ -20,7 +20,7 @@ _UNLISTED_FIELDS = {"rope_theta", "rope_scaling", "partial_rotary_factor", "torc
 def initial_model(config: Config, data: RunData) -> Any:
     """The model at step 0, the same on every rank."""
     set_seed(config.seed)
-    needed = vocabulary_size(data.tokenizer)
+    needed = data.tokenizer.size
     if isinstance(config.model, FromScratch):
         architecture = _architecture(config, config.model.config, data.tokenizer)
         check_fit(architecture, needed - data.new_tokens, config.data.seq_length)
@@ -60,14 +60,10 @@ def check_fit(architecture: Any, vocabulary: int, seq_length: int) -> None:
         raise UserError(f"data.seq_length: {seq_length} is above the model's limit of {limit} positions")
 
 
-def _architecture(config: Config, given: str | dict[str, Any], tokenizer: Any) -> Any:
-    eos, bos, pad = tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.pad_token_id
-    from_tokenizer = {
-        "vocab_size": vocabulary_size(tokenizer),
-        "bos_token_id": bos,
-        "eos_token_id": eos,
-        "pad_token_id": None if pad in (bos, eos) else pad,  # its embedding starts as zeros
-    }
+def _architecture(config: Config, given: str | dict[str, Any], tokenizer: RunTokenizer) -> Any:
+    from_tokenizer = {"vocab_size": tokenizer.size, **tokenizer.special_ids}
+    if from_tokenizer["pad_token_id"] in (from_tokenizer["bos_token_id"], from_tokenizer["eos_token_id"]):
+        from_tokenizer["pad_token_id"] = None  # or the start token's embedding would begin as zeros
     if isinstance(given, str):
         with blame(f"model.config: cannot load {given}"):
             named = AutoConfig.from_pretrained(os.path.expanduser(given), trust_remote_code=config.trust_remote_code)

@@ -7,7 +7,6 @@ from typing import Any
 from open_llama.config.batch import global_batch_size
 from open_llama.config.schema import Config
 from open_llama.config.training_fields import with_training_defaults
-from open_llama.corpus.tokenizer import vocabulary_size
 from open_llama.data.cursor import Cursor
 from open_llama.data.resolve import RunData, reopen, resolve
 from open_llama.data.run_folder import RunFolder, SavedRun
@@ -47,7 +46,7 @@ def _train(config: Config, args: Any, folder: RunFolder, saved: SavedRun | None)
     fit_to_batch(args, config, saved.plan.global_batch_size if saved else global_batch_size(config, args.world_size))
     if saved:
         data = from_first_rank(args, lambda: reopen(config, saved.plan, saved.folder))
-        model = load_model(str(saved.folder), config, vocabulary_size(data.tokenizer))
+        model = load_model(str(saved.folder), config, data.tokenizer.size)
         logger.info("resuming from %s", saved.folder)
     else:
         data = from_first_rank(args, lambda: resolve(config, args.world_size))
@@ -67,7 +66,7 @@ def _train(config: Config, args: Any, folder: RunFolder, saved: SavedRun | None)
         *(args.world_size, args.gradient_accumulation_steps, args.per_device_train_batch_size),
     )
     start = saved.cursor if saved else Cursor()
-    trainer = MixtureTrainer(model, args, data.tokenizer, data.validation, data.batches, start)
+    trainer = MixtureTrainer(model, args, data, start)
     if hub:
         trainer.add_callback(hub)
     if start.step < args.max_steps:  # else only the final save is missing, and the Trainer would add a step

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
-from open_llama.data.batches import Batches
 from open_llama.data.cursor import Cursor
 from open_llama.data.packing import IGNORED
+from open_llama.data.resolve import RunData
 from open_llama.data.validation import ValidationSet
 from open_llama.training.collator import collate
 from open_llama.training.loader import RankLoader
@@ -25,9 +25,7 @@ Batch = dict[str, Tensor]
 class ScoringTrainer(Trainer):
     """Evaluates by language. `lang_code` reaches any model whose `forward` names it."""
 
-    def __init__(
-        self, model: Any, args: Any, tokenizer: Any, validation: ValidationSet, languages: Sequence[str]
-    ) -> None:
+    def __init__(self, model: Any, args: Any, validation: ValidationSet, languages: Sequence[str]) -> None:
         Objective(model, logit_transform(model))
         use_cache = getattr(model.config, "use_cache", True)
         super().__init__(
@@ -35,7 +33,6 @@ class ScoringTrainer(Trainer):
             args=args,
             data_collator=collate,
             eval_dataset=validation,
-            processing_class=tokenizer,
             compute_metrics=LanguageScores(languages, validation.text_bytes),
         )
         model.config.use_cache = use_cache  # the Trainer turns it off, and a model saved so generates slowly
@@ -57,14 +54,13 @@ class MixtureTrainer(ScoringTrainer):
 
     loss_is_scaled_for_ga = True
 
-    def __init__(
-        self, model: Any, args: Any, tokenizer: Any, validation: ValidationSet, batches: Batches, start: Cursor
-    ) -> None:
+    def __init__(self, model: Any, args: Any, data: RunData, start: Cursor) -> None:
         # Padding has no gradient anyway, and where the pad token is EOS this would freeze the start token.
         model.get_input_embeddings().padding_idx = None
-        super().__init__(model, args, tokenizer, validation, batches.plan.languages)
-        self._loader = RankLoader(batches, start, args)
-        self._counters = Counters(batches.plan, start)
+        super().__init__(model, args, data.validation, data.plan.languages)
+        self.processing_class = data.tokenizer  # saved with every model
+        self._loader = RankLoader(data.batches, start, args)
+        self._counters = Counters(data.plan, start)
         for callback in (self._counters, MetricsFile(Path(args.output_dir)), _Intervals()):
             self.add_callback(callback)
 

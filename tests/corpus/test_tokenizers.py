@@ -100,7 +100,7 @@ def test_the_mixture_shapes_a_trained_vocabulary(project):
     project.source("b", [f"zoogeography {i}" for i in range(300)])
     project.config["tokenizer"] = {"train": {"vocab_size": 269}}
     lengths = [
-        len(ids(project.resolve(f"data.mixture.weights={weights}").tokenizer, "alphabetical"))
+        len(ids(project.resolve(f"data.mixture.weights={weights}").tokenizer.load(), "alphabetical"))
         for weights in ("{a: 20, b: 1}", "{a: 1, b: 20}")
     ]
     assert lengths[0] <= 2 < 10 <= lengths[1]
