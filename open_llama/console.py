@@ -1,5 +1,6 @@
 """What every command shares: results on stdout, progress on stderr, and status 2 for a user's mistake."""
 
+import io
 import logging
 import os
 import sys
@@ -17,6 +18,8 @@ class _Formatter(logging.Formatter):
 @contextmanager
 def command() -> Iterator[None]:
     """Run the body of a command."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a batch job's locale may be ASCII
     logger = logging.getLogger("open_llama")
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter())

@@ -1,6 +1,7 @@
 """Text to token ids, with no control token, truncation or padding, whatever the tokenizer was saved with."""
 
 import json
+import os
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,10 @@ Ids = NDArray[np.int32]
 # Encoding takes about 160 bytes a byte of text, so a long document goes in overlapping pieces.
 _PIECE = 1 << 17
 _OVERLAP = 1 << 12
+
+# A forked worker has lost the tokenizer's threads. With TOKENIZERS_PARALLELISM=true it would wait for them for ever.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: os.environ.update(TOKENIZERS_PARALLELISM="false"))
 
 
 class Encoder:

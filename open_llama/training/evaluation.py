@@ -34,7 +34,6 @@ def evaluate(config: Config) -> None:
         model = load_model(name, config, vocabulary)
         check_attention(model, config.data.seq_length, packed=False)
         folder.create()
-        logger.info("scoring %s", name)
         scores = ScoringTrainer(model, args, validation, languages).evaluate()
     if args.process_index == 0:
         results = {key: value for key, value in scores.items() if key.endswith(("_loss", "_bpb", "_tokens"))}
@@ -50,6 +49,7 @@ def _validation(config: Config, model: str) -> tuple[int, tuple[str, ...], Valid
         raise UserError("data.validation: there are no documents to score; give a split, files or a holdout")
     # A model of ours has the tokenizer that it was trained with, which may differ from the one that its run began with.
     key, choice = ("model", model) if saved_languages(model) else tokenizer_choice(config)
+    logger.info("scoring %s with the tokenizer of %s", model, choice)
     tokenizer = load_tokenizer(str(choice), config.trust_remote_code, key)
     if data.language_tokens and (missing := missing_language_tokens(tokenizer, data.source_languages)):
         raise UserError(

@@ -68,7 +68,8 @@ def test_each_language_streams_its_own_shards_at_a_pinned_commit(project, hub, t
 
 
 def test_a_run_streams_through_workers_and_scores_the_validation_splits(project, hub, tokenizer):
-    python("-m", "open_llama.pretrain", project.path, "training.dataloader_num_workers=2", env=hub.env(project.folder))
+    env = hub.env(project.folder) | {"TOKENIZERS_PARALLELISM": "true"}  # which must not hang a forked worker
+    python("-m", "open_llama.pretrain", project.path, "training.dataloader_num_workers=2", env=env)
     scores = project.metrics("eval_loss")[-1]
     for language, texts in VALIDATION.items():
         assert scores[f"eval_{language}_tokens"] == sum(map(len, tokenizer(texts)["input_ids"]))

@@ -20,6 +20,12 @@ def test_preview_shows_text_and_escapes_control_characters(project):
     assert "\nkalo \\x1b[2J mi<|endoftext|>\n" in tool("preview", project.path)
 
 
+def test_preview_works_in_an_ascii_locale(project):
+    project.source("x", ["kalo 語"])
+    done = python("-m", "data_tools", "preview", project.path, env={"PYTHONIOENCODING": "ascii"})
+    assert "kalo \\u8a9e" in done.stdout
+
+
 def test_preview_of_a_run_that_has_begun_uses_what_it_resolved(trilingual):
     before = trilingual.preview(2)
     trilingual.train()
