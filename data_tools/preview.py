@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     begun = RunFolder(Path(config.output_dir)).begun_with(config)
     data = reopen(config, *begun) if begun else resolve(config, ranks=1)
     plan, tokenizer = data.plan, None if args.jsonl else data.tokenizer.load(config.trust_remote_code)
-    print(plan.describe(config.training.get("max_steps")), file=sys.stderr)
+    print(plan.forecast(config.training.get("max_steps")).describe(), file=sys.stderr)
     for part in itertools.islice(data.batches.parts(Cursor()), args.start_step, args.start_step + args.steps):
         for slot, index, row in part.rows:
             source = plan.sources[index]

@@ -69,7 +69,7 @@ def _describe(tree: Any, problem: Any) -> tuple[int, str]:
     """How deep into the user's tree a pydantic error lies, and our message for it."""
     keys = []
     for key in problem["loc"]:  # also holds the names of union members, which are no keys of the user's
-        if isinstance(tree, dict) and key in tree:
+        if (isinstance(tree, dict) and key in tree) or (isinstance(tree, list) and isinstance(key, int)):
             keys.append(str(key))
             tree = tree[key]
     cause = problem.get("ctx", {}).get("error")
@@ -104,6 +104,8 @@ def _overridden(tree: dict[str, Any], override: str) -> dict[str, Any]:
     def assign(node: Any, depth: int) -> Any:
         if depth == len(keys):
             return value
+        if isinstance(node, list) and keys[depth] in map(str, range(len(node))):
+            return [assign(item, depth + 1) if str(index) == keys[depth] else item for index, item in enumerate(node)]
         if not isinstance(node, dict | None):
             raise UserError(f"{path}: {'.'.join(keys[:depth])} is no mapping, so override it whole")
         node = {str(key): child for key, child in (node or {}).items()}  # a copy, since YAML anchors share nodes

@@ -1,5 +1,6 @@
 """Every key of a run config. docs/config.md is the reference for users."""
 
+import itertools
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -8,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from open_llama.errors import unknown_key
 
 Packing = Literal["concat", "window", "pad"]
-Policy = Literal["weights", "shards", "proportional", "alpha"]
+Policy = Literal["weights", "shards", "proportional", "alpha", "unimax"]
 
 
 def _not_boolean(value: Any) -> Any:
@@ -97,6 +98,18 @@ class Mixture(Section):
     policy: Policy | None = None
     alpha: Weight | None = None
     weights: dict[Name, Weight] | None = None  # by language
+    max_epochs: Annotated[Weight, Field(gt=0)] | None = None
+
+
+class Stage(Section):
+    start_step: Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
+    weights: dict[Name, Weight] | None = None  # by language
+    mixture: Mixture | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._require_one_of("weights", "mixture")
+        return self
 
 
 class Data(Section):
@@ -105,6 +118,7 @@ class Data(Section):
     global_batch_size: Count | None = None
     packing: Packing = "concat"
     mixture: Mixture = Mixture()
+    stages: list[Stage] = Field(default_factory=list)
     languages: list[Name] | None = None
     language_tokens: bool = False
     validation: Validation | None = None  # for sources with none of their own
@@ -124,12 +138,26 @@ class Data(Section):
         return list(dict.fromkeys(map(self.language_of, self.sources)))
 
     @property
-    def policy(self) -> Policy:
-        if self.mixture.policy:
-            return self.mixture.policy
-        if self.mixture.alpha is not None:
+    def mixtures(self) -> list[tuple[str, int, Mixture]]:
+        """The key, first step and mixture of each stage. `data.mixture` is the first, unless a stage starts at 0."""
+        later = [
+            (
+                f"data.stages.{index}{'.mixture' if stage.mixture else ''}",
+                stage.start_step,
+                stage.mixture or Mixture(weights=stage.weights),
+            )
+            for index, stage in enumerate(self.stages)
+        ]
+        return later if later and later[0][1] == 0 else [("data.mixture", 0, self.mixture), *later]
+
+    def policy_of(self, mixture: Mixture) -> Policy:
+        if mixture.policy:
+            return mixture.policy
+        if mixture.alpha is not None:
             return "alpha"
-        weighted = self.mixture.weights is not None or any(s.weight is not None for s in self.sources.values())
+        if mixture.max_epochs is not None:
+            return "unimax"
+        weighted = mixture.weights is not None or any(s.weight is not None for s in self.sources.values())
         return "weights" if weighted else "proportional"
 
     @model_validator(mode="after")
@@ -150,24 +178,29 @@ class Data(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_mixture(self) -> Self:
-        if self.policy == "alpha" and self.mixture.alpha is None:
-            raise ValueError("data.mixture.alpha: required by the alpha policy (0.3 is a common choice)")
-        if self.policy != "weights":
-            return self
-        if self.mixture.weights is not None:
-            for lang in self.mixture.weights:
+    def _check_stages(self) -> Self:
+        if any(one.start_step >= following.start_step for one, following in itertools.pairwise(self.stages)):
+            raise ValueError("data.stages: each start_step must be above the one before")
+        for key, _, mixture in self.mixtures:
+            if self.policy_of(mixture) == "alpha" and mixture.alpha is None:
+                raise ValueError(f"{key}.alpha: required by the alpha policy (0.3 is a common choice)")
+            if self.policy_of(mixture) == "weights":
+                self._check_weights(f"{key}.weights", mixture.weights)
+        return self
+
+    def _check_weights(self, key: str, by_language: dict[str, float] | None) -> None:
+        if by_language is not None:
+            for lang in by_language:
                 if lang not in self.source_languages:
-                    raise ValueError(unknown_key("data.mixture.weights", lang, self.source_languages))
-            if not any(self.mixture.weights.values()):
-                raise ValueError("data.mixture.weights: every weight is zero")
-            return self
+                    raise ValueError(unknown_key(key, lang, self.source_languages))
+            if not any(by_language.values()):
+                raise ValueError(f"{key}: every weight is zero")
+            return
         for name, source in self.sources.items():
             if source.weight is None:
                 raise ValueError(f"data.sources.{name}.weight: the weights policy needs one for every source")
         if not any(source.weight for source in self.sources.values()):
             raise ValueError("data.sources.*.weight: every weight is zero")
-        return self
 
 
 class FromScratch(Section):

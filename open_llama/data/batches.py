@@ -1,6 +1,7 @@
 """Global batches, or the part of each that one rank or one of its workers makes."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -44,12 +45,16 @@ class Batches:
             for number, lane in enumerate(self._lanes_of(rank, ranks))
             if number % workers == worker
         }
-        schedule = Schedule([source.share for source in plan.sources], plan.global_batch_size)
+        starts = [stage.start_step for stage in plan.stages]
+        schedules = [
+            Schedule([stage.shares[source.name] for source in plan.sources], plan.global_batch_size)
+            for stage in plan.stages
+        ]
         lanes = [source.lanes for source in plan.sources]
         step = cursor.step
         while True:
             rows, moved = [], {}
-            for slot, source in enumerate(schedule.sources(step)):
+            for slot, source in enumerate(schedules[bisect_right(starts, step) - 1].sources(step)):
                 lane = slot % lanes[source]
                 if packer := packers.get((source, lane)):
                     row = next(packer)
@@ -61,7 +66,7 @@ class Batches:
 
     def _lanes_of(self, rank: int, ranks: int) -> Iterator[tuple[int, int]]:
         for index, source in enumerate(self.plan.sources):
-            if source.share:
+            if any(stage.shares[source.name] for stage in self.plan.stages):
                 period = math.gcd(ranks, source.lanes)
                 yield from ((index, lane) for lane in range(rank % period, source.lanes, period))
 

@@ -1,28 +1,27 @@
 """From a config to the data of a run: its plan, tokenizer and validation set. Training and `preview` both come here."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from open_llama.config.base_model import language_list, tokenizer_choice
 from open_llama.config.batch import global_batch_size, lane_count
-from open_llama.config.schema import Config, Data, TokenizerTraining
+from open_llama.config.schema import Config
 from open_llama.corpus.documents import Texts, content_hash, training_texts, validation_texts
 from open_llama.corpus.run_tokenizer import RunTokenizer
 from open_llama.corpus.survey import Survey, survey
 from open_llama.corpus.tokenizer import load_tokenizer, missing_language_tokens, train_tokenizer
 from open_llama.data.batches import Batches
-from open_llama.data.blocks import Lane
 from open_llama.data.lanes import source_lanes
-from open_llama.data.plan import Plan, PlannedSource, Size
+from open_llama.data.measure import measured_size
+from open_llama.data.plan import Plan, PlannedSource
+from open_llama.data.tokenizer_text import mixed_text
 from open_llama.data.validation import Documents, ValidationSet, validation_documents
-from open_llama.mixture.policies import ignored_keys, source_shares
+from open_llama.mixture.policies import ignored_keys
+from open_llama.mixture.stages import planned_stages
 
 logger = logging.getLogger(__name__)
-
-_BYTES_PER_TOKEN = 4  # only to weigh declared sizes against measured ones before there is a tokenizer
-_TOKENIZER_PIECE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def resolve(config: Config, ranks: int) -> RunData:
     """Find and measure the sources of a new run. Nothing is written."""
     data = config.data
     for key in ignored_keys(data):
-        logger.warning("%s is ignored: the mixture is set by the %s policy", key, data.policy)
+        logger.warning("%s is ignored: the policy does not read it", key)
     batch_size = global_batch_size(config, ranks)
     lanes = lane_count(config, batch_size)
     texts = {name: training_texts(data, name) for name in data.sources}
@@ -51,21 +50,19 @@ def resolve(config: Config, ranks: int) -> RunData:
     withheld = _withheld(texts, documents)
     surveys = {name: survey(replace(texts[name], withheld=withheld)) for name in data.sources}
 
-    tokenizer, new_tokens = _tokenizer(config, languages, surveys)
-
+    tokenizer, new_tokens = _tokenizer(config, languages, surveys, batch_size)
     measured = {
-        name: Size.measure(surveys[name], tokenizer.encode, data.packing, data.seq_length) for name in data.sources
+        name: measured_size(surveys[name], tokenizer.encode, data.packing, data.seq_length) for name in data.sources
     }
     sizes = {name: size.declared(data.sources[name].size) for name, size in measured.items()}
-    shares = _shares(data, {name: size.tokens for name, size in sizes.items()}, surveys)
+    stages = planned_stages(data, sizes, batch_size, config.training.get("max_steps"))
     sources = tuple(
         PlannedSource(
             language=data.language_of(name),
             texts=replace(surveys[name].texts, withheld=frozenset()),
             validation=validation[name],
             size=sizes[name],
-            share=shares[name],
-            lanes=source_lanes(lanes, size.pass_rows, size.documents, size.tokens),
+            lanes=source_lanes(lanes, size.pass_rows, surveys[name].documents, size.tokens),
         )
         for name, size in measured.items()
     )
@@ -78,6 +75,7 @@ def resolve(config: Config, ranks: int) -> RunData:
         languages,
         data.language_tokens,
         sources,
+        stages,
         withheld,
     )
     scored = ValidationSet.build(data, documents, languages, tokenizer)
@@ -95,14 +93,18 @@ def reopen(config: Config, plan: Plan, checkpoint: Path) -> RunData:
     return RunData(plan, tokenizer, scored)
 
 
-def _tokenizer(config: Config, languages: Sequence[str], surveys: Mapping[str, Survey]) -> tuple[RunTokenizer, int]:
+def _tokenizer(
+    config: Config, languages: Sequence[str], surveys: Mapping[str, Survey], batch_size: int
+) -> tuple[RunTokenizer, int]:
     """And how many language tokens were added to it."""
     key, choice = tokenizer_choice(config)
     if isinstance(choice, str):
         tokenizer = load_tokenizer(choice, config.trust_remote_code, key)
     else:
         logger.info("training a tokenizer of %d entries on the mixture", choice.train.vocab_size)
-        tokenizer = train_tokenizer(_mixed_text(config, surveys, choice.train), choice.train.vocab_size)
+        tokenizer = train_tokenizer(
+            mixed_text(config, surveys, batch_size, choice.train.max_bytes), choice.train.vocab_size
+        )
     added = missing_language_tokens(tokenizer, languages) if config.data.language_tokens else []
     tokenizer.add_tokens(added, special_tokens=True)
     return RunTokenizer.of(tokenizer, languages, config.data.language_tokens), len(added)
@@ -119,24 +121,3 @@ def _withheld(texts: Mapping[str, Texts], documents: Documents) -> frozenset[int
     smallest = min(source.holdout for source in texts.values()) * 2**64
     hashes = (content_hash(text) for name, source in texts.items() if source.holdout for text in documents[name])
     return frozenset(digest for digest in hashes if digest >= smallest)
-
-
-def _shares(data: Data, sizes: Mapping[str, float], surveys: Mapping[str, Survey]) -> dict[str, float]:
-    return source_shares(data, sizes, {name: len(found.texts.shards) for name, found in surveys.items()})
-
-
-def _mixed_text(config: Config, surveys: Mapping[str, Survey], settings: TokenizerTraining) -> Iterator[str]:
-    """Text in the proportions of the mixture, with bytes standing in for the tokens that do not exist yet."""
-    data = config.data
-    sizes = {
-        name: (source.size or 0) * _BYTES_PER_TOKEN or surveys[name].text_bytes for name, source in data.sources.items()
-    }
-    total = min(settings.max_bytes, sum(found.text_bytes for found in surveys.values()))
-    for name, share in _shares(data, sizes, surveys).items():
-        left = share * total
-        documents = Lane(surveys[name].texts, config.seed).documents()
-        pieces = (text[i : i + _TOKENIZER_PIECE] for text in documents for i in range(0, len(text), _TOKENIZER_PIECE))
-        while left > 0:
-            piece = next(pieces)
-            left -= len(piece.encode())
-            yield piece

@@ -124,7 +124,7 @@ def _resolved(config: Config, plan: Plan) -> dict[str, Any]:
     tree = config.model_dump(mode="json", exclude_none=True)
     derived = {"global_batch_size": plan.global_batch_size, "lanes": plan.lanes, "languages": list(plan.languages)}
     tree["data"] = derived | tree["data"] | {"max_validation_documents": config.data.max_validation_documents}
-    tree["data"]["mixture"]["policy"] = config.data.policy
+    tree["data"]["mixture"]["policy"] = config.data.policy_of(config.data.mixture)
     return tree
 
 

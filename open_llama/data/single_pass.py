@@ -19,8 +19,8 @@ from open_llama.corpus.tokenizer import Delimiters, delimiters
 from open_llama.data.blocks import Lane
 from open_llama.data.cursor import Position
 from open_llama.data.lanes import source_lanes
+from open_llama.data.measure import measured_size
 from open_llama.data.packing import IGNORED, Packer
-from open_llama.data.plan import Size
 from open_llama.errors import UserError
 from open_llama.mixture.schedule import Schedule
 
@@ -63,8 +63,8 @@ def single_pass_dataset(given: Mapping[str, Any], tokenizer: Any, raw_text: bool
     else:
         packing: Packing = "window" if config.concat_multiple_sequence else "pad"
         rows = _Rows(Encoder(tokenizer), delimiters(tokenizer), packing, config.seq_length)
-        sizes = [Size.measure(found, rows.encoder, packing, rows.length) for found in surveys]
-        amounts = [(size.pass_rows, size.documents, size.tokens) for size in sizes]
+        sizes = [measured_size(found, rows.encoder, packing, rows.length) for found in surveys]
+        amounts = [(size.pass_rows, found.documents, size.tokens) for size, found in zip(sizes, surveys, strict=True)]
     count = min(source_lanes(_MAX_LANES, *amount) for amount in amounts)
     # `datasets` deals the items of a list argument to workers and nodes.
     arguments = {"lanes": list(range(count)), "count": count, "sources": tuple(s.texts for s in surveys), "rows": rows}

@@ -1,53 +1,82 @@
 """From a policy and the sizes of the sources to each source's share of the rows."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 
-from open_llama.config.schema import Data
+from open_llama.config.schema import Data, Mixture
+from open_llama.errors import UserError
+from open_llama.mixture.size import Size
+
+DEFAULT_MAX_EPOCHS = 4  # up to about here, repeated text is nearly as good as new text (arXiv:2305.16264)
 
 
-def source_shares(data: Data, sizes: Mapping[str, float], shard_counts: Mapping[str, int]) -> dict[str, float]:
-    """Shares that sum to one, by source."""
-    if data.policy == "shards":
-        return _normalised(shard_counts)
-    if data.policy == "proportional":
-        return _normalised(sizes)
-    if data.policy == "weights" and data.mixture.weights is None:
-        return _normalised({name: source.weight or 0 for name, source in data.sources.items()})
+def source_shares(data: Data, mixture: Mixture, sizes: Mapping[str, Size], rows: float) -> dict[str, float]:
+    """Shares that sum to one, by source. Only `unimax` depends on the `rows` to be trained."""
+    policy = data.policy_of(mixture)
+    # UniMax caps passes, so its measure is what a pass yields.
+    amounts = {name: size.pass_rows if policy == "unimax" else size.tokens for name, size in sizes.items()}
+    if policy == "shards":
+        return normalised({name: size.shards or 0 for name, size in sizes.items()})
+    if policy == "proportional":
+        return normalised(amounts)
+    if policy == "weights" and mixture.weights is None:
+        return normalised({name: source.weight or 0 for name, source in data.sources.items()})
 
     # Languages are weighed whole, so that cutting one into several sources gains it nothing.
-    language_sizes: dict[str, float] = defaultdict(float)
-    for name, size in sizes.items():
-        language_sizes[data.language_of(name)] += size
-    if data.policy == "alpha":
-        shares = alpha_shares(language_sizes, data.mixture.alpha or 0)
+    languages: dict[str, float] = defaultdict(float)
+    for name, amount in amounts.items():
+        languages[data.language_of(name)] += amount
+    if policy == "alpha":
+        shares = alpha_shares(languages, mixture.alpha or 0)
+    elif policy == "unimax":
+        shares = unimax_shares(languages, rows, mixture.max_epochs or DEFAULT_MAX_EPOCHS, unit=" rows")
     else:
-        shares = _normalised(data.mixture.weights or {})
+        shares = normalised(mixture.weights or {})
     return {
-        name: shares.get(data.language_of(name), 0) * size / language_sizes[data.language_of(name)]
-        for name, size in sizes.items()
+        name: shares.get(data.language_of(name), 0) * amount / languages[data.language_of(name)]
+        for name, amount in amounts.items()
     }
 
 
 def alpha_shares(sizes: Mapping[str, float], alpha: float) -> dict[str, float]:
     """Shares proportional to size ** alpha: 1 keeps the natural proportions, and 0 makes them equal."""
     largest = max(sizes.values())
-    return _normalised({name: (size / largest) ** alpha for name, size in sizes.items()})
+    return normalised({name: (size / largest) ** alpha for name, size in sizes.items()})
+
+
+def unimax_shares(sizes: Mapping[str, float], budget: float, max_epochs: float, unit: str = "") -> dict[str, float]:
+    """Shares as equal as they can be with no language repeated over `max_epochs` times (arXiv:2304.09151)."""
+    total = sum(sizes.values())
+    if budget > max_epochs * total * (1 + 1e-9):
+        raise UserError(
+            f"a budget of {budget:,.10g}{unit} is above the {max_epochs * total:,.10g} that {max_epochs:g} epochs of "
+            f"every language give; lower it, or allow {math.ceil(100 * budget / total) / 100:g} epochs"
+        )
+    amounts, left = {}, budget
+    for done, name in enumerate(sorted(sizes, key=lambda name: sizes[name])):
+        amounts[name] = min(max_epochs * sizes[name], left / (len(sizes) - done))
+        left -= amounts[name]
+    return normalised({name: amounts[name] if budget else 1 for name in sizes})
 
 
 def ignored_keys(data: Data) -> list[str]:
-    """Mixture keys that are set but that the policy does not read."""
-    by_language = data.mixture.weights is not None
-    by_source = any(source.weight is not None for source in data.sources.values())
-    ignored = {
-        "data.mixture.alpha": data.mixture.alpha is not None and data.policy != "alpha",
-        "data.mixture.weights": by_language and data.policy != "weights",
-        "data.sources.*.weight": by_source and (by_language or data.policy != "weights"),
-    }
-    return [key for key, is_ignored in ignored.items() if is_ignored]
+    """Mixture keys that are set but that no policy reads."""
+    readers = {"alpha": "alpha", "weights": "weights", "max_epochs": "unimax"}
+    mixtures = {key: mixture for key, _, mixture in data.mixtures}
+    ignored = [
+        f"{key}.{field}"
+        for key, mixture in mixtures.items()
+        for field, policy in readers.items()
+        if getattr(mixture, field) is not None and data.policy_of(mixture) != policy
+    ]
+    by_source = any(data.policy_of(mixture) == "weights" and mixture.weights is None for mixture in mixtures.values())
+    if not by_source and any(source.weight is not None for source in data.sources.values()):
+        ignored.append("data.sources.*.weight")
+    return ignored
 
 
-def _normalised(weights: Mapping[str, float]) -> dict[str, float]:
+def normalised(weights: Mapping[str, float]) -> dict[str, float]:
     largest = max(weights.values())
     total = sum(weight / largest for weight in weights.values())
     return {name: weight / largest / total for name, weight in weights.items()}

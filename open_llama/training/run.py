@@ -58,7 +58,9 @@ def _train(config: Config, args: Any, folder: RunFolder, saved: SavedRun | None)
 
     if args.process_index == 0:
         folder.save(config, data.plan)
-        print(data.plan.describe(args.max_steps), flush=True)
+        forecast = data.plan.forecast(args.max_steps)
+        print(forecast.describe(), flush=True)
+        forecast.warn()
     logger.info(
         "%s parameters; a step is %d rows of %d tokens: %d ranks × %d passes × %d rows",
         f"{model.num_parameters():,}",

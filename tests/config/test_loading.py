@@ -36,7 +36,12 @@ def test_norwegian_is_a_language_and_3e_4_a_number(load):
 def test_overrides_reach_any_depth_and_add_keys(load):
     config = load("data.sources.sw.files=sw/*.txt", "data.mixture.alpha=0.3", "training.output_dir=2026-01-02")
     assert config.data.sources["sw"].files == ["sw/*.txt"]
-    assert (config.data.policy, config.output_dir) == ("alpha", "2026-01-02")
+    assert (config.data.policy_of(config.data.mixture), config.output_dir) == ("alpha", "2026-01-02")
+
+
+def test_an_override_reaches_into_a_list_by_index(load):
+    config = load("data.stages=[{start_step: 5, weights: {en: 1}}]", "data.stages.0.start_step=7")
+    assert (config.data.stages[0].start_step, config.data.stages[0].weights) == (7, {"en": 1})
 
 
 def test_an_override_does_not_spread_through_a_yaml_anchor(load):
@@ -73,6 +78,12 @@ def test_a_config_saved_on_windows_is_the_same_config(load):
         ("data.validation.split=test", "validation.split needs a source with path"),
         ("data.validation.holdout=1", "data.validation.holdout"),
         ("data.languages=[en]", "data.languages: lacks no"),
+        ("data.stages=[{start_step: 5}]", "data.stages.0: give exactly one of weights, mixture"),
+        ("data.stages=[{start_step: 5, wieghts: {}}]", "did you mean data.stages.0.weights?"),
+        ("data.stages=[{start_step: 5, weights: {eng: 1}}]", "did you mean data.stages.0.weights.en?"),
+        ("data.stages=[{start_step: 5, weights: {en: 0}}]", "data.stages.0.weights: every weight is zero"),
+        ("data.stages=[{start_step: 5, mixture: {policy: alpha}}]", "data.stages.0.mixture.alpha"),
+        ("data.stages=[{start_step: 5, mixture: {}}, {start_step: 5, mixture: {}}]", "above the one before"),
         ("data.packing=bins", "data.packing"),
         ("data.seq_length", "key.path=value"),
         ("model.config.hidden_size=8", "model is no mapping"),

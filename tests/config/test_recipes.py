@@ -30,7 +30,7 @@ def test_the_c4_recipe_takes_ten_thousand_documents_of_three_languages():
 
 def test_the_mc4_recipe_uses_alpha():
     data = load_config(RECIPES / "mc4_alpha.yaml").data
-    assert (data.policy, data.mixture.alpha) == ("alpha", 0.3)
+    assert (data.mixture.policy, data.mixture.alpha) == ("alpha", 0.3)
 
 
 def test_the_open_llama_recipe_weighs_windows_by_shard_count(project, tokenizer_folder):
@@ -41,4 +41,4 @@ def test_the_open_llama_recipe_weighs_windows_by_shard_count(project, tokenizer_
             project.file(f"data/pretrain_data/part-{name}-{shard}.jsonl.zst", zstd(jsonl(documents(name, 9))))
     config = load_config(RECIPES / "open_llama_shards.yaml", [f"tokenizer={tokenizer_folder}"])
     plan = resolve(config, ranks=1).plan
-    assert (plan.packing, [source.share for source in plan.sources]) == ("window", pytest.approx([0.75, 0.25]))
+    assert (plan.packing, list(plan.stages[0].shares.values())) == ("window", pytest.approx([0.75, 0.25]))

@@ -106,6 +106,14 @@ def test_the_mixture_shapes_a_trained_vocabulary(project):
     assert lengths[0] <= 2 < 10 <= lengths[1]
 
 
+def test_a_trained_vocabulary_covers_a_language_that_only_a_later_stage_trains(project):
+    project.source("a", [f"alphabetical {i}" for i in range(300)])
+    project.source("b", [f"zoogeography {i}" for i in range(300)])
+    project.config["tokenizer"] = {"train": {"vocab_size": 290}}
+    project.data.update(mixture={"weights": {"a": 1}}, stages=[{"start_step": 2, "weights": {"b": 1}}])
+    assert len(ids(project.resolve().tokenizer.load(), "zoogeography")) == 1
+
+
 def test_a_folder_without_a_vocabulary_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(UserError, match="tokenizer"):

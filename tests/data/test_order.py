@@ -42,6 +42,11 @@ def test_rows_survive_resumes_on_any_ranks_and_workers(project, in_miniature, se
     for name, size in (("large", 300), ("medium", 40), ("tiny", 3)):
         texts, shards = documents(name, size), draw.randint(1, 5)
         project.source(name, *(["", *texts[shard::shards]] for shard in range(shards)), weight=draw.randint(1, 5))
+    if seed % 2:
+        project.data["stages"] = [
+            {"start_step": 30, "weights": {"tiny": 1}},
+            {"start_step": 37, "mixture": {"alpha": 0.5}},
+        ]
     packing = ("concat", "window", "pad")[seed % 3]
     batches = project.resolve(f"data.packing={packing}", "data.global_batch_size=24", f"training.seed={seed}").batches
     assert batches.plan.sources[0].lanes > 1
@@ -110,6 +115,21 @@ def test_a_source_of_three_documents_gives_each_once_a_pass(project, tokenizer):
     assert len(set(passes)) > 3
 
 
+def test_a_stage_changes_the_shares_and_each_source_carries_on_where_it_was(trilingual):
+    trilingual.data["mixture"] = {"weights": {"en": 1, "fr": 1}}
+    unstaged = trilingual.preview(30, "data.mixture.weights.om=1")
+    trilingual.data["stages"] = [
+        {"start_step": 5, "weights": {"fr": 1, "om": 3}},
+        {"start_step": 8, "weights": {"en": 1}},
+    ]
+    rows = trilingual.preview(10)
+    counts = [Counter(row["lang"] for row in rows[8 * step : 8 * step + 8]) for step in range(10)]
+    assert counts == [{"en": 4, "fr": 4}] * 5 + [{"fr": 2, "om": 6}] * 3 + [{"en": 8}] * 2
+    for language in ("en", "fr", "om"):
+        staged, expected = ([row["input_ids"] for row in each if row["lang"] == language] for each in (rows, unstaged))
+        assert staged == expected[: len(staged)]
+
+
 def test_the_seed_decides_the_order(trilingual):
     assert trilingual.preview(2) == trilingual.preview(2)
     assert trilingual.preview(2) != trilingual.preview(2, "training.seed=1")
@@ -138,11 +158,14 @@ def test_the_size_of_a_large_source_is_estimated_and_shown_as_such(project, toke
     assert plan.sources[0].size.tokens == pytest.approx(
         16 * (sum(map(len, tokenizer(texts)["input_ids"])) + 1000), rel=0.02
     )
-    assert "~" in plan.describe(10)
+    assert "~" in plan.forecast(10).describe()
 
 
 def test_epochs_are_tokens_trained_over_the_tokens_of_a_pass(project):
     project.source("x", documents("x", 50), size=1000)
     project.source("y", documents("y", 50), size=3000)
-    table = [line.split() for line in project.resolve().plan.describe(steps=125).splitlines()]
-    assert table[1:] == [["x", "x", "1", "1,000", "25.00%", "8.00"], ["y", "y", "1", "3,000", "75.00%", "8.00"]]
+    table = [line.split() for line in project.resolve().plan.forecast(steps=125).describe().splitlines()]
+    assert table[1:] == [
+        ["x", "x", "1", "1,000", "25.00%", "8,000", "8.00"],
+        ["y", "y", "1", "3,000", "75.00%", "24,000", "8.00"],
+    ]

@@ -7,9 +7,9 @@ import pytest
 from open_llama.config.schema import Data
 from open_llama.mixture.policies import ignored_keys, source_shares
 from open_llama.mixture.schedule import Schedule
+from open_llama.mixture.size import Size
 
-SIZES = {"en": 6400, "fr_web": 300, "fr_books": 100}
-SHARDS = {"en": 1, "fr_web": 2, "fr_books": 5}
+SIZES = {"en": Size(6400, 6400, 640, 1), "fr_web": Size(300, 300, 30, 2), "fr_books": Size(100, 100, 10, 5)}
 
 
 def data(mixture, weights=(None, None, None)):
@@ -26,11 +26,13 @@ def data(mixture, weights=(None, None, None)):
         (data({"policy": "alpha", "alpha": 0.5}), [0.8, 0.15, 0.05]),  # the roots of 6400 and 400 are 80 and 20
         (data({"policy": "alpha", "alpha": 0}), [0.5, 0.375, 0.125]),
         (data({"weights": {"en": 1, "fr": 4}}), [0.2, 0.6, 0.2]),
+        (data({"policy": "unimax", "max_epochs": 2}), [0.8, 0.15, 0.05]),  # French stops at 80 of the 400 rows
+        (data({"policy": "unimax", "max_epochs": 9}), [0.5, 0.375, 0.125]),
         (data({"weights": {"fr": 1}}), [0, 0.75, 0.25]),
     ],
 )
 def test_a_policy_gives_the_shares_of_its_definition(config, expected):
-    assert list(source_shares(config, SIZES, SHARDS).values()) == pytest.approx(expected)
+    assert list(source_shares(config, config.mixture, SIZES, rows=400).values()) == pytest.approx(expected)
 
 
 def test_a_key_that_the_policy_does_not_read_is_reported():

@@ -11,6 +11,7 @@ from tests.support import documents, jsonl, weights
 def finished(trilingual):
     """A run of nine steps with dropout, saved every three, and a copy of it as `unbroken`."""
     trilingual.config["model"]["config"]["attention_dropout"] = 0.1
+    trilingual.data["stages"] = [{"start_step": 5, "weights": {"fr": 1, "om": 3}}]
     trilingual.training.update(max_steps=9, save_steps=3, eval_steps=3)
     trilingual.train()
     shutil.copytree("out", "unbroken")

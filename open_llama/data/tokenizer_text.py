@@ -1,0 +1,42 @@
+"""The text that a tokenizer is trained on: the run's mixture, with bytes standing in for tokens."""
+
+from collections.abc import Iterator, Mapping
+
+from open_llama.config.schema import Config
+from open_llama.corpus.survey import Survey
+from open_llama.data.blocks import Lane
+from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, source_shares
+from open_llama.mixture.size import Size
+from open_llama.mixture.stages import stage_lengths
+
+_BYTES_PER_TOKEN = 4
+_PIECE = 1 << 16
+
+
+def mixed_text(config: Config, surveys: Mapping[str, Survey], batch_size: int, max_bytes: int) -> Iterator[str]:
+    total = min(max_bytes, sum(found.text_bytes for found in surveys.values()))
+    for name, share in _rough_shares(config, surveys, batch_size).items():
+        left = share * total
+        documents = Lane(surveys[name].texts, config.seed).documents()
+        pieces = (text[i : i + _PIECE] for text in documents for i in range(0, len(text), _PIECE))
+        while left > 0:
+            piece = next(pieces)
+            left -= len(piece.encode())
+            yield piece
+
+
+def _rough_shares(config: Config, surveys: Mapping[str, Survey], batch_size: int) -> dict[str, float]:
+    """Over the whole run, so that a language that only a late stage trains is in the vocabulary too."""
+    data, sizes = config.data, {}
+    for name, found in surveys.items():
+        tokens = data.sources[name].size or found.text_bytes / _BYTES_PER_TOKEN
+        sizes[name] = Size(tokens, tokens, tokens / data.seq_length, len(found.texts.shards))
+    steps, one_pass = config.training.get("max_steps", 1), sum(size.pass_rows for size in sizes.values())
+    lengths = stage_lengths([start for _, start, _ in data.mixtures], steps)
+    shares = dict.fromkeys(sizes, 0.0)
+    for (_, _, mixture), length in zip(data.mixtures, lengths, strict=True):
+        # These sizes are too rough to refuse a UniMax budget by.
+        rows = min(length * batch_size, (mixture.max_epochs or DEFAULT_MAX_EPOCHS) * one_pass)
+        for name, share in source_shares(data, mixture, sizes, rows).items():
+            shares[name] += share * length / steps
+    return shares
