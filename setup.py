@@ -37,6 +37,7 @@ setup(
         "pyarrow>=21,!=27.0.0",  # 27.0.0 crashes on JSON lines over about 1 MB
         "pydantic>=2.11,<3",
         "ruamel.yaml>=0.18",
+        "safetensors>=0.5",
         "sentencepiece>=0.2",
         "tokenizers>=0.23",
         "torch>=2.6",

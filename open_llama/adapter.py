@@ -15,6 +15,7 @@ def construct_dataset(
     Args:
         dataset_config: `mode` ("pretrain"), `data` (name to glob, weighted by shard count), `seq_length`,
             `concat_multiple_sequence` (true packs by `window`, false by `pad`) and `num_sequences` (unused).
+            `text_field` and `skip_bad_rows` are as in a run config.
         tokenizer: a transformers tokenizer. It is not changed, and may be None with `return_raw_text`.
         return_raw_text: give each document as `text`, instead of rows of tokens.
 

@@ -1,6 +1,7 @@
 """The one exception for mistakes that a user can mend."""
 
 import difflib
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -16,6 +17,16 @@ def unknown_key(path: str, key: str, known: Iterable[str]) -> str:
     return f"{prefix}{key}: unknown key" + (f"; did you mean {prefix}{nearest[0]}?" if nearest else "")
 
 
+def folder_or_hub_name(key: str, name: str) -> str:
+    """`name` for a Hugging Face loader, which would take a wrong path for a bad repository name."""
+    path = os.path.expanduser(name)
+    if os.path.isfile(path):
+        raise UserError(f"{key}: {name} is a file; give a folder or a name on the Hub")
+    if not os.path.isdir(path) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise UserError(f"{key}: there is no folder {name}")
+    return path
+
+
 @contextmanager
 def blame(subject: str) -> Iterator[None]:
     """Report what a library raises while it opens something that the user named as a mistake in `subject`.
@@ -29,4 +40,6 @@ def blame(subject: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = " ".join(str(error).split())[:400] or type(error).__name__
+        if isinstance(error, KeyError):  # whose message is only the key
+            reason = f"{reason} not found"
         raise UserError(f"{subject}: {reason}") from error

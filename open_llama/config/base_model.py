@@ -1,10 +1,9 @@
 """What the data side needs to know about the model that a config names."""
 
 import logging
-import os
 
 from open_llama.config.schema import Config, FromScratch, TrainedTokenizer
-from open_llama.errors import UserError, blame
+from open_llama.errors import UserError, blame, folder_or_hub_name
 
 logger = logging.getLogger(__name__)
 
@@ -36,5 +35,5 @@ def saved_languages(model: str) -> list[str]:
     from transformers import PreTrainedConfig
 
     with blame(f"model: cannot load {model}"):
-        fields, _ = PreTrainedConfig.get_config_dict(os.path.expanduser(model))
+        fields, _ = PreTrainedConfig.get_config_dict(folder_or_hub_name("model", model))
     return fields.get(LANGUAGES_FIELD, [])

@@ -99,7 +99,9 @@ class Texts:
 
     def _skip_or_refuse(self, problem: str, skipped: Skipped) -> None:
         if not self.skip_bad_rows:
-            raise UserError(f"{problem}. To skip and count such rows, set data.skip_bad_rows=true")
+            raise UserError(
+                f"{problem}. To skip and count such rows, set skip_bad_rows (in a run: data.skip_bad_rows=true)"
+            )
         skipped.bad += 1
         if skipped.bad <= _MAX_WARNINGS:
             logger.warning("skipping %s", problem)
@@ -118,7 +120,7 @@ def _field(row: dict[str, Any], field: str) -> Any:
         return "\n".join(parts)
     if field not in row:
         found = ", ".join(map(repr, list(row)[:20])) or "none"
-        return Malformed(f"no field {field!r} (fields found: {found}); name the right one in the source's text_field")
+        return Malformed(f"no field {field!r} (fields found: {found}); name the right one with text_field")
     return row[field]
 
 

@@ -4,6 +4,7 @@ A Unigram model of 250k entries takes 300 MB, on every rank. So the transformers
 builds its own copy, and checkpoints get its files.
 """
 
+import logging
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from open_llama.corpus.encoder import Encoder
-from open_llama.corpus.tokenizer import Delimiters, delimiters, load_tokenizer
+from open_llama.corpus.tokenizer import Delimiters, delimiters, load_tokenizer, missing_language_tokens
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class RunTokenizer:
 
     @classmethod
     def of(cls, tokenizer: Any, languages: Sequence[str], language_tokens: bool) -> "RunTokenizer":
+        if not language_tokens and len(missing_language_tokens(tokenizer, languages)) < len(languages):
+            logger.warning("the tokenizer has language tokens, which go unused without data.language_tokens=true")
         with tempfile.TemporaryDirectory() as folder:
             tokenizer.save_pretrained(folder)
             files = {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

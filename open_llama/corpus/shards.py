@@ -11,7 +11,7 @@ from typing import Any
 import fsspec
 
 from open_llama.config.schema import Source
-from open_llama.errors import UserError, blame
+from open_llama.errors import UserError, blame, folder_or_hub_name
 
 FORMATS = {"jsonl": "json", "ndjson": "json", "json": "json", "parquet": "parquet", "txt": "text", "text": "text"}
 COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
@@ -60,9 +60,12 @@ def dataset_shards(source: Source, split: str, key: str) -> list[Shard]:
     """The files of one split, as `datasets` resolves them. Hub URLs are pinned to a commit."""
     import datasets
 
+    path = source.path or ""
+    if os.path.isfile(os.path.expanduser(path)) or "*" in path:
+        raise UserError(f"{key}: takes a dataset's name or folder; for {path}, write files instead of path")
     with blame(f"{key}: cannot open the dataset {source.path}"):
         builder = datasets.load_dataset_builder(
-            os.path.expanduser(source.path or ""),
+            path if "://" in path else folder_or_hub_name(key, path),
             source.name,
             revision=source.revision,
             data_dir=source.data_dir,

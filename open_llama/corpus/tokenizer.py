@@ -1,13 +1,14 @@
 """Loading or training the tokenizer, and the tokens that open and close a document."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from open_llama.errors import UserError, blame
+from open_llama.errors import UserError, blame, folder_or_hub_name
 
 # Combining marks (\p{M}) stay with their letters. GPT-2's pattern would cut Hindi or Khmer at every vowel sign.
 _WORDS = r" ?[\p{L}\p{M}\x{200c}\x{200d}]{1,64}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|\s{1,64}(?!\S)|\s{1,64}"
@@ -27,11 +28,15 @@ class Delimiters:
 def load_tokenizer(name: str, trust_remote_code: bool = False, key: str = "tokenizer") -> Any:
     from transformers import AutoTokenizer
 
+    path = folder_or_hub_name(key, name)
+    empty = UserError(f"{key}: {name} holds no tokenizer vocabulary; name one with the tokenizer key")
+    if os.path.isdir(path) and not any(re.search("token|vocab|tekken|.model$", file) for file in os.listdir(path)):
+        raise empty
     with blame(f"{key}: cannot load a tokenizer from {name}"):
-        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
     # From a folder with a model config and no vocabulary, transformers builds an empty tokenizer without a word.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise UserError(f"{key}: {name} holds no tokenizer vocabulary; name one with the tokenizer key")
+        raise empty
     return tokenizer
 
 

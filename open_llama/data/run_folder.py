@@ -1,9 +1,6 @@
 """A run's output folder: what was resolved at its first launch, and where it can go on from."""
 
-import json
-import logging
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +8,11 @@ from typing import Any
 
 from open_llama.config.loading import dump_yaml, read_yaml, validated
 from open_llama.config.schema import Config
+from open_llama.data.checkpoints import newest_checkpoint
 from open_llama.data.cursor import CURSOR_FILE, Cursor
 from open_llama.data.plan import PLAN_FILE, Plan
 from open_llama.errors import UserError, blame
 from open_llama.storage import write_whole
-
-logger = logging.getLogger(__name__)
 
 CONFIG_FILE = "run_config.yaml"
 METRICS_FILE = "metrics.jsonl"
@@ -48,58 +44,51 @@ class RunFolder:
 
     def saved_run(self, config: Config) -> SavedRun | None:
         """What `config` continues, or None to start at step 0. Refuses whatever would overwrite or corrupt a run."""
+        nearest = next(folder for folder in (self.path, *self.path.absolute().parents) if os.path.exists(folder))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise UserError(f"training.output_dir: {nearest} is not a folder that can be written")
         if not (self.path / PLAN_FILE).exists():
             for found in (found for pattern in _RUN_FILES for found in self.path.glob(pattern)):
                 raise UserError(f"training.output_dir: {found} would be overwritten; {_ELSEWHERE}")
-        checkpoint = self._newest_checkpoint()
-        self._check_requested_checkpoint(config, checkpoint)
-        if not (checkpoint or self._has_final_model()):
+        steps, final = config.training["max_steps"], Cursor.load(self.path) if self.has_final_model() else Cursor()
+        checkpoint = newest_checkpoint(self.path, after=final.step - 1 if final.step < steps else final.step)
+        if final.step < steps:
+            self._check_requested_checkpoint(config, checkpoint)
+        if not (checkpoint or self.has_final_model()):
             return None
         plan = Plan.load(self.path)
         for difference in self._differences(config, plan):
             raise UserError(f"{difference} in the run in {self.path}; restore it, or {_ELSEWHERE}")
 
-        steps, final = config.training["max_steps"], Cursor.load(self.path) if self._has_final_model() else Cursor()
         cursor = Cursor.load(checkpoint) if checkpoint else Cursor()
-        if final.step >= max(steps, cursor.step):
+        if final.step >= steps and checkpoint is None:
             return SavedRun(plan, self.path, final, finished=True)
-        if checkpoint is None or cursor.step < final.step:
+        if checkpoint is None:
             raise UserError(
                 f"training.max_steps: the run in {self.path} ended at step {final.step} and has no checkpoint of that "
                 f"step. To train its model further, set model={self.path} and {_ELSEWHERE}"
             )
         if cursor.step > steps:
             raise UserError(f"training.max_steps: {steps} is below the step of {checkpoint}")
+        self._check_optimizer(config)
         _check_files(plan)
         return SavedRun(plan, checkpoint, cursor)
 
     def begun_with(self, config: Config) -> tuple[Plan, Path] | None:
         """The plan of the run here and a folder with its tokenizer, if `config` describes that run."""
-        folder = self.path if self._has_final_model() else self._newest_checkpoint()
+        folder = self.path if self.has_final_model() else newest_checkpoint(self.path)
         if folder is None:
             return None
         plan = Plan.load(self.path)
         return None if any(self._differences(config, plan)) else (plan, folder)
 
     def final_model(self) -> Path:
-        if not self._has_final_model():
+        if not self.has_final_model():
             raise UserError(f"model: {self.path} holds no trained model; name one with model=NAME_OR_FOLDER")
         return self.path
 
-    def _has_final_model(self) -> bool:
+    def has_final_model(self) -> bool:
         return (self.path / CURSOR_FILE).exists()  # written after the model
-
-    def _newest_checkpoint(self) -> Path | None:
-        folders = [folder for folder in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", folder.name)]
-        for folder in sorted(folders, key=lambda folder: -int(folder.name.partition("-")[2])):
-            if not _is_json(folder / "trainer_state.json"):  # the Trainer writes it last
-                logger.warning("%s is passed over: it was not written to its end", folder)
-                continue
-            # Without its optimizer state, the Trainer would silently start a new optimizer and schedule.
-            if not any([*folder.glob("optimizer*"), *folder.glob("global_step*")]):
-                raise UserError(f"{folder} has no optimizer state to resume from; restore it, or {_ELSEWHERE}")
-            return folder
-        return None
 
     def _check_requested_checkpoint(self, config: Config, newest: Path | None) -> None:
         requested = config.training.get("resume_from_checkpoint")
@@ -111,10 +100,16 @@ class RunFolder:
         if requested is False and newest:
             raise UserError(f"training.resume_from_checkpoint: a new start would overwrite {newest}; {_ELSEWHERE}")
 
+    def _check_optimizer(self, config: Config) -> None:
+        for key in ("optim", "optim_args"):
+            before = read_yaml(self.path / CONFIG_FILE).get("training", {}).get(key)
+            if config.training.get(key) != before:
+                raise UserError(f"training.{key}: the optimizer state in {self.path} needs it {before or 'not set'}")
+
     def _differences(self, config: Config, plan: Plan) -> Iterator[str]:
         saved = validated(Config, read_yaml(self.path / CONFIG_FILE))
         before, now = (dict(_leaves(_identity(each, plan))) for each in (saved, config))
-        for key in before | now:
+        for key in now | before:
             if before.get(key) != now.get(key):
                 yield f"{key}: is {now.get(key, 'not set')}, and was {before.get(key, 'not set')}"
 
@@ -145,11 +140,3 @@ def _check_files(plan: Plan) -> None:
         for shard in (*source.texts.shards, *(source.validation.shards if source.validation else ())):
             if "://" not in shard.url and not (os.path.isfile(shard.url) and os.path.getsize(shard.url) == shard.size):
                 raise UserError(f"data.sources.{source.name}: {shard.url} has changed or gone since the run began")
-
-
-def _is_json(path: Path) -> bool:
-    try:
-        json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return False
-    return True

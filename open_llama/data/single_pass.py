@@ -33,6 +33,8 @@ class _DatasetConfig(Section):
     data: Annotated[dict[Name, Globs], Field(min_length=1)]
     seq_length: Count | None = None
     concat_multiple_sequence: bool = False
+    text_field: Name = "text"
+    skip_bad_rows: bool = False
     # Open-Llama's configs hold these. Nothing here needs them.
     num_sequences: Count | None = None
     split_by_shard: bool | None = None
@@ -54,12 +56,19 @@ class _Rows:
 
 def single_pass_dataset(given: Mapping[str, Any], tokenizer: Any, raw_text: bool) -> datasets.IterableDataset:
     config = validated(_DatasetConfig, _plain(given))
-    surveys = [survey(Texts(name, tuple(file_shards(globs, f"data.{name}")))) for name, globs in config.data.items()]
+    shards = {name: tuple(file_shards(globs, f"data.{name}")) for name, globs in config.data.items()}
+    surveys = [
+        survey(Texts(name, shards[name], config.text_field, skip_bad_rows=config.skip_bad_rows)) for name in shards
+    ]
     if raw_text:
         rows = None
         amounts = [(found.documents, found.documents, found.text_bytes) for found in surveys]
     elif config.seq_length is None:
         raise UserError("seq_length: required")
+    elif not hasattr(tokenizer, "eos_token_id"):
+        raise UserError(
+            f"tokenizer: expected the result of AutoTokenizer.from_pretrained, not {type(tokenizer).__name__}"
+        )
     else:
         packing: Packing = "window" if config.concat_multiple_sequence else "pad"
         rows = _Rows(Encoder(tokenizer), delimiters(tokenizer), packing, config.seq_length)

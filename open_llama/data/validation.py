@@ -52,7 +52,9 @@ def _documents(texts: Texts, skipped: Skipped) -> Iterator[tuple[str, str]]:
     for text in texts.in_order(skipped):
         empty = False
         yield texts.name, text
-    if empty and not texts.held_out:
+    if empty and texts.held_out:
+        logger.warning("%s: a holdout of %g selects none of its documents", texts.name, texts.holdout)
+    elif empty:
         raise UserError(f"data.sources.{texts.name}.validation: the source has no documents there; {skipped}")
 
 

@@ -29,6 +29,10 @@ def evaluate(config: Config) -> None:
     folder = RunFolder(Path(args.output_dir))
     with leaving_together(args):
         name = config.model if isinstance(config.model, str) else str(folder.final_model())
+        if args.process_index == 0 and folder.has_final_model() and Path(name).resolve() != folder.path.resolve():
+            logger.warning(
+                "these scores are of %s; for the model trained in %s, add model=%s", name, *[folder.path] * 2
+            )
         config = config.model_copy(update={"model": name})
         vocabulary, languages, validation = from_first_rank(args, lambda: _validation(config, name))
         model = load_model(name, config, vocabulary)

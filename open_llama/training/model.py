@@ -11,10 +11,21 @@ from open_llama.config.base_model import LANGUAGES_FIELD
 from open_llama.config.schema import Config, FromScratch
 from open_llama.corpus.run_tokenizer import RunTokenizer
 from open_llama.data.resolve import RunData
-from open_llama.errors import UserError, blame, unknown_key
+from open_llama.errors import UserError, blame, folder_or_hub_name, unknown_key
 
 # Config classes take these without listing them.
-_UNLISTED_FIELDS = {"rope_theta", "rope_scaling", "partial_rotary_factor", "torch_dtype", "attn_implementation"}
+_UNLISTED_FIELDS = {
+    *("rope_theta", "rope_scaling", "partial_rotary_factor", "torch_dtype", "attn_implementation"),
+    *("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id"),
+}
+
+
+def check_architecture(config: Config) -> None:
+    """What can be refused before the data is measured and a tokenizer trained, which may take minutes."""
+    if isinstance(config.model, FromScratch):
+        given = config.model.config
+        architecture = _named_config(config, given) if isinstance(given, str) else _inline_config(config, given)
+        check_fit(architecture, 0, config.data.seq_length)
 
 
 def initial_model(config: Config, data: RunData) -> Any:
@@ -38,7 +49,7 @@ def initial_model(config: Config, data: RunData) -> Any:
 
 def load_model(name: str, config: Config, vocabulary: int) -> Any:
     """Always in fp32: small updates vanish in bf16 weights."""
-    path, trust = os.path.expanduser(name), config.trust_remote_code
+    path, trust = folder_or_hub_name("model", name), config.trust_remote_code
     with blame(f"model: cannot load {name}"):
         check_fit(AutoConfig.from_pretrained(path, trust_remote_code=trust), vocabulary, config.data.seq_length)
         model, report = AutoModelForCausalLM.from_pretrained(
@@ -65,12 +76,20 @@ def _architecture(config: Config, given: str | dict[str, Any], tokenizer: RunTok
     if from_tokenizer["pad_token_id"] in (from_tokenizer["bos_token_id"], from_tokenizer["eos_token_id"]):
         from_tokenizer["pad_token_id"] = None  # or the start token's embedding would begin as zeros
     if isinstance(given, str):
-        with blame(f"model.config: cannot load {given}"):
-            named = AutoConfig.from_pretrained(os.path.expanduser(given), trust_remote_code=config.trust_remote_code)
+        named = _named_config(config, given)
         if config.tokenizer is not None:
             named.get_text_config().update(from_tokenizer)
         return named
+    return _inline_config(config, from_tokenizer | given)
 
+
+def _named_config(config: Config, name: str) -> Any:
+    with blame(f"model.config: cannot load {name}"):
+        path = os.path.expanduser(name) if name.endswith(".json") else folder_or_hub_name("model.config", name)
+        return AutoConfig.from_pretrained(path, trust_remote_code=config.trust_remote_code)
+
+
+def _inline_config(config: Config, given: dict[str, Any]) -> Any:
     fields = dict(given)
     model_type = str(fields.pop("model_type", "llama"))
     if model_type not in CONFIG_MAPPING:
@@ -84,4 +103,4 @@ def _architecture(config: Config, given: str | dict[str, Any], tokenizer: RunTok
         positions = default.attribute_map.get("max_position_embeddings", "max_position_embeddings")
         if "max_position_embeddings" not in fields and 0 < getattr(default, positions, 0) < config.data.seq_length:
             fields.setdefault(positions, config.data.seq_length)
-        return config_class(**from_tokenizer | fields)
+        return config_class(**fields)

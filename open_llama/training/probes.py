@@ -75,7 +75,7 @@ def _tokens(model: Any, count: int) -> Tensor:
 def _logits(model: Any, tokens: Tensor, **inputs: Tensor) -> Tensor:
     if takes_lang_code(model):
         inputs["lang_code"] = tokens.new_zeros(1, 1)
-    with blame("model: its forward pass fails"):
+    with blame("model: its forward pass fails, so check that the sizes in its config fit together"):
         return model.eval()(input_ids=tokens[None], use_cache=False, **inputs).logits[0].float()
 
 

@@ -14,7 +14,7 @@ from open_llama.errors import UserError
 from open_llama.training.arguments import fit_to_batch, rehearse, training_arguments
 from open_llama.training.hub import HubPush
 from open_llama.training.metrics import read_metrics
-from open_llama.training.model import initial_model, load_model
+from open_llama.training.model import check_architecture, initial_model, load_model
 from open_llama.training.probes import check_attention
 from open_llama.training.ranks import from_first_rank, leaving_together
 from open_llama.training.scores import run_table
@@ -49,6 +49,7 @@ def _train(config: Config, args: Any, folder: RunFolder, saved: SavedRun | None)
         model = load_model(str(saved.folder), config, data.tokenizer.size)
         logger.info("resuming from %s", saved.folder)
     else:
+        check_architecture(config)
         data = from_first_rank(args, lambda: resolve(config, args.world_size))
         model = initial_model(config, data)
     check_attention(model, config.data.seq_length, packed=config.data.packing != "pad")
@@ -62,7 +63,7 @@ def _train(config: Config, args: Any, folder: RunFolder, saved: SavedRun | None)
         print(forecast.describe(), flush=True)
         forecast.warn()
     logger.info(
-        "%s parameters; a step is %d rows of %d tokens: %d ranks × %d passes × %d rows",
+        "%s parameters; a step is %d rows of %d tokens: ranks %d × micro-batches %d × rows %d",
         f"{model.num_parameters():,}",
         *(data.plan.global_batch_size, data.plan.seq_length),
         *(args.world_size, args.gradient_accumulation_steps, args.per_device_train_batch_size),
@@ -88,7 +89,9 @@ def _fit_to_validation(args: Any, data: RunData, resumed: bool) -> None:
     scored = [language for language, size in zip(data.plan.languages, data.validation.text_bytes, strict=True) if size]
     names = [f"{name}_{kind}" for name in ("macro", *scored) for kind in ("loss", "bpb")]
     best = args.metric_for_best_model
-    if best and (not scored or best.removeprefix("eval_") not in ("loss", *names)):
+    if best and not scored:
+        raise UserError("data.validation: required, because the training settings choose by a validation score")
+    if best and best.removeprefix("eval_") not in ("loss", *names):
         raise UserError(f"training.metric_for_best_model: this run has no score {best}")
     if not scored:
         args.eval_strategy = type(args.eval_strategy).NO

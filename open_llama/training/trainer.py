@@ -18,6 +18,7 @@ from open_llama.training.metrics import Counters, MetricsFile, Progress
 from open_llama.training.objective import Objective
 from open_llama.training.probes import logit_transform
 from open_llama.training.scores import LanguageScores
+from open_llama.training.settings import ConfiguredSettings
 
 Batch = dict[str, Tensor]
 
@@ -61,8 +62,14 @@ class MixtureTrainer(ScoringTrainer):
         self.processing_class = data.tokenizer  # saved with every model
         self._loader = RankLoader(data.batches, start, args)
         self._counters = Counters(data.plan, start)
-        for callback in (self._counters, MetricsFile(Path(args.output_dir)), _Intervals()):
+        self._settings = ConfiguredSettings()
+        for callback in (self._counters, self._settings, MetricsFile(Path(args.output_dir)), _LogLastStep()):
             self.add_callback(callback)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        scheduler = super().create_scheduler(num_training_steps, optimizer)
+        self._settings.remember(optimizer or self.optimizer)
+        return scheduler
 
     def get_train_dataloader(self) -> RankLoader:
         return self._loader
@@ -99,10 +106,7 @@ class MixtureTrainer(ScoringTrainer):
             cursor.save(Path(output_dir or self.args.output_dir))
 
 
-class _Intervals(TrainerCallback):
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        state.compute_steps(args, state.max_steps)  # a resume would keep the intervals of its checkpoint
-
+class _LogLastStep(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step >= state.max_steps:
             control.should_log = True  # so the last line has the whole run's token counts

@@ -49,6 +49,17 @@ def test_concatenated_rows_lose_no_remainder(config, tokenizer):
     assert sorted(tokenizer.decode(labels[labels != -100]).split(tokenizer.eos_token)[:-1]) == sorted(PILE)
 
 
+def test_another_field_can_be_named_and_bad_rows_skipped(project):
+    config = {
+        "mode": "pretrain",
+        "data": {"x": project.file("x.jsonl", b'{"body": "kept"}\n{"bo')},
+        "text_field": "body",
+    }
+    with pytest.raises(UserError, match=r"line 2.*skip_bad_rows"):
+        construct_dataset(config, None, return_raw_text=True)
+    assert list(construct_dataset(config | {"skip_bad_rows": True}, None, return_raw_text=True)) == [{"text": "kept"}]
+
+
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize("lane_size", [8, 10_000])
 def test_workers_neither_lose_nor_repeat_a_row(config, tokenizer, monkeypatch, lane_size):

@@ -61,6 +61,15 @@ def test_a_training_config_scores_the_model_that_it_trained_as_the_run_did(trili
     assert trilingual.metrics("step") == logged
 
 
+def test_scoring_warns_where_the_user_probably_meant_something_else(published, capsys):
+    published.train("data.language_tokens=true")
+    published.evaluate()
+    assert f"add model={published.output}" in capsys.readouterr().err
+    published.evaluate("model=out")
+    warnings = capsys.readouterr().err
+    assert "go unused without data.language_tokens=true" in warnings and "add model=" not in warnings
+
+
 def test_scoring_needs_no_training_files_or_steps(published, tokenizer):
     scores = published.evaluate("data.sources.en.files=gone/*", "training={output_dir: out}")
     assert scores == pytest.approx(expected_scores("base", tokenizer), abs=1e-5)

@@ -33,7 +33,7 @@ def test_ranks_workers_and_accumulation_give_the_same_run_even_across_a_resume(t
 
     layout = ["training.per_device_train_batch_size=2", f"training.dataloader_num_workers={2 * (packing == 'pad')}"]
     done = launch(PRETRAIN, trilingual.path, "training.output_dir=two", *layout, ranks=2)
-    assert "2 ranks × 2 passes × 2 rows" in done.stderr
+    assert "ranks 2 × micro-batches 2 × rows 2" in done.stderr
     assert_same_run(trilingual, "two")
 
     shutil.rmtree("two/checkpoint-6")
@@ -65,5 +65,5 @@ def test_a_failure_in_one_worker_of_one_rank_ends_the_run_with_its_message(proje
         "training.per_device_train_batch_size=128",
     ]
     done = launch(PRETRAIN, project.path, *arguments, ranks=2, status=None)
-    assert "2 ranks" in done.stderr
+    assert "ranks 2" in done.stderr
     assert done.stderr.count(f"error: {project.folder}/x/cut.jsonl.zst: this file is truncated") == 1

@@ -66,6 +66,8 @@ def test_a_finished_run_says_so_and_a_larger_max_steps_extends_it(finished, caps
         ("data.seq_length=16", "data.seq_length: is 16, and was 32"),
         ("data.global_batch_size=4", "data.global_batch_size: is 4, and was 8"),
         ("data.mixture.alpha=0.3", "data.mixture"),
+        ("training.optim=adafactor", "training.optim"),
+        ("model=out", "model: is out"),
         ("training.seed=1", "training.seed"),
         ("model.config.hidden_size=16", "model.config.hidden_size"),
         ("training.max_steps=4", "training.max_steps: 4 is below"),
@@ -84,10 +86,38 @@ def test_a_changed_file_is_refused(finished, refusal):
     assert "train-0000.jsonl has changed" in refusal(finished.train)
 
 
-def test_a_checkpoint_without_its_optimizer_is_not_silently_reset(finished, refusal):
+@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt", "model.safetensors", "cursor.json"])
+@pytest.mark.parametrize("cut", [False, True], ids=["deleted", "truncated"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(finished, capsys, name, cut):
     as_if_killed("out", while_saving=9)
-    Path("out/checkpoint-6/optimizer.pt").unlink()
-    assert "no optimizer state" in refusal(finished.train)
+    path = Path("out/checkpoint-6", name)
+    path.write_bytes(path.read_bytes()[:-50]) if cut else path.unlink()
+    finished.train()
+    assert "checkpoint-6 is passed over" in capsys.readouterr().err
+    assert weights("out") == weights("unbroken")
+
+
+def test_checkpoints_without_optimizer_state_are_neither_resumed_nor_overwritten(finished, refusal, capsys):
+    for path in Path("out").glob("*/optimizer.pt"):
+        path.unlink()
+    finished.train()
+    assert "is finished" in capsys.readouterr().err
+    as_if_killed("out", while_saving=9)
+    assert "checkpoint-6 cannot be resumed: it has no optimizer state" in refusal(finished.train)
+
+
+def test_optimizer_settings_that_change_on_a_resume_apply_from_its_first_step(finished, capsys):
+    import torch
+
+    as_if_killed("out", while_saving=9)
+    changes = ["learning_rate=1e-5", "lr_scheduler_type=constant", "weight_decay=0.5", "adam_beta2=0.8"]
+    finished.train(*(f"training.{change}" for change in changes))
+    assert "the learning rate jumps" in capsys.readouterr().err
+    assert [line["learning_rate"] for line in finished.metrics("loss")[6:]] == [1e-5] * 3
+    groups = torch.load("out/checkpoint-9/optimizer.pt")["param_groups"]
+    assert [(group["weight_decay"], group["betas"][1]) for group in groups] == [(0.5, 0.8), (0, 0.8)]
+    before, after = (torch.tensor(weights(folder)["lm_head.weight"]) for folder in ("out/checkpoint-6", "out"))
+    assert 0 < (after - before).abs().max() < 1e-4  # Adam moves a weight by about the rate in a step
 
 
 def test_a_cursor_from_a_later_release_is_refused(finished, refusal):
