@@ -8,7 +8,7 @@ from open_llama.config.schema import Data, Mixture
 from open_llama.errors import UserError
 from open_llama.mixture.size import Size
 
-DEFAULT_MAX_EPOCHS = 4  # up to about here, repeated text is nearly as good as new text (arXiv:2305.16264)
+DEFAULT_MAX_EPOCHS = 4  # the usual rule of thumb for how often text can repeat before it teaches much less
 
 
 def source_shares(data: Data, mixture: Mixture, sizes: Mapping[str, Size], rows: float) -> dict[str, float]:

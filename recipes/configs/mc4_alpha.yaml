@@ -1,4 +1,4 @@
-# mC4 streamed from the Hub, with mT5's tokenizer and its sampling: shares follow size ** 0.3 (arXiv:2010.11934).
+# mC4 streamed from the Hub, with mT5's tokenizer and its sampling: shares follow size ** 0.3.
 # Sizes are estimated at the first launch. To use published ones, give each source a `size` in tokens.
 model:
   config:

@@ -1,0 +1,46 @@
+"""A plan and a cursor that format version 1 wrote, and the rows that followed them.
+
+The files in `format_1` stand for users' runs, so never write them again. If this fails, a stored run would resume on
+other data: keep the old order for it.
+"""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from open_llama.corpus.tokenizer import Delimiters
+from open_llama.data.batches import Batches
+from open_llama.data.cursor import Cursor
+from open_llama.data.plan import Plan
+
+STORED = Path(__file__).with_name("format_1")
+
+
+def write_corpus(project):
+    texts = [f"{number}:" + "abcdefg"[number % 7] * (number * 37 % 23) for number in range(60_000)]
+    project.source("en", texts[:500], texts[500:50_000], texts[50_000:])
+    project.source("om", texts[:9])
+
+
+def rows_after(folder, steps):
+    """With bytes for tokens, so that no tokenizer release matters."""
+
+    def encode(texts):
+        return [np.array(list(text.encode()), dtype=np.int32) for text in texts]
+
+    delimiters = dict.fromkeys(("en", "om"), Delimiters(ord("^"), ord("$"), 0, start_opens_rows=False))
+    parts = Batches(Plan.load(folder), encode, delimiters).parts(Cursor.load(folder))
+    return [
+        [bytes(row.shift_labels.tolist()).decode() for _, _, row in part.rows]
+        for part in itertools.islice(parts, steps)
+    ]
+
+
+def test_a_run_stored_in_format_1_goes_on_with_the_same_rows(project):
+    write_corpus(project)
+    shutil.copytree(STORED, "stored")
+    expected = json.loads((STORED / "rows.json").read_text())
+    assert rows_after(Path("stored"), len(expected)) == expected
