@@ -100,15 +100,18 @@ class RunFolder:
         if requested is False and newest:
             raise UserError(f"training.resume_from_checkpoint: a new start would overwrite {newest}; {_ELSEWHERE}")
 
+    def _saved_config(self) -> Config:
+        return validated(Config, read_yaml(self.path / CONFIG_FILE))
+
     def _check_optimizer(self, config: Config) -> None:
+        saved = self._saved_config().training
         for key in ("optim", "optim_args"):
-            before = read_yaml(self.path / CONFIG_FILE).get("training", {}).get(key)
+            before = saved.get(key)
             if config.training.get(key) != before:
                 raise UserError(f"training.{key}: the optimizer state in {self.path} needs it {before or 'not set'}")
 
     def _differences(self, config: Config, plan: Plan) -> Iterator[str]:
-        saved = validated(Config, read_yaml(self.path / CONFIG_FILE))
-        before, now = (dict(_leaves(_identity(each, plan))) for each in (saved, config))
+        before, now = (dict(_leaves(_identity(each, plan))) for each in (self._saved_config(), config))
         for key in now | before:
             if before.get(key) != now.get(key):
                 yield f"{key}: is {now.get(key, 'not set')}, and was {before.get(key, 'not set')}"
