@@ -7,17 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from open_llama.errors import UserError, blame
+from open_llama.storage import read_text
 
 SIZES_HELP = 'JSON of the form {"name": size}, in any one unit'
 
 
 def read_sizes(path: Path) -> dict[str, float]:
     with blame(f"--sizes: cannot read {path}"):
-        try:
-            # Pairs, since a dict would hide a name that is given twice.
-            pairs: Any = json.loads(path.read_text(encoding="utf-8-sig"), object_pairs_hook=tuple, parse_int=float)
-        except UnicodeDecodeError:
-            raise UserError(f"{path}: this file is not UTF-8") from None
+        # Pairs, since a dict would hide a name that is given twice.
+        pairs: Any = json.loads(read_text(path), object_pairs_hook=tuple, parse_int=float)
     if not (pairs and isinstance(pairs, tuple)):
         raise UserError(f"{path}: expected {SIZES_HELP}")
     sizes = {}

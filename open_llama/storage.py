@@ -1,4 +1,4 @@
-"""Writing and reading the files of our own formats."""
+"""Reading users' small text files, and writing and reading the files of our own formats."""
 
 import json
 import os
@@ -6,6 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from open_llama.errors import UserError, blame
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: this file is not UTF-8") from None
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from None
 
 
 def write_whole(path: Path, text: str) -> None:

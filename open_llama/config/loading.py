@@ -13,6 +13,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from open_llama.config.schema import Config, UnknownKey
 from open_llama.config.training_fields import checked_training_fields
 from open_llama.errors import UserError, unknown_key
+from open_llama.storage import read_text
 
 SMOKE_RECIPE = Path(__file__).with_name("smoke.yaml")
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -34,13 +35,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{path}: this file is not UTF-8") from None
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from None
-    tree = _parse(text, str(path))
+    tree = _parse(read_text(path), str(path))
     if not isinstance(tree, dict):
         raise UserError(f"{path}: expected a mapping with the keys model, data and training")
     return tree

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ Ids = NDArray[np.int32]
 # Encoding takes about 160 bytes a byte of text, so a long document goes in overlapping pieces.
 _PIECE = 1 << 17
 _OVERLAP = 1 << 12
+_BATCH_DOCUMENTS = 256
 
 # A forked worker has lost the tokenizer's threads. With TOKENIZERS_PARALLELISM=true it would wait for them for ever.
 if hasattr(os, "register_at_fork"):
@@ -43,6 +44,11 @@ class Encoder:
             np.array(next(short).ids, dtype=np.int32) if len(text) <= _PIECE else self._in_pieces(text)
             for text in texts
         ]
+
+    def each(self, texts: Sequence[str]) -> Iterator[Ids]:
+        """For more texts than one call should hold the encodings of."""
+        for first in range(0, len(texts), _BATCH_DOCUMENTS):
+            yield from self(texts[first : first + _BATCH_DOCUMENTS])
 
     def _in_pieces(self, text: str) -> Ids:
         """Join each piece to the next at a token that both place alike, far from either's edge.

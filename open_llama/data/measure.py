@@ -7,8 +7,7 @@ from open_llama.mixture.size import Size
 
 
 def measured_size(survey: Survey, encoder: Encoder, packing: Packing, length: int) -> Size:
-    batches = (survey.sample[start : start + 256] for start in range(0, len(survey.sample), 256))
-    lengths = [len(ids) + 1 for batch in batches for ids in encoder(batch)]
+    lengths = [len(ids) + 1 for ids in encoder.each(survey.sample)]
     sample_bytes = sum(len(text.encode()) for text in survey.sample)
     tokens = pass_tokens = (sum(lengths) - len(lengths)) * survey.text_bytes / sample_bytes + survey.documents
     if packing != "concat":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from open_llama.config.base_model import language_list, tokenizer_choice
 from open_llama.config.batch import global_batch_size, lane_count
-from open_llama.config.schema import Config
+from open_llama.config.schema import Config, TrainedTokenizer
 from open_llama.corpus.documents import Texts, content_hash, training_texts, validation_texts
 from open_llama.corpus.run_tokenizer import RunTokenizer
 from open_llama.corpus.survey import Survey, survey
@@ -43,6 +43,7 @@ def resolve(config: Config, ranks: int) -> RunData:
         logger.warning("%s is ignored: the policy does not read it", key)
     batch_size = global_batch_size(config, ranks)
     lanes = lane_count(config, batch_size)
+    key, choice = tokenizer_choice(config)  # refuses a missing one before any data is read
     texts = {name: training_texts(data, name) for name in data.sources}
     validation = {name: validation_texts(data, name, texts[name]) for name in data.sources}
     languages = language_list(config)
@@ -50,7 +51,7 @@ def resolve(config: Config, ranks: int) -> RunData:
     withheld = _withheld(texts, documents)
     surveys = {name: survey(replace(texts[name], withheld=withheld)) for name in data.sources}
 
-    tokenizer, new_tokens = _tokenizer(config, languages, surveys, batch_size)
+    tokenizer, new_tokens = _tokenizer(config, key, choice, languages, surveys, batch_size)
     measured = {
         name: measured_size(surveys[name], tokenizer.encode, data.packing, data.seq_length) for name in data.sources
     }
@@ -94,10 +95,14 @@ def reopen(config: Config, plan: Plan, checkpoint: Path) -> RunData:
 
 
 def _tokenizer(
-    config: Config, languages: Sequence[str], surveys: Mapping[str, Survey], batch_size: int
+    config: Config,
+    key: str,
+    choice: str | TrainedTokenizer,
+    languages: Sequence[str],
+    surveys: Mapping[str, Survey],
+    batch_size: int,
 ) -> tuple[RunTokenizer, int]:
     """And how many language tokens were added to it."""
-    key, choice = tokenizer_choice(config)
     if isinstance(choice, str):
         tokenizer = load_tokenizer(choice, config.trust_remote_code, key)
     else:

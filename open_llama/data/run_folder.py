@@ -51,6 +51,7 @@ class RunFolder:
             for found in (found for pattern in _RUN_FILES for found in self.path.glob(pattern)):
                 raise UserError(f"training.output_dir: {found} would be overwritten; {_ELSEWHERE}")
         steps, final = config.training["max_steps"], Cursor.load(self.path) if self.has_final_model() else Cursor()
+        # To extend a finished run needs the checkpoint of its last step. Otherwise only a later one matters.
         checkpoint = newest_checkpoint(self.path, after=final.step - 1 if final.step < steps else final.step)
         if final.step < steps:
             self._check_requested_checkpoint(config, checkpoint)

@@ -74,14 +74,13 @@ class ValidationSet:
             language = data.language_of(name)
             code, ids = languages.index(language), tokenizer.delimiters[language]
             text_bytes[code] += sum(len(text.encode()) for text in texts)
-            for batch in range(0, len(texts), 256):
-                for tokens in tokenizer.encode(texts[batch : batch + 256]):
-                    inputs = np.insert(tokens, 0, ids.start)[:-1]
-                    if ids.start_opens_rows:
-                        inputs[:: data.seq_length] = ids.start
-                    for start in range(0, len(tokens), data.seq_length):
-                        window = slice(start, start + data.seq_length)
-                        windows.append((code, inputs[window], tokens[window]))
+            for tokens in tokenizer.encode.each(texts):
+                inputs = np.insert(tokens, 0, ids.start)[:-1]
+                if ids.start_opens_rows:
+                    inputs[:: data.seq_length] = ids.start
+                for start in range(0, len(tokens), data.seq_length):
+                    window = slice(start, start + data.seq_length)
+                    windows.append((code, inputs[window], tokens[window]))
         return cls(sorted(windows, key=lambda window: -len(window[1])), text_bytes)
 
     def __len__(self) -> int:
