@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from open_llama.command_line import config_at
-from open_llama.data.cursor import Cursor
 from open_llama.data.packing import IGNORED, Row
 from open_llama.data.resolve import reopen, resolve
 from open_llama.data.run_folder import RunFolder
@@ -33,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     data = reopen(config, *begun) if begun else resolve(config, ranks=1)
     plan, tokenizer = data.plan, None if args.jsonl else data.tokenizer.load(config.trust_remote_code)
     print(plan.forecast(config.training.get("max_steps")).describe(), file=sys.stderr)
-    for part in itertools.islice(data.batches.parts(Cursor()), args.start_step, args.start_step + args.steps):
+    for part in itertools.islice(data.batches.parts(data.batches.cursor_at(args.start_step)), args.steps):
         for slot, index, row in part.rows:
             source = plan.sources[index]
             if args.jsonl:

@@ -43,3 +43,12 @@ def blame(subject: str) -> Iterator[None]:
         if isinstance(error, KeyError):  # whose message is only the key
             reason = f"{reason} not found"
         raise UserError(f"{subject}: {reason}") from error
+
+
+@contextmanager
+def under_key(key: str) -> Iterator[None]:
+    """Put the config key or flag that led there before a `UserError` about a file."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None

@@ -61,16 +61,18 @@ class UnknownKey(ValueError):
 class Validation(Section):
     split: Name | None = None  # another split of the source's dataset
     files: Globs | None = None
-    holdout: Annotated[Weight, Field(lt=1)] | None = None  # fraction withheld by content hash; 0 for no validation
+    tokens: Name | None = None  # a token folder
+    holdout: Annotated[Weight, Field(lt=1)] | None = None  # fraction withheld; 0 for no validation
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self._require_one_of("split", "files", "holdout")
+        self._require_one_of("split", "files", "tokens", "holdout")
         return self
 
 
 class Source(Section):
     files: Globs | None = None
+    tokens: Name | None = None  # a token folder
     path: Name | None = None  # this and the next five are `load_dataset` arguments
     name: Name | None = None
     split: Name | None = None
@@ -87,10 +89,10 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self._require_one_of("path", "files")
+        self._require_one_of("path", "files", "tokens")
         for key in ("name", "split", "revision", "data_dir", "data_files"):
             if self.path is None and getattr(self, key) is not None:
-                raise ValueError(f"{key} needs a source with path, not files")
+                raise ValueError(f"{key} needs a source with path")
         return self
 
 
@@ -136,6 +138,11 @@ class Data(Section):
     def source_languages(self) -> list[str]:
         """The languages that have a source, in order of first appearance."""
         return list(dict.fromkeys(map(self.language_of, self.sources)))
+
+    @property
+    def packs_documents(self) -> bool:
+        """Whether a row may hold several. Token folders are always read as `concat`."""
+        return self.packing != "pad" or any(source.tokens for source in self.sources.values())
 
     @property
     def mixtures(self) -> list[tuple[str, int, Mixture]]:

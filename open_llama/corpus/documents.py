@@ -125,28 +125,35 @@ def _field(row: dict[str, Any], field: str) -> Any:
 
 
 def training_texts(data: Data, name: str) -> Texts:
-    source, key = data.sources[name], f"data.sources.{name}"
-    if source.files:
-        texts = _texts(data, name, file_shards(source.files, f"{key}.files"))
-    else:
-        texts = _texts(data, name, dataset_shards(source, source.split or "train", f"{key}.path"))
+    source = data.sources[name]
+    texts = texts_in(data, name, training_shards(data, name))
     if source.max_documents:
         texts = texts.first(source.max_documents)
     return replace(texts, holdout=data.validation_of(name).holdout or 0)
 
 
 def validation_texts(data: Data, name: str, training: Texts | None = None) -> Texts | None:
-    """The source's validation documents, if it has any. Passing its `training` texts saves finding them again."""
+    if data.validation_of(name).holdout:
+        return replace(training or training_texts(data, name), held_out=True)
+    shards = validation_shards(data, name)
+    return None if shards is None else texts_in(data, name, shards)
+
+
+def training_shards(data: Data, name: str) -> list[Shard]:
+    source, key = data.sources[name], f"data.sources.{name}"
+    if source.files:
+        return file_shards(source.files, f"{key}.files")
+    return dataset_shards(source, source.split or "train", f"{key}.path")
+
+
+def validation_shards(data: Data, name: str) -> list[Shard] | None:
     validation, key = data.validation_of(name), f"data.sources.{name}.validation"
     if validation.files:
-        return _texts(data, name, file_shards(validation.files, f"{key}.files"))
-    if validation.split:
-        return _texts(data, name, dataset_shards(data.sources[name], validation.split, f"{key}.split"))
-    if validation.holdout:
-        return replace(training or training_texts(data, name), held_out=True)
-    return None
+        return file_shards(validation.files, f"{key}.files")
+    return dataset_shards(data.sources[name], validation.split, f"{key}.split") if validation.split else None
 
 
-def _texts(data: Data, name: str, shards: list[Shard]) -> Texts:
+def texts_in(data: Data, name: str, shards: list[Shard]) -> Texts:
+    """These shards, read by the source's rules."""
     source = data.sources[name]
     return Texts(name, tuple(shards), source.text_field, source.text_unit == "file", data.skip_bad_rows)

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +16,19 @@ Ids = NDArray[np.int32]
 _PIECE = 1 << 17
 _OVERLAP = 1 << 12
 _BATCH_DOCUMENTS = 256
+_RENAMED = "\U0010ffff"  # opens the new name of a control token
 
 # A forked worker has lost the tokenizer's threads. With TOKENIZERS_PARALLELISM=true it would wait for them for ever.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: os.environ.update(TOKENIZERS_PARALLELISM="false"))
+
+
+class Rules(NamedTuple):
+    """A tokenizer's model, less its control tokens."""
+
+    pieces: dict[int, str]
+    merges: list[list[str]]
+    scores: list[float]
 
 
 class Encoder:
@@ -49,6 +58,23 @@ class Encoder:
         """For more texts than one call should hold the encodings of."""
         for first in range(0, len(texts), _BATCH_DOCUMENTS):
             yield from self(texts[first : first + _BATCH_DOCUMENTS])
+
+    def rules(self) -> Rules:
+        if (tokenizer := self._python_tokenizer) is not None:
+            special = set(tokenizer.all_special_tokens) | {
+                token.content for token in tokenizer.added_tokens_decoder.values() if token.special
+            }
+            return Rules({i: piece for piece, i in tokenizer.get_vocab().items() if piece not in special}, [], [])
+        spec = json.loads(self._spec)
+        vocab = spec["model"]["vocab"]
+        scored = vocab if isinstance(vocab, list) else []
+        pieces = dict(enumerate(piece for piece, _ in scored)) if scored else {i: piece for piece, i in vocab.items()}
+        pieces |= {token["id"]: token["content"] for token in spec["added_tokens"]}
+        return Rules(
+            {index: piece for index, piece in pieces.items() if not piece.startswith(_RENAMED)},
+            spec["model"].get("merges", []),
+            [score for piece, score in scored if not piece.startswith(_RENAMED)],
+        )
 
     def _in_pieces(self, text: str) -> Ids:
         """Join each piece to the next at a token that both place alike, far from either's edge.
@@ -95,7 +121,7 @@ def _without_control_tokens(backend: Tokenizer, special: set[str]) -> str:
     spec = json.loads(backend.to_str())
     spec.update(truncation=None, padding=None, post_processor=None)
     special = special | {token["content"] for token in spec["added_tokens"] if token["special"]}
-    renamed = {token: f"\U0010ffff{number}\U0010fffe" for number, token in enumerate(sorted(special))}
+    renamed = {token: f"{_RENAMED}{number}\U0010fffe" for number, token in enumerate(sorted(special))}
     for token in spec["added_tokens"]:
         if token["content"] in renamed:
             token.update(content=renamed[token["content"]], normalized=False)

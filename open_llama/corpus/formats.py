@@ -10,6 +10,7 @@ from typing import IO, Any, Protocol
 
 import fsspec
 
+from open_llama.corpus.local_file import open_without_descriptor
 from open_llama.corpus.shards import Shard
 from open_llama.errors import UserError, blame
 
@@ -78,7 +79,7 @@ class ShardReader:
     @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
         url, compression = self.shard.url, self.shard.compression
-        with fsspec.open(url, "rb", expand=False) if "://" in url else open(url, "rb") as raw:
+        with fsspec.open(url, "rb", expand=False) if "://" in url else open_without_descriptor(url) as raw:
             self._raw = raw
             yield fsspec.compression.compr[compression](raw, mode="rb") if compression else raw
 

@@ -23,6 +23,8 @@ class RunTokenizer:
     delimiters: dict[str, Delimiters]  # by language
     size: int  # embedding rows that it needs: more than its length if its ids have gaps
     special_ids: dict[str, int | None]  # named as in a model's config
+    eos: int
+    control_ids: frozenset[int]  # less the unknown token, which stands for text
     files: dict[Path, bytes]
 
     @classmethod
@@ -32,11 +34,15 @@ class RunTokenizer:
         with tempfile.TemporaryDirectory() as folder:
             tokenizer.save_pretrained(folder)
             files = {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+        control = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        eos = delimiters(tokenizer).eos
         return cls(
             Encoder(tokenizer),
             {language: delimiters(tokenizer, language if language_tokens else None) for language in languages},
             max(tokenizer.get_vocab().values()) + 1,
             {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")},
+            eos,
+            frozenset({*control, *tokenizer.all_special_ids} - {tokenizer.unk_token_id} | {eos}),
             files,
         )
 

@@ -1,17 +1,21 @@
 """Global batches, or the part of each that one rank or one of its workers makes."""
 
+import itertools
 import math
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from open_llama.corpus.documents import Texts
 from open_llama.corpus.encoder import Encoder
+from open_llama.corpus.token_folder import TokenizedTexts
 from open_llama.corpus.tokenizer import Delimiters
 from open_llama.data.blocks import Lane
 from open_llama.data.cursor import Cursor, Position, Positions
 from open_llama.data.packing import Packer, Row
 from open_llama.data.plan import Plan
+from open_llama.data.token_rows import TokenRows, shared_opener
 from open_llama.mixture.schedule import Schedule
 
 
@@ -29,7 +33,10 @@ class BatchPart(NamedTuple):
 
 @dataclass(frozen=True)
 class Batches:
-    """Slot j of a batch takes the next row of its source's lane j mod lanes, and goes to rank j mod ranks."""
+    """Slot j of a batch takes the next row of its source's lane j mod lanes, and goes to rank j mod ranks.
+
+    A token folder has one lane. Its rows have numbers, so a process reads only those that are its own.
+    """
 
     plan: Plan
     encoder: Encoder
@@ -41,39 +48,77 @@ class Batches:
         """From the cursor's step on, without end. Ranks that share a lane each compute it; workers never share one."""
         plan = self.plan
         packers = {
-            lane: self._packer(*lane, cursor)
-            for number, lane in enumerate(self._lanes_of(rank, ranks))
+            (index, lane): self._packer(index, texts, lane, cursor)
+            for number, (index, texts, lane) in enumerate(self._lanes_of(rank, ranks))
             if number % workers == worker
         }
-        starts = [stage.start_step for stage in plan.stages]
-        schedules = [
-            Schedule([stage.shares[source.name] for source in plan.sources], plan.global_batch_size)
-            for stage in plan.stages
-        ]
+        folders = self._folders()
+        taken = {index: self._rows_taken(index, cursor) for index in folders}
+        starts, schedules = [stage.start_step for stage in plan.stages], self._schedules()
         lanes = [source.lanes for source in plan.sources]
         step = cursor.step
         while True:
-            rows, moved = [], {}
+            rows, moved, counted = [], {}, set()
             for slot, source in enumerate(schedules[bisect_right(starts, step) - 1].sources(step)):
                 lane = slot % lanes[source]
-                if packer := packers.get((source, lane)):
+                if source in folders:
+                    if slot % (ranks * workers) == worker * ranks + rank:
+                        rows.append(PlacedRow(slot, source, folders[source][taken[source]]))
+                    taken[source] += 1
+                    counted.add(source)
+                elif packer := packers.get((source, lane)):
                     row = next(packer)
                     moved[plan.sources[source].name, lane] = packer
                     if slot % ranks == rank:
                         rows.append(PlacedRow(slot, source, row))
-            yield BatchPart(step, rows, {lane: packer.position for lane, packer in moved.items()})
+            positions = {lane: packer.position for lane, packer in moved.items()}
+            yield BatchPart(step, rows, positions | self._after_rows({index: taken[index] for index in counted}))
             step += 1
 
-    def _lanes_of(self, rank: int, ranks: int) -> Iterator[tuple[int, int]]:
-        for index, source in enumerate(self.plan.sources):
-            if any(stage.shares[source.name] for stage in self.plan.stages):
-                period = math.gcd(ranks, source.lanes)
-                yield from ((index, lane) for lane in range(rank % period, source.lanes, period))
+    def cursor_at(self, step: int) -> Cursor:
+        """Token folders are there at once. Streams have to be read and tokenized up to that step."""
+        cursor, stages = Cursor(step), self.plan.stages
+        if next(self._lanes_of(0, 1), None):
+            for part in itertools.islice(self.parts(Cursor()), step):
+                cursor.positions |= part.positions
+            return cursor
+        starts = [min(stage.start_step, step) for stage in stages]
+        counts = list(map(Schedule.rows, self._schedules(), starts, [*starts[1:], step]))
+        totals = map(sum, zip(*counts, strict=True))
+        return Cursor(step, self._after_rows({index: rows for index, rows in enumerate(totals) if rows}))
 
-    def _packer(self, index: int, lane: int, cursor: Cursor) -> Packer:
+    def _schedules(self) -> list[Schedule]:
+        plan = self.plan
+        return [
+            Schedule([stage.shares[source.name] for source in plan.sources], plan.global_batch_size)
+            for stage in plan.stages
+        ]
+
+    def _folders(self) -> dict[int, TokenRows]:
+        plan, opener = self.plan, shared_opener()
+        return {
+            index: TokenRows(source.texts, self.delimiters[source.language], plan.seq_length, plan.seed, opener)
+            for index, source in enumerate(plan.sources)
+            if isinstance(source.texts, TokenizedTexts)
+        }
+
+    def _rows_taken(self, index: int, cursor: Cursor) -> int:
+        return cursor.positions.get((self.plan.sources[index].name, 0), Position()).tokens // self.plan.seq_length
+
+    def _after_rows(self, taken: dict[int, int]) -> Positions:
+        plan = self.plan
+        return {(plan.sources[i].name, 0): Position(tokens=rows * plan.seq_length) for i, rows in taken.items()}
+
+    def _lanes_of(self, rank: int, ranks: int) -> Iterator[tuple[int, Texts, int]]:
+        for index, source in enumerate(self.plan.sources):
+            if isinstance(source.texts, Texts) and any(stage.shares[source.name] for stage in self.plan.stages):
+                period = math.gcd(ranks, source.lanes)
+                yield from ((index, source.texts, lane) for lane in range(rank % period, source.lanes, period))
+
+    def _packer(self, index: int, texts: Texts, lane: int, cursor: Cursor) -> Packer:
         plan, source = self.plan, self.plan.sources[index]
         return Packer(
-            Lane(plan.training_texts(source), plan.seed, lane, source.lanes),
+            Lane(replace(texts, withheld=plan.withheld), plan.seed, lane, source.lanes),
             self.encoder,
             self.delimiters[source.language],
             plan.packing,

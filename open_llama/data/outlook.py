@@ -27,7 +27,8 @@ def _forecast(config: Config) -> Forecast:
         return begun[0].forecast(steps)
     declared = {name: Size(s.size, s.size, s.size / data.seq_length) for name, s in data.sources.items() if s.size}
     counts_shards = any(data.policy_of(mixture) == "shards" for _, _, mixture in data.mixtures)
-    if len(declared) == len(data.sources) and data.packing == "concat" and not counts_shards:
+    streamed = not any(source.tokens for source in data.sources.values())
+    if len(declared) == len(data.sources) and data.packing == "concat" and streamed and not counts_shards:
         return _from_sizes(config, declared, global_batch_size(config, ranks=1))
     return resolve(config, ranks=1).plan.forecast(steps)
 

@@ -1,12 +1,13 @@
 """Everything that decides the order of rows. It is resolved at the first launch, saved, and reused on resume."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from open_llama.config.schema import Packing
 from open_llama.corpus.documents import Texts
+from open_llama.corpus.token_folder import TokenizedTexts
 from open_llama.errors import blame
 from open_llama.mixture.forecast import Forecast
 from open_llama.mixture.size import Size
@@ -20,8 +21,8 @@ _VERSION = 1
 @dataclass(frozen=True)
 class PlannedSource:
     language: str
-    texts: Texts
-    validation: Texts | None
+    texts: Texts | TokenizedTexts
+    validation: Texts | TokenizedTexts | None
     size: Size
     lanes: int
 
@@ -43,8 +44,9 @@ class Plan:
     stages: tuple[PlannedStage, ...]
     withheld: frozenset[int]  # hashes of held-out documents that a source with a smaller holdout could also hold
 
-    def training_texts(self, source: PlannedSource) -> Texts:
-        return replace(source.texts, withheld=self.withheld)
+    @property
+    def packs_documents(self) -> bool:
+        return self.packing != "pad" or any(isinstance(source.texts, TokenizedTexts) for source in self.sources)
 
     def forecast(self, steps: int | None) -> Forecast:
         sizes = {source.name: source.size for source in self.sources}

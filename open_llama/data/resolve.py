@@ -4,20 +4,25 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from open_llama.config.base_model import language_list, tokenizer_choice
 from open_llama.config.batch import global_batch_size, lane_count
-from open_llama.config.schema import Config, TrainedTokenizer
-from open_llama.corpus.documents import Texts, content_hash, training_texts, validation_texts
+from open_llama.config.schema import Config, Data
+from open_llama.corpus.documents import Texts, content_hash
 from open_llama.corpus.run_tokenizer import RunTokenizer
-from open_llama.corpus.survey import Survey, survey
-from open_llama.corpus.tokenizer import load_tokenizer, missing_language_tokens, train_tokenizer
+from open_llama.corpus.sources import Documents, training_source, validation_source
+from open_llama.corpus.survey import survey
+from open_llama.corpus.token_folder import TokenizedTexts
+from open_llama.corpus.token_match import TokenMatch
+from open_llama.corpus.tokenizer import load_tokenizer, missing_language_tokens
 from open_llama.data.batches import Batches
 from open_llama.data.lanes import source_lanes
-from open_llama.data.measure import measured_size
+from open_llama.data.measure import measured_size, token_folder_size
 from open_llama.data.plan import Plan, PlannedSource
-from open_llama.data.tokenizer_text import mixed_text
-from open_llama.data.validation import Documents, ValidationSet, validation_documents
+from open_llama.data.tokenizer_text import mixture_tokenizer
+from open_llama.data.validation import Chosen, ValidationSet, validation_documents
+from open_llama.errors import UserError
 from open_llama.mixture.policies import ignored_keys
 from open_llama.mixture.stages import planned_stages
 
@@ -44,29 +49,35 @@ def resolve(config: Config, ranks: int) -> RunData:
     batch_size = global_batch_size(config, ranks)
     lanes = lane_count(config, batch_size)
     key, choice = tokenizer_choice(config)  # refuses a missing one before any data is read
-    texts = {name: training_texts(data, name) for name in data.sources}
-    validation = {name: validation_texts(data, name, texts[name]) for name in data.sources}
+    training = {name: training_source(data, name) for name in data.sources}
+    validation = {name: validation_source(data, name, training[name]) for name in data.sources}
     languages = language_list(config)
+    if isinstance(choice, str):
+        tokenizer, new_tokens = _for_run(load_tokenizer(choice, config.trust_remote_code, key), data, languages)
+        match = TokenMatch(tokenizer, choice)
+        training, validation = match.all(training), match.all(validation)
+    else:
+        _refuse_token_folders([*training.values(), *validation.values()])
     documents = validation_documents(data, validation)
+    texts = {name: source for name, source in training.items() if isinstance(source, Texts)}
     withheld = _withheld(texts, documents)
-    surveys = {name: survey(replace(texts[name], withheld=withheld)) for name in data.sources}
+    surveys = {name: survey(replace(source, withheld=withheld)) for name, source in texts.items()}
+    if not isinstance(choice, str):
+        tokenizer, new_tokens = _for_run(mixture_tokenizer(config, choice, surveys, batch_size), data, languages)
 
-    tokenizer, new_tokens = _tokenizer(config, key, choice, languages, surveys, batch_size)
-    measured = {
-        name: measured_size(surveys[name], tokenizer.encode, data.packing, data.seq_length) for name in data.sources
-    }
-    sizes = {name: size.declared(data.sources[name].size) for name, size in measured.items()}
+    def planned(name: str, source: Documents) -> PlannedSource:
+        if isinstance(source, TokenizedTexts):
+            size, its_lanes = token_folder_size(source, data.seq_length), 1
+        else:
+            size = measured_size(surveys[name], tokenizer.encode, data.packing, data.seq_length)
+            its_lanes = source_lanes(lanes, size.pass_rows, surveys[name].documents, size.tokens)
+            source = replace(surveys[name].texts, withheld=frozenset())
+        size = size.declared(data.sources[name].size)
+        return PlannedSource(data.language_of(name), source, validation[name], size, its_lanes)
+
+    sources = tuple(planned(name, source) for name, source in training.items())
+    sizes = {source.name: source.size for source in sources}
     stages = planned_stages(data, sizes, batch_size, config.training.get("max_steps"))
-    sources = tuple(
-        PlannedSource(
-            language=data.language_of(name),
-            texts=replace(surveys[name].texts, withheld=frozenset()),
-            validation=validation[name],
-            size=sizes[name],
-            lanes=source_lanes(lanes, size.pass_rows, surveys[name].documents, size.tokens),
-        )
-        for name, size in measured.items()
-    )
     plan = Plan(
         config.seed,
         data.seq_length,
@@ -94,35 +105,31 @@ def reopen(config: Config, plan: Plan, checkpoint: Path) -> RunData:
     return RunData(plan, tokenizer, scored)
 
 
-def _tokenizer(
-    config: Config,
-    key: str,
-    choice: str | TrainedTokenizer,
-    languages: Sequence[str],
-    surveys: Mapping[str, Survey],
-    batch_size: int,
-) -> tuple[RunTokenizer, int]:
+def _for_run(tokenizer: Any, data: Data, languages: Sequence[str]) -> tuple[RunTokenizer, int]:
     """And how many language tokens were added to it."""
-    if isinstance(choice, str):
-        tokenizer = load_tokenizer(choice, config.trust_remote_code, key)
-    else:
-        logger.info("training a tokenizer of %d entries on the mixture", choice.train.vocab_size)
-        tokenizer = train_tokenizer(
-            mixed_text(config, surveys, batch_size, choice.train.max_bytes), choice.train.vocab_size
-        )
-    added = missing_language_tokens(tokenizer, languages) if config.data.language_tokens else []
+    added = missing_language_tokens(tokenizer, languages) if data.language_tokens else []
     tokenizer.add_tokens(added, special_tokens=True)
-    return RunTokenizer.of(tokenizer, languages, config.data.language_tokens), len(added)
+    return RunTokenizer.of(tokenizer, languages, data.language_tokens), len(added)
+
+
+def _refuse_token_folders(sources: Sequence[Documents | None]) -> None:
+    for source in sources:
+        if isinstance(source, TokenizedTexts):
+            raise UserError(f"tokenizer.train: {source.folder} is tokenized already; name its tokenizer instead")
 
 
 def _skipping(source: PlannedSource, skip_bad_rows: bool) -> PlannedSource:
     """A run that stopped at a bad row can go on with skipping turned on: the rows before it stay the same."""
-    validation = source.validation and replace(source.validation, skip_bad_rows=skip_bad_rows)
-    return replace(source, texts=replace(source.texts, skip_bad_rows=skip_bad_rows), validation=validation)
+    if isinstance(source.texts, Texts):
+        source = replace(source, texts=replace(source.texts, skip_bad_rows=skip_bad_rows))
+    if isinstance(source.validation, Texts):
+        source = replace(source, validation=replace(source.validation, skip_bad_rows=skip_bad_rows))
+    return source
 
 
-def _withheld(texts: Mapping[str, Texts], documents: Documents) -> frozenset[int]:
+def _withheld(texts: Mapping[str, Texts], documents: Chosen) -> frozenset[int]:
     """Held-out documents whose copies the smallest holdout would let into training."""
-    smallest = min(source.holdout for source in texts.values()) * 2**64
-    hashes = (content_hash(text) for name, source in texts.items() if source.holdout for text in documents[name])
+    smallest = min((source.holdout for source in texts.values()), default=0) * 2**64
+    held_out = (text for name, source in texts.items() if source.holdout for text in documents[name])
+    hashes = (content_hash(text) for text in held_out if isinstance(text, str))
     return frozenset(digest for digest in hashes if digest >= smallest)

@@ -1,19 +1,28 @@
 """The text that a tokenizer is trained on: the run's mixture, with bytes standing in for tokens."""
 
+import logging
 from collections.abc import Iterator, Mapping
+from typing import Any
 
-from open_llama.config.schema import Config
+from open_llama.config.schema import Config, TrainedTokenizer
 from open_llama.corpus.survey import Survey
+from open_llama.corpus.tokenizer import train_tokenizer
 from open_llama.data.blocks import Lane
 from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, source_shares
 from open_llama.mixture.size import Size
 from open_llama.mixture.stages import stage_lengths
 
+logger = logging.getLogger(__name__)
 _BYTES_PER_TOKEN = 4
 _PIECE = 1 << 16
 
 
-def mixed_text(config: Config, surveys: Mapping[str, Survey], batch_size: int, max_bytes: int) -> Iterator[str]:
+def mixture_tokenizer(config: Config, choice: TrainedTokenizer, surveys: Mapping[str, Survey], batch_size: int) -> Any:
+    logger.info("training a tokenizer of %d entries on the mixture", choice.train.vocab_size)
+    return train_tokenizer(_mixed_text(config, surveys, batch_size, choice.train.max_bytes), choice.train.vocab_size)
+
+
+def _mixed_text(config: Config, surveys: Mapping[str, Survey], batch_size: int, max_bytes: int) -> Iterator[str]:
     total = min(max_bytes, sum(found.text_bytes for found in surveys.values()))
     for name, share in _rough_shares(config, surveys, batch_size).items():
         left = share * total

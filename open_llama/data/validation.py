@@ -12,16 +12,19 @@ from open_llama.config.schema import Data
 from open_llama.corpus.documents import Skipped, Texts
 from open_llama.corpus.encoder import Ids
 from open_llama.corpus.run_tokenizer import RunTokenizer
+from open_llama.corpus.sources import Documents
+from open_llama.corpus.token_files import TokenDocument, TokenFile
+from open_llama.corpus.token_folder import TokenizedTexts
 from open_llama.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-Documents = dict[str, list[str]]  # by source
+Chosen = dict[str, list[str | TokenDocument]]  # by source
 
 
-def validation_documents(data: Data, sources: Mapping[str, Texts | None]) -> Documents:
+def validation_documents(data: Data, sources: Mapping[str, Documents | None]) -> Chosen:
     """The first documents of each language, up to its cap, taken from its sources in turn."""
-    chosen: Documents = {name: [] for name in sources}
+    chosen: Chosen = {name: [] for name in sources}
     unscored = []
     for language in data.source_languages:
         # Sources of one language that name the same validation files must not have them scored twice.
@@ -29,12 +32,12 @@ def validation_documents(data: Data, sources: Mapping[str, Texts | None]) -> Doc
             _identity(texts): texts for name, texts in sources.items() if texts and data.language_of(name) == language
         }
         skipped = {texts.name: Skipped() for texts in distinct.values()}
-        turns = itertools.zip_longest(*(_documents(texts, skipped[texts.name]) for texts in distinct.values()))
+        turns = itertools.zip_longest(*(_documents(each, skipped[each.name]) for each in distinct.values()))
         documents = (document for turn in turns for document in turn if document)
         for name, text in itertools.islice(documents, data.max_validation_documents):
             chosen[name].append(text)
         for texts in distinct.values():
-            if skipped[texts.name].total and not texts.held_out:
+            if skipped[texts.name].total and isinstance(texts, Texts) and not texts.held_out:
                 logger.warning("validation of %s: %s", texts.name, skipped[texts.name])
         if not any(chosen[name] for name in skipped):
             unscored.append(language)
@@ -43,11 +46,17 @@ def validation_documents(data: Data, sources: Mapping[str, Texts | None]) -> Doc
     return chosen
 
 
-def _identity(texts: Texts) -> tuple[Any, ...]:
+def _identity(texts: Documents) -> tuple[Any, ...]:
+    if isinstance(texts, TokenizedTexts):
+        return texts.shards
     return tuple(shard.url for shard in texts.shards), texts.text_field, texts.holdout
 
 
-def _documents(texts: Texts, skipped: Skipped) -> Iterator[tuple[str, str]]:
+def _documents(texts: Documents, skipped: Skipped) -> Iterator[tuple[str, str | TokenDocument]]:
+    if isinstance(texts, TokenizedTexts):
+        for shard in texts.shards:
+            yield from ((texts.name, document) for document in TokenFile(texts, shard).documents())
+        return
     empty = True
     for text in texts.in_order(skipped):
         empty = False
@@ -63,24 +72,24 @@ class ValidationSet:
     """One window a row, longest first: batches need little padding, and no model has to keep documents apart."""
 
     windows: list[tuple[int, Ids, Ids]]  # language code, inputs, targets
-    text_bytes: list[int]  # by language code
+    text_bytes: list[int | None]  # by language code; None where a foreign token folder does not tell
 
     @classmethod
-    def build(
-        cls, data: Data, documents: Documents, languages: Sequence[str], tokenizer: RunTokenizer
-    ) -> "ValidationSet":
-        windows, text_bytes = [], [0] * len(languages)
-        for name, texts in documents.items():
+    def build(cls, data: Data, documents: Chosen, languages: Sequence[str], tokenizer: RunTokenizer) -> "ValidationSet":
+        windows = []
+        sizes: list[list[int | None]] = [[] for _ in languages]
+        for name, chosen in documents.items():
             language = data.language_of(name)
             code, ids = languages.index(language), tokenizer.delimiters[language]
-            text_bytes[code] += sum(len(text.encode()) for text in texts)
-            for tokens in tokenizer.encode.each(texts):
+            for tokens, size in _tokenized(chosen, tokenizer):
+                sizes[code].append(size)
                 inputs = np.insert(tokens, 0, ids.start)[:-1]
                 if ids.start_opens_rows:
                     inputs[:: data.seq_length] = ids.start
                 for start in range(0, len(tokens), data.seq_length):
                     window = slice(start, start + data.seq_length)
                     windows.append((code, inputs[window], tokens[window]))
+        text_bytes = [None if None in each else sum(filter(None, each)) for each in sizes]
         return cls(sorted(windows, key=lambda window: -len(window[1])), text_bytes)
 
     def __len__(self) -> int:
@@ -89,3 +98,9 @@ class ValidationSet:
     def __getitem__(self, index: int) -> dict[str, Any]:
         code, inputs, targets = self.windows[index]
         return {"input_ids": inputs, "shift_labels": targets, "lang_code": code}
+
+
+def _tokenized(documents: Sequence[str | TokenDocument], tokenizer: RunTokenizer) -> Iterator[TokenDocument]:
+    encoded = tokenizer.encode.each([document for document in documents if isinstance(document, str)])
+    for document in documents:
+        yield TokenDocument(next(encoded), len(document.encode())) if isinstance(document, str) else document

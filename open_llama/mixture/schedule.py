@@ -1,5 +1,7 @@
 """Which source fills each row of each global batch: by quota, with no randomness and no state."""
 
+import itertools
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,3 +24,27 @@ class Schedule:
         # Without `+ step` a source would always fall on the same lanes, and the rest of its data would go unread.
         points = ((self._slots + step) % size + phase) / size
         return np.searchsorted(self._bounds, points, side="right").tolist()
+
+    def rows(self, start: int, stop: int) -> list[int]:
+        """How many rows each source gets in these steps, in time that does not grow with their number."""
+        size, steps = len(self._slots), stop - start
+        below = [0]
+        for bound in self._bounds.tolist():
+            # The first point, in units of the phase, that is not below the bound, by the arithmetic of `sources`.
+            point = bisect_left(range(size << 32), bound, key=lambda point: point / 2**32 / size)
+            slots, phase = divmod(point, 2**32)
+            # x mod m is t or more exactly where (x + m - t) // m exceeds x // m.
+            first = start * GOLDEN_64
+            later = _floor_sum(steps, GOLDEN_64, first + 2**64 - (phase << 32), 2**64)
+            below.append(steps * (slots + 1) - later + _floor_sum(steps, GOLDEN_64, first, 2**64))
+        return [high - low for low, high in itertools.pairwise(below)]
+
+
+def _floor_sum(count: int, slope: int, offset: int, divisor: int) -> int:
+    """The sum of (slope * i + offset) // divisor for i below `count`: lattice points under a line, as Euclid counts."""
+    if count == 0:
+        return 0
+    whole = slope // divisor * count * (count - 1) // 2 + offset // divisor * count
+    slope, offset = slope % divisor, offset % divisor
+    height, rest = divmod(slope * count + offset, divisor)
+    return whole + _floor_sum(height, divisor, rest, slope)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from open_llama.config.base_model import language_list, saved_languages, tokenizer_choice
 from open_llama.config.schema import Config
-from open_llama.corpus.documents import validation_texts
 from open_llama.corpus.run_tokenizer import RunTokenizer
+from open_llama.corpus.sources import validation_source
+from open_llama.corpus.token_match import TokenMatch
 from open_llama.corpus.tokenizer import load_tokenizer, missing_language_tokens
 from open_llama.data.run_folder import RunFolder
 from open_llama.data.validation import ValidationSet, validation_documents
@@ -48,9 +49,10 @@ def evaluate(config: Config) -> None:
 def _validation(config: Config, model: str) -> tuple[int, tuple[str, ...], ValidationSet]:
     """The size of the vocabulary, the language list and the rows to score."""
     data = config.data
-    documents = validation_documents(data, {name: validation_texts(data, name) for name in data.sources})
-    if not any(documents.values()):
-        raise UserError("data.validation: there are no documents to score; give a split, files or a holdout")
+    sources = {name: validation_source(data, name) for name in data.sources}
+    nothing = UserError("data.validation: there are no documents to score; give a split, files, tokens or a holdout")
+    if not any(sources.values()):
+        raise nothing
     # A model of ours has the tokenizer that it was trained with, which may differ from the one that its run began with.
     key, choice = ("model", model) if saved_languages(model) else tokenizer_choice(config)
     logger.info("scoring %s with the tokenizer of %s", model, choice)
@@ -60,5 +62,8 @@ def _validation(config: Config, model: str) -> tuple[int, tuple[str, ...], Valid
             f"data.language_tokens: {model} has no token {missing[0]}; score it with data.language_tokens=false"
         )
     tokenizer = RunTokenizer.of(tokenizer, data.source_languages, data.language_tokens)
+    documents = validation_documents(data, TokenMatch(tokenizer, str(choice)).all(sources))
+    if not any(documents.values()):
+        raise nothing
     languages = language_list(config)
     return tokenizer.size, languages, ValidationSet.build(data, documents, languages, tokenizer)

@@ -41,6 +41,7 @@ class RankLoader:
     def __init__(self, batches: Batches, start: Cursor, args: Any) -> None:
         self.plan = batches.plan
         self._cursor = Cursor(start.step, dict(start.positions))
+        self._packed = self.plan.packs_documents
         self._accumulation = args.gradient_accumulation_steps
         self._codes = [self.plan.languages.index(source.language) for source in self.plan.sources]
         self._parts = DataLoader(
@@ -77,6 +78,6 @@ class RankLoader:
 
     def _features(self, placed: PlacedRow) -> dict[str, Any]:
         features = {**placed.row._asdict(), "lang_code": self._codes[placed.source]}
-        if self.plan.packing == "pad":  # the default positions are right, and not every model takes others
+        if not self._packed:  # the default positions are right, and not every model takes others
             del features["position_ids"]
         return features

@@ -98,7 +98,8 @@ class Progress(TrainerCallback):
             rate = f"{logs['tokens_per_second']:,.0f} tokens/s"
             logger.info("%s  loss %.4f  learning rate %.2e  %s", step, logs["loss"], logs["learning_rate"], rate)
         elif "eval_loss" in logs and state.max_steps:
-            logger.info("%s  validation loss %.4f  macro bpb %.4f", step, logs["eval_loss"], logs["eval_macro_bpb"])
+            bits = f"  macro bpb {logs['eval_macro_bpb']:.4f}" if "eval_macro_bpb" in logs else ""
+            logger.info("%s  validation loss %.4f%s", step, logs["eval_loss"], bits)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, eval_dataloader: Any, **_: Any) -> None:
         if state.is_world_process_zero and not args.disable_tqdm:

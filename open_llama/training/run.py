@@ -52,7 +52,7 @@ def _train(config: Config, args: Any, folder: RunFolder, saved: SavedRun | None)
         check_architecture(config)
         data = from_first_rank(args, lambda: resolve(config, args.world_size))
         model = initial_model(config, data)
-    check_attention(model, config.data.seq_length, packed=config.data.packing != "pad")
+    check_attention(model, config.data.seq_length, packed=config.data.packs_documents)
     rehearse(args, model)
     _fit_to_validation(args, data, resumed=saved is not None)
     hub = _hub(config, args)
@@ -86,8 +86,10 @@ def _hub(config: Config, args: Any) -> HubPush | None:
 
 
 def _fit_to_validation(args: Any, data: RunData, resumed: bool) -> None:
-    scored = [language for language, size in zip(data.plan.languages, data.validation.text_bytes, strict=True) if size]
-    names = [f"{name}_{kind}" for name in ("macro", *scored) for kind in ("loss", "bpb")]
+    sizes = zip(data.plan.languages, data.validation.text_bytes, strict=True)
+    scored = {language: size is not None for language, size in sizes if size != 0}  # and whether its bytes are known
+    with_macro = scored | {"macro": all(scored.values())}
+    names = [f"{name}_loss" for name in with_macro] + [f"{name}_bpb" for name, known in with_macro.items() if known]
     best = args.metric_for_best_model
     if best and not scored:
         raise UserError("data.validation: required, because the training settings choose by a validation score")

@@ -15,7 +15,7 @@ class LanguageScores:
     """The Trainer's `compute_metrics`."""
 
     languages: Sequence[str]
-    text_bytes: Sequence[int]  # by language code
+    text_bytes: Sequence[int | None]  # by language code; None where a foreign token folder does not tell
 
     def __call__(self, prediction: Any) -> dict[str, float]:
         """`predictions` holds each row's summed NLL and token count, and `label_ids` its `lang_code`."""
@@ -23,12 +23,16 @@ class LanguageScores:
         nll, tokens = (np.bincount(codes, weights=column) for column in prediction.predictions.T)
         scored = np.flatnonzero(tokens)
         losses = nll[scored] / tokens[scored]
-        bpb = nll[scored] / math.log(2) / np.array(self.text_bytes)[scored]
+        bpb = nll[scored] / math.log(2) / np.array(self.text_bytes, dtype=float)[scored]
         scores = {"eval_loss": nll.sum() / tokens.sum(), "eval_macro_loss": losses.mean(), "eval_macro_bpb": bpb.mean()}
         for code, loss, bits in zip(scored.tolist(), losses, bpb, strict=True):
             prefix = f"eval_{self.languages[code]}"
             scores |= {f"{prefix}_loss": loss, f"{prefix}_bpb": bits, f"{prefix}_tokens": int(tokens[code])}
-        return scores
+        known = {
+            f"eval_{name}_bpb": size is not None for name, size in zip(self.languages, self.text_bytes, strict=True)
+        }
+        known["eval_macro_bpb"] = None not in self.text_bytes
+        return {key: value for key, value in scores.items() if known.get(key, True)}
 
 
 def score_table(languages: Sequence[str], scores: Mapping[str, float]) -> str:

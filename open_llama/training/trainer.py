@@ -83,7 +83,7 @@ class MixtureTrainer(ScoringTrainer):
         """A step's micro-batches, and the number of targets in the global batch."""
         batches = [next(epoch_iterator) for _ in range(num_batches)]
         plan = self._loader.plan
-        if plan.packing != "pad":
+        if plan.packs_documents:
             return batches, plan.global_batch_size * plan.seq_length
         targets = torch.stack([(batch["shift_labels"] != IGNORED).sum() for batch in batches]).sum()
         return batches, self.accelerator.reduce(targets.to(device), reduction="sum")
