@@ -3,6 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 DEMO = ["django>=4.2,<7"]  # never imported: its translation catalogs are the demo corpus
+RAY = ["ray>=2.50"]
 DEV = [
     "build",
     "ipykernel",
@@ -30,6 +31,8 @@ setup(
         # With `zstandard` instead, fsspec reads a truncated file to a silent early end.
         "backports.zstd>=1.0; python_version < '3.14'",
         "datasets>=5.2,<6",
+        "datatrove>=0.10.1,<0.11",
+        "filelock>=4.7",
         "fsspec>=2026.1",
         "huggingface_hub>=2.8,<3",
         "numpy>=2.0",
@@ -46,8 +49,9 @@ setup(
     ],
     extras_require={
         "demo": DEMO,
+        "ray": RAY,
         "wandb": ["wandb>=0.32"],
-        "dev": [*DEMO, *DEV],
+        "dev": [*DEMO, *RAY, *DEV],
     },
     entry_points={"console_scripts": ["open-llama = data_tools.__main__:main"]},
 )

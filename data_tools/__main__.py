@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from open_llama.console import command
 
-_TOOLS = ("demo", "preview", "plan", "budget")
+_TOOLS = ("demo", "preview", "plan", "prepare", "download", "budget", "sample", "tokenize", "stats", "verify")
+_MODULES = {"tokenize": "tokenize_text"}  # a file named tokenize.py would shadow the standard library's
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -17,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     choices = parser.add_subparsers(dest="tool", metavar="TOOL", required=True)
     # Only the tool that is asked for is imported, so that the light ones answer at once.
     names = argv[:1] if argv and argv[0] in _TOOLS else _TOOLS
-    tools = {name: importlib.import_module(f"data_tools.{name}") for name in names}
+    tools = {name: importlib.import_module(f"data_tools.{_MODULES.get(name, name)}") for name in names}
     for name, tool in tools.items():
         tool.add_arguments(choices.add_parser(name, help=tool.__doc__, description=tool.__doc__))
     name = argv[0] if len(tools) == 1 else parser.parse_args(argv).tool

@@ -20,13 +20,9 @@ def command() -> Iterator[None]:
     """Run the body of a command."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a batch job's locale may be ASCII
-    logger = logging.getLogger("open_llama")
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter())
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
     try:
-        yield
+        with progress_on_stderr():
+            yield
     except UserError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -34,6 +30,18 @@ def command() -> Iterator[None]:
             sys.stdout.flush()
             os._exit(2)
         raise SystemExit(2) from None
+
+
+@contextmanager
+def progress_on_stderr() -> Iterator[None]:
+    logger = logging.getLogger("open_llama")
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter())
+    if not any(isinstance(other.formatter, _Formatter) for other in logger.handlers):
+        logger.addHandler(handler)
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+    try:
+        yield
     finally:
         logger.removeHandler(handler)
 

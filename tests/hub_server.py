@@ -19,6 +19,8 @@ class Hub(ThreadingHTTPServer):
         self.models = {}
         self.commits = []  # the message of each
         self.downloads = []  # (revision, path)
+        self.fetched = []  # paths of files that were asked for whole
+        self.faults = {}  # path: what its next requests get, each "drop" or a status
         self.refused_commits = ""  # a pattern for the messages of commits that fail
 
     def __enter__(self):
@@ -115,10 +117,22 @@ class _Handler(BaseHTTPRequestHandler):
         if content is None:
             return self._missing("EntryNotFound")
         self.server.downloads.append((revision, path))
+        if self.command == "GET" and self.server.faults.get(path):
+            return self._fail(self.server.faults[path].pop(0), content)
+        if self.command == "GET" and "Range" not in self.headers:
+            self.server.fetched.append(path)
         etag = f'"{hashlib.sha1(content).hexdigest()}"'
         if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             return self._send(content[int(span[1]) : int(span[2] or len(content)) + 1], 206, ETag=etag)
         return self._send(content, ETag=etag)
+
+    def _fail(self, fault, content):
+        if fault != "drop":
+            return self._send({"error": "Try later"}, fault)
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.close_connection = True
 
     def _create(self):
         request = json.loads(self.body)

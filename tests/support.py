@@ -173,3 +173,21 @@ def weights(folder):
     from safetensors.torch import load_file
 
     return {name: tensor.tolist() for name, tensor in load_file(Path(folder) / "model.safetensors").items()}
+
+
+def naive_rows(tokenizer, texts, length, start, start_opens_rows=False):
+    """The full `concat` rows of these documents in order, each as inputs, targets and positions."""
+    stream = []
+    for text in texts:
+        tokens = ids(tokenizer, text)
+        stream += zip([start, *tokens], [*tokens, tokenizer.eos_token_id], range(len(tokens) + 1), strict=True)
+    rows = []
+    for first in range(0, len(stream) - length + 1, length):
+        inputs, targets, places = zip(*stream[first : first + length], strict=True)
+        inputs = (start, *inputs[1:]) if start_opens_rows else inputs
+        rows.append((inputs, targets, tuple(min(place, column) for column, place in enumerate(places))))
+    return rows
+
+
+def rows_of(previewed):
+    return [tuple(tuple(row[key]) for key in ("input_ids", "shift_labels", "position_ids")) for row in previewed]

@@ -17,6 +17,7 @@ from open_llama.storage import read_text
 
 SMOKE_RECIPE = Path(__file__).with_name("smoke.yaml")
 Schema = TypeVar("Schema", bound=BaseModel)
+AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 
 class _Constructor(SafeConstructor):
@@ -28,9 +29,15 @@ _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.cons
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     tree = read_yaml(Path(path))
+    if "corpus" in tree:
+        raise UserError(f"corpus: {path} is for `open-llama prepare`, which writes the config to train with")
+    return config_from(Config, tree, overrides)
+
+
+def config_from(schema: type[AnyConfig], tree: dict[str, Any], overrides: Sequence[str]) -> AnyConfig:
     for override in overrides:
         tree = _overridden(tree, override)
-    config = validated(Config, tree)
+    config = validated(schema, tree)
     return config.model_copy(update={"training": checked_training_fields(config.training)})
 
 
@@ -73,7 +80,7 @@ def _describe(tree: Any, problem: Any) -> tuple[int, str]:
     if problem["type"] == "missing":
         return len(keys) + 1, ".".join([*keys, str(problem["loc"][-1])]) + ": required"
     message = "expected a mapping" if problem["type"] == "model_type" else str(cause or problem["msg"])
-    return len(keys), message if message.startswith("data.") else f"{'.'.join(keys)}: {message}"
+    return len(keys), message if message.startswith(("data.", "corpus.")) else f"{'.'.join(keys)}: {message}"
 
 
 def _parse(text: str, origin: str) -> Any:

@@ -21,6 +21,7 @@ class Skipped:
 
     blank: int = 0
     bad: int = 0
+    quiet: bool = False  # for a second reading, whose bad rows have been reported
 
     @property
     def total(self) -> int:
@@ -103,7 +104,7 @@ class Texts:
                 f"{problem}. To skip and count such rows, set skip_bad_rows (in a run: data.skip_bad_rows=true)"
             )
         skipped.bad += 1
-        if skipped.bad <= _MAX_WARNINGS:
+        if skipped.bad <= _MAX_WARNINGS and not skipped.quiet:
             logger.warning("skipping %s", problem)
 
 

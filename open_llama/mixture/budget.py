@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from open_llama.errors import UserError
 from open_llama.mixture.policies import alpha_shares
@@ -9,17 +10,29 @@ from open_llama.mixture.policies import alpha_shares
 Amounts = dict[str, float]
 
 
-def clipped_budget(sizes: Mapping[str, float], total: float, alpha: float, floor: float, ceiling: float) -> Amounts:
+class Wording(NamedTuple):
+    """How an error names the settings and their unit."""
+
+    prefix: str
+    unit: str
+
+
+FLAGS = Wording("--", "")
+
+
+def clipped_budget(
+    sizes: Mapping[str, float], total: float, alpha: float, floor: float, ceiling: float, wording: Wording = FLAGS
+) -> Amounts:
     """min(size, clip(c * size ** alpha, floor, ceiling)), with the c at which the amounts sum to `total`."""
     weights = alpha_shares(sizes, alpha)
     if not all(weights.values()):
-        raise UserError(f"--alpha: {alpha:g} is too large for these sizes")
+        raise UserError(f"{wording.prefix}alpha: {alpha:g} is too large for these sizes")
     bounds = {name: (min(size, floor), min(size, ceiling)) for name, size in sizes.items()}
 
     def amounts(c: float) -> Amounts:
         return {name: min(max(c * weights[name], least), most) for name, (least, most) in bounds.items()}
 
-    _check_total(total, sum(amounts(0).values()), sum(amounts(math.inf).values()))
+    _check_total(total, sum(amounts(0).values()), sum(amounts(math.inf).values()), wording)
     # The sum is linear in c between the points at which a language meets one of its bounds.
     before = amounts(0)
     for c in sorted(bound / weights[name] for name, pair in bounds.items() for bound in pair):
@@ -31,12 +44,14 @@ def clipped_budget(sizes: Mapping[str, float], total: float, alpha: float, floor
     return before
 
 
-def bigscience_budget(sizes: Mapping[str, float], total: float, alpha: float, floor: float, ceiling: float) -> Amounts:
+def bigscience_budget(
+    sizes: Mapping[str, float], total: float, alpha: float, floor: float, ceiling: float, wording: Wording = FLAGS
+) -> Amounts:
     """The rule of Megatron-DeepSpeed's pull request 9, for reproducing its corpus.
 
     It depends on the order and the unit of the sizes, and can exceed both the ceiling and a small total.
     """
-    _check_total(total, 0, sum(sizes.values()))
+    _check_total(total, 0, sum(sizes.values()), wording)
     keep = dict(sizes)
     large = {name: size for name, size in sizes.items() if size >= total / len(sizes)}
     growing = []
@@ -58,6 +73,10 @@ def bigscience_budget(sizes: Mapping[str, float], total: float, alpha: float, fl
     return keep
 
 
-def _check_total(total: float, least: float, most: float) -> None:
+def _check_total(total: float, least: float, most: float, wording: Wording) -> None:
     if not least * (1 - 1e-9) <= total <= most * (1 + 1e-9):
-        raise UserError(f"--total: {total:.10g} cannot be met; the possible range is {least:.10g} to {most:.10g}")
+        asked, low, high = (f"{amount:.10g}{wording.unit}" for amount in (total, least, most))
+        raise UserError(f"{wording.prefix}total: {asked} cannot be met; the possible range is {low} to {high}")
+
+
+RULES = {"clip": clipped_budget, "bigscience": bigscience_budget}

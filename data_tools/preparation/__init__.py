@@ -1,0 +1,1 @@
+"""The stages from raw text to token folders. `pipeline` puts them in order."""

@@ -1,0 +1,132 @@
+"""Running phases on datatrove's executors.
+
+Their completion markers ignore settings, so each launch gets a new log folder, and the jobs' folders are the state.
+"""
+
+import importlib.util
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from datatrove.executor import LocalPipelineExecutor, RayPipelineExecutor
+
+from data_tools.preparation.config import CorpusConfig, Resources, Stage
+from data_tools.preparation.phases import TRAINING_THE_TOKENIZER, Phase
+from data_tools.preparation.slurm import QuotedSlurmExecutor
+from data_tools.preparation.task import Task, exit_with
+from data_tools.preparation.workspace import Workspace
+from open_llama.errors import UserError, blame
+
+logger = logging.getLogger("open_llama.prepare")
+
+_CLUSTER_TASKS = 64
+_TASKS_PER_WORKER = 8  # so that a local worker that ends early finds more to do
+_pool_launcher: list[int] = []  # this process's id, while a local executor runs
+
+if hasattr(os, "register_at_fork"):  # that executor forks a manager, which would outlive a `kill -9`
+    os.register_at_fork(after_in_child=lambda: exit_with(_pool_launcher[0]) if _pool_launcher else None)
+
+
+def check_executor(config: CorpusConfig) -> None:
+    if config.corpus.executor == "slurm" and not shutil.which("sbatch"):
+        raise UserError("corpus.executor: there is no sbatch here; run this on a login node, or choose local")
+    if config.corpus.executor == "ray" and not importlib.util.find_spec("ray"):
+        raise UserError('corpus.executor: Ray is not installed; it is the extra in pip install ".[ray]"')
+
+
+def run_phases(workspace: Workspace, phases: Sequence[Phase]) -> bool:
+    """Returns whether they are done. On Slurm they are only submitted."""
+    for index, phase in enumerate(phases):
+        work = phase.work(workspace)
+        if all(item.done for item in work):
+            continue
+        executor = _executor(workspace.config, phase.stage)
+        if phase.light:
+            phase.run(workspace)
+        elif executor == "slurm":
+            _submit(workspace, phases[index:], len(work))
+            return False
+        else:
+            logs = _new_logs(workspace, phase)
+            (_run_here if executor == "local" else _run_on_ray)(workspace, phase, logs, len(work))
+            if not all(item.done for item in phase.work(workspace)):
+                errors = (path.read_text(encoding="utf-8").strip() for path in sorted(logs.glob("error_*.txt")))
+                raise UserError(next(errors, f"{phase.stage}: a task was killed or ran out of time; run this again"))
+    return True
+
+
+def _executor(config: CorpusConfig, stage: Stage) -> str:
+    # Compute nodes often have no network.
+    on_login_node = config.corpus.executor == "slurm" and stage == "download"
+    return "local" if on_login_node and not config.corpus.jobs.download.partition else config.corpus.executor
+
+
+def _run_here(workspace: Workspace, phase: Phase, logs: Path, jobs: int) -> None:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    resources, elsewhere = _resources(workspace, phase), workspace.config.corpus.executor != "local"
+    workers = min(jobs, resources.tasks or cores, cores if elsewhere else jobs)
+    task = Task(workspace, phase, logs, threads=max(2, cores // workers))  # two, for when other workers have ended
+    tasks = min(jobs, workers * _TASKS_PER_WORKER) if workers > 1 else 1
+    _pool_launcher.append(os.getpid())
+    try:
+        LocalPipelineExecutor([task], tasks=tasks, workers=workers, logging_dir=str(logs)).run()
+    except OSError as error:
+        raise UserError(f"cannot write in {workspace.config.root}: {error}; the same command continues") from None
+    finally:
+        _pool_launcher.clear()
+
+
+def _run_on_ray(workspace: Workspace, phase: Phase, logs: Path, jobs: int) -> None:
+    import ray
+
+    resources = _resources(workspace, phase)
+    with blame("corpus.executor: cannot reach Ray"):
+        if not ray.is_initialized():
+            ray.init(include_dashboard=False, logging_level=logging.WARNING)  # joins a running cluster if it finds one
+        # Ray would wait for ever for resources that no node has.
+        need = {"CPU": resources.cpus_per_task, "memory": resources.cpus_per_task * resources.mem_per_cpu_gb << 30}
+        if not any(all(node["Resources"].get(kind, 0) >= need[kind] for kind in need) for node in ray.nodes()):
+            logger.warning("no Ray node has the cpus_per_task and mem_per_cpu_gb of corpus.jobs; waiting for one")
+        cores = max(1, int(ray.cluster_resources().get("CPU", 1)) // resources.cpus_per_task)
+    with blame(f"{phase.stage}: a task ran out of time or Ray failed; run this again. Ray says"):
+        RayPipelineExecutor(
+            [Task(workspace, phase, logs, resources.cpus_per_task)],
+            tasks=min(jobs, resources.tasks or cores),
+            logging_dir=str(logs),
+            cpus_per_task=resources.cpus_per_task,
+            mem_per_cpu_gb=resources.mem_per_cpu_gb,
+            time=resources.seconds,
+        ).run()
+
+
+def _submit(workspace: Workspace, phases: Sequence[Phase], first_jobs: int) -> None:
+    """A chain of job arrays. How many jobs a later phase has is not known yet, so some of its tasks may find none."""
+    previous = None
+    for phase in phases:
+        if phase is TRAINING_THE_TOKENIZER and all(item.done for item in phase.work(workspace)):
+            continue
+        resources, logs = _resources(workspace, phase), _new_logs(workspace, phase)
+        tasks = 1 if phase.light or phase is TRAINING_THE_TOKENIZER else resources.tasks or _CLUSTER_TASKS
+        tasks = tasks if previous else min(tasks, first_jobs)
+        executor = QuotedSlurmExecutor(Task(workspace, phase, logs, resources.cpus_per_task), tasks, resources, logs)
+        previous = executor.submit(after=previous)
+        logger.info(
+            "submitted %s %s as job %s, of %d tasks; its logs are in %s", phase.stage, phase.name, previous, tasks, logs
+        )
+
+
+def _resources(workspace: Workspace, phase: Phase) -> Resources:
+    return workspace.config.corpus.jobs.of(phase.stage)
+
+
+def _new_logs(workspace: Workspace, phase: Phase) -> Path:
+    folder = workspace.config.root / "logs"
+    with blame(f"corpus.output_dir: cannot write in {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        return Path(
+            tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}_{phase.stage}_{phase.name}_", dir=folder)
+        )

@@ -1,0 +1,74 @@
+"""Running stages of a corpus config, after every check that needs no work."""
+
+import logging
+import os
+from collections.abc import Sequence
+
+from data_tools.preparation.amounts import GB, Amounts
+from data_tools.preparation.config import CorpusConfig, Stage
+from data_tools.preparation.executors import check_executor, run_phases
+from data_tools.preparation.phases import COUNTING, LISTING, MEASURING, PHASES
+from data_tools.preparation.tokenizer_copy import TokenizerCopy
+from data_tools.preparation.workspace import STAGES, Workspace
+from open_llama.config.base_model import tokenizer_choice
+from open_llama.errors import UserError
+
+logger = logging.getLogger("open_llama.prepare")
+
+
+def run_stages(config: CorpusConfig, stages: Sequence[Stage], rehearsal: bool = False) -> bool:
+    """Returns whether they are done, and not only submitted."""
+    if list(stages) == ["sample"] and not config.corpus.sample:
+        raise UserError("corpus.sample: is false, so there is nothing to sample")
+    if config.data.packing != "concat" and "tokenize" in stages:
+        logger.warning("data.packing is left out of the run config: token folders are always read as concat")
+    check_executor(config)
+    workspace = Workspace.open(config, stages[-1], rehearsal)
+    for earlier in STAGES[: STAGES.index(stages[0])]:
+        if missing := workspace.todo[earlier]:
+            other = ", or corpus.sample=false for the text as it is" if earlier == "sample" else ""
+            raise UserError(
+                f"data.sources.{missing[0]}: needs `open-llama {earlier}` first; use `prepare` for all stages{other}"
+            )
+    _check_budget(workspace)
+    if "tokenize" in stages:
+        workspace = workspace.with_tokenizer(TokenizerCopy(config.root).provide(config))
+    elif "download" in stages and _tokenizer_is_remote(config):
+        TokenizerCopy(config.root).provide(config)
+    # The run config is written even where every token folder is there.
+    wanted = [stage for stage in stages if workspace.todo[stage] or stage == "tokenize"]
+    if not any(workspace.todo[stage] for stage in stages):
+        logger.info("nothing is left to %s", stages[-1])
+    done = run_phases(workspace, [phase for phase in PHASES if phase.stage in wanted])
+    if done:
+        workspace.check()
+    return done
+
+
+def budget_in_gb(config: CorpusConfig) -> tuple[dict[str, float], dict[str, float]]:
+    """Each source's size and what it keeps. Sizes that are not given are measured, which later stages reuse."""
+    if config.corpus.budget is None:
+        raise UserError("corpus.budget: required")
+    if config.corpus.budget.sizes.keys() == config.data.sources.keys():
+        workspace = Workspace(config, {}, {}, {})
+    else:
+        workspace = Workspace.open(config, "sample")
+        if not run_phases(workspace, [LISTING, MEASURING] if workspace.todo["download"] else [COUNTING]):
+            raise UserError("corpus.budget.sizes: are being measured; run this again when the job has ended")
+    amounts = Amounts(workspace)
+    sizes, keep = ({name: size / GB for name, size in each.items()} for each in (amounts.sizes, amounts.keep))
+    return sizes, keep
+
+
+def _check_budget(workspace: Workspace) -> None:
+    budget = workspace.config.corpus.budget
+    if budget and budget.sizes.keys() == workspace.config.data.sources.keys():
+        _ = Amounts(workspace).keep
+
+
+def _tokenizer_is_remote(config: CorpusConfig) -> bool:
+    try:
+        choice = tokenizer_choice(config)[1]
+    except UserError:  # downloading text needs none
+        return False
+    return isinstance(choice, str) and not os.path.exists(os.path.expanduser(choice))

@@ -1,0 +1,58 @@
+"""A phase as a datatrove step: each task takes every n-th job."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import datatrove.utils.logging
+from datatrove.pipeline.base import PipelineStep
+
+from data_tools.preparation.phases import Phase
+from data_tools.preparation.workspace import Workspace
+from open_llama.console import command, progress_on_stderr
+from open_llama.errors import UserError
+
+# Its tracebacks print the values of variables into log files, and one of those may be a Hub token.
+datatrove.utils.logging.logger.disable("datatrove")
+
+
+class Task(PipelineStep):
+    type = "open_llama"
+
+    def __init__(self, workspace: Workspace, phase: Phase, logs: Path, threads: int) -> None:
+        self.name = f"{phase.stage} {phase.name}"
+        super().__init__()
+        self._workspace, self._phase, self._logs, self._threads = workspace, phase, logs, threads
+        self._launcher, self._working_directory = os.getpid(), os.getcwd()
+
+    def run(self, data: Any = None, rank: int = 0, world_size: int = 1) -> None:
+        os.chdir(self._working_directory)  # the config's relative paths start there, and a Ray worker does not
+        executor = os.environ.get("DATATROVE_EXECUTOR")
+        if executor != "LOCAL" or os.getpid() != self._launcher:
+            os.environ["RAYON_NUM_THREADS"] = str(self._threads)  # the tokenizer's
+        if executor == "LOCAL" and os.getpid() != self._launcher:
+            exit_with(self._launcher)
+        with command() if executor == "SLURM" else progress_on_stderr():
+            try:
+                self._phase.run(self._workspace, rank, world_size)
+            except Exception as error:
+                with suppress(OSError):  # Ray's executor keeps an error to itself
+                    message = str(error) if isinstance(error, UserError) else repr(error)
+                    (self._logs / f"error_{rank:05}.txt").write_text(message + "\n", encoding="utf-8")
+                raise
+
+
+def exit_with(process: int) -> None:
+    """End this process when that one is gone. After a `kill -9`, a pool's workers would otherwise go on."""
+
+    def watch() -> None:
+        with suppress(OSError):
+            while True:
+                os.kill(process, 0)
+                time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

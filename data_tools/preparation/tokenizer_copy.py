@@ -1,0 +1,117 @@
+"""The corpus's own copy of its tokenizer, so that tasks and the later run need no network."""
+
+import os
+import shutil
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from data_tools.preparation.config import CorpusConfig
+from data_tools.preparation.outputs import SETTINGS_FILE, UNFINISHED, filled_whole, locked
+from data_tools.preparation.workspace import FOLDERS
+from open_llama.config.base_model import tokenizer_choice
+from open_llama.config.schema import TrainedTokenizer
+from open_llama.corpus.encoder import Encoder
+from open_llama.corpus.fingerprint import fingerprint
+from open_llama.corpus.manifest import TokenizerRecord
+from open_llama.corpus.tokenizer import delimiters, load_tokenizer
+from open_llama.errors import UserError, blame
+from open_llama.storage import read_versioned, write_versioned
+
+_ORIGIN_FILE = "origin.json"
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class TokenizerCopy:
+    root: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.root / "tokenizer"
+
+    @property
+    def record(self) -> TokenizerRecord | None:
+        if not self.folder.exists():
+            return None
+        if not (self.folder / _ORIGIN_FILE).exists():
+            raise UserError(f"corpus.output_dir: {self.folder} is in the way; move it, or choose another folder")
+        return TokenizerRecord(**self._origin()["tokenizer"])
+
+    def provide(self, config: CorpusConfig) -> str:
+        """Copy the config's tokenizer here, unless it is still to be trained. Returns what tells it from another."""
+        key, choice = tokenizer_choice(config)
+        with locked(self.root, "tokenizer"):
+            record = self.record
+            if not isinstance(choice, str):
+                name = self.name_of(choice)
+                if record is None or record.name != name:
+                    self._discard(name)
+                return name
+            if record and record.name == choice and not os.path.exists(os.path.expanduser(choice)):
+                return record.fingerprint
+            return self.store(load_tokenizer(choice, config.trust_remote_code, key), choice).fingerprint
+
+    @staticmethod
+    def name_of(choice: TrainedTokenizer) -> str:
+        return f"trained with vocab_size {choice.train.vocab_size} and max_bytes {choice.train.max_bytes}"
+
+    def store(self, tokenizer: Any, name: str) -> TokenizerRecord:
+        """The caller holds the lock."""
+        eos, before = delimiters(tokenizer).eos, self.record
+        size = max(tokenizer.get_vocab().values()) + 1
+        record = TokenizerRecord(name, fingerprint(Encoder(tokenizer), eos), eos, size)
+        if before and before.fingerprint == record.fingerprint:
+            return before
+        if before:
+            self._discard(name)
+        with filled_whole(self.folder) as partial, blame(f"cannot write {self.folder}"):
+            tokenizer.save_pretrained(partial)
+            origin = {"tokenizer": asdict(record), "special_tokens": sorted(tokenizer.all_special_tokens)}
+            write_versioned(partial / _ORIGIN_FILE, _VERSION, origin)
+        return record
+
+    def encoder(self, trust_remote_code: bool) -> tuple[Encoder, TokenizerRecord]:
+        record = self.record
+        if record is None:
+            raise UserError(f"{self.folder} has gone; the same command makes it again")
+        return _encoder(self, record, trust_remote_code), record
+
+    def _origin(self) -> dict[str, Any]:
+        return read_versioned(self.folder / _ORIGIN_FILE, _VERSION)
+
+    def _discard(self, successor: str) -> None:
+        tokens, record = FOLDERS["tokenize"], self.record
+        for pattern in (f"{tokens}/*/{SETTINGS_FILE}", f"{UNFINISHED}/{tokens}/*/[!.]*/{SETTINGS_FILE}"):
+            for found in self.root.glob(pattern):
+                made = self.root / pattern.partition("/*")[0]
+                raise UserError(
+                    f"tokenizer: {successor} is another tokenizer than the one that made {found.parent}"
+                    f"{f' ({record.name})' if record else ''}; restore it, choose another corpus.output_dir, "
+                    f"or remove {made} to tokenize again"
+                )
+        if record:
+            with blame(f"cannot remove {self.folder}"):  # under the name that `filled_whole` clears after a kill
+                partial = self.folder.with_name(f".{self.folder.name}")
+                shutil.rmtree(partial, ignore_errors=True)
+                shutil.rmtree(self.folder.rename(partial))
+
+
+@lru_cache(1)
+def _encoder(copy: TokenizerCopy, record: TokenizerRecord, trust_remote_code: bool) -> Encoder:
+    if (file := copy.folder / "tokenizer.json").exists():  # spares each task transformers and torch: 400 MB
+        with blame(f"cannot read {file}"):
+            backend = Tokenizer.from_file(str(file))
+        tokenizer = SimpleNamespace(backend_tokenizer=backend, all_special_tokens=copy._origin()["special_tokens"])
+        del backend
+    else:
+        tokenizer = load_tokenizer(str(copy.folder), trust_remote_code)
+    encoder = Encoder(tokenizer)
+    del tokenizer
+    if fingerprint(encoder, record.eos_token_id) != record.fingerprint:
+        raise UserError(f"{copy.folder} has been changed; remove it, and the same command makes it again")
+    return encoder
