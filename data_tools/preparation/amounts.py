@@ -25,6 +25,7 @@ class Amounts:
             keep = self.keep[name] if self._corpus.budget else self._corpus.keep.get(name)
             if size and keep and keep >= size * (1 - 1e-9):
                 keep = None  # all of it, even where the size was too low an estimate
+            keep = keep and max(1, round(keep))
             return {"keep": keep, "source_bytes": size, **(self._sample(name).cut(keep) if stage == "sample" else {})}
 
         return [self._workspace.outputs[stage][name].job("keep", decide)]

@@ -15,7 +15,7 @@ Stage = Literal["download", "sample", "tokenize"]
 
 
 def _with_unit(value: Any) -> Any:
-    if not (isinstance(value, str) and re.fullmatch(r"[\d.]+ ?([KMGTP]i?)?B", value, re.IGNORECASE)):
+    if not (isinstance(value, str) and re.fullmatch(r"[\d.]+ ?([kKMGTP]i?)?B", value)):
         raise ValueError("give bytes with a unit, such as 576GB or 20MB")
     return value
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import random
 import shutil
 from collections import Counter
@@ -26,7 +27,7 @@ TEXTS = [*documents("fr", 40), *documents("long", 2, words=(90, 99))]
 def datatrove(folder, tokenizer_folder, *files, **options):
     options = {"eos_token": EOS, "shuffle_documents": False, "seed": 0} | options
     for rank, texts in enumerate(files):
-        step = DocumentTokenizer(str(folder), str(Path(tokenizer_folder, "tokenizer.json")), **options)
+        step = DocumentTokenizer(os.path.abspath(folder), str(Path(tokenizer_folder, "tokenizer.json")), **options)
         step.run((Document(text, str(number)) for number, text in enumerate(texts)), rank)
     return str(folder)
 
@@ -87,7 +88,7 @@ def test_a_folder_shorter_than_a_row_fills_it(project, tokenizer_folder, tokeniz
 
 def test_shuffled_and_merged_folders_hold_the_same_documents(project, tokenizer_folder, tokenizer):
     datatrove("parts", tokenizer_folder, TEXTS[:20], TEXTS[20:], shuffle_documents=True, max_tokens_per_file=500)
-    DocumentTokenizerMerger("parts", "merged", "fr", seed=0, progress=False).run()
+    DocumentTokenizerMerger(os.path.abspath("parts"), os.path.abspath("merged"), "fr", seed=0, progress=False).run()
     expected = Counter(token for text in TEXTS for token in [*ids(tokenizer, text), tokenizer.eos_token_id])
     project.data.update(seq_length=expected.total(), global_batch_size=1)
     for folder in ("parts", "merged"):
