@@ -34,6 +34,8 @@ if hasattr(os, "register_at_fork"):  # that executor forks a manager, which woul
 def check_executor(config: CorpusConfig) -> None:
     if config.corpus.executor == "slurm" and not shutil.which("sbatch"):
         raise UserError("corpus.executor: there is no sbatch here; run this on a login node, or choose local")
+    if config.corpus.executor == "slurm" and ("\\" in str(config.root) or not str(config.root).isprintable()):
+        raise UserError("corpus.output_dir: Slurm cannot write logs to a path with a backslash or a control character")
     if config.corpus.executor == "ray" and not importlib.util.find_spec("ray"):
         raise UserError('corpus.executor: Ray is not installed; it is the extra in pip install ".[ray]"')
 

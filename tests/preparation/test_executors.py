@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, jsonl, python, tool
+from tests.support import ROOT, free_port, jsonl, python, tool
 
 
 @pytest.fixture
@@ -53,10 +53,16 @@ def test_a_failed_slurm_task_stops_the_chain_with_a_message_in_its_log(corpus, s
     assert "Traceback" not in log.read_text()
 
 
+def test_a_path_that_slurm_would_alter_is_refused(bilingual, submissions, refusal):
+    assert "backslash" in refusal(bilingual.run, "prepare", "corpus.executor=slurm", "--output", "a\\b")
+
+
 def test_a_real_ray_cluster_makes_the_same_files(bilingual):
     bilingual.run("prepare", "--output=local")
     bilingual.section.update(executor="ray", jobs={"tasks": 2, "mem_per_cpu_gb": 1})
     own_cluster = {"RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0"}
+    # Ray asks cloud metadata services where it runs, even with statistics off. This proxy is a closed local port.
+    own_cluster |= {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": "127.0.0.1,localhost"}
     python(*bilingual.command("prepare"), env=own_cluster)
     assert bilingual.files() == bilingual.files("local")
 
