@@ -4,6 +4,7 @@ from setuptools import find_packages, setup
 
 DEMO = ["django>=4.2,<7"]  # never imported: its translation catalogs are the demo corpus
 RAY = ["ray>=2.50"]
+WANDB = ["wandb>=0.32"]
 DEV = [
     "build",
     "ipykernel",
@@ -46,12 +47,13 @@ setup(
         "torch>=2.6",
         "tqdm>=4.66",
         "transformers>=5.27,<6",
+        "xxhash>=3.0",
     ],
     extras_require={
         "demo": DEMO,
         "ray": RAY,
-        "wandb": ["wandb>=0.32"],
-        "dev": [*DEMO, *RAY, *DEV],
+        "wandb": WANDB,
+        "dev": [*DEMO, *RAY, *WANDB, *DEV],
     },
     entry_points={"console_scripts": ["open-llama = data_tools.__main__:main"]},
 )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from open_llama.console import command
 
-_TOOLS = ("demo", "preview", "plan", "prepare", "download", "budget", "sample", "tokenize", "stats", "verify")
+_TOOLS = ("demo", "preview", "plan", "prepare", "download", "budget", "sample", "tokenize", "stats", "verify", "push")
 _MODULES = {"tokenize": "tokenize_text"}  # a file named tokenize.py would shadow the standard library's
 
 

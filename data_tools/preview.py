@@ -11,7 +11,8 @@ import numpy as np
 
 from open_llama.command_line import config_at
 from open_llama.data.packing import IGNORED, Row
-from open_llama.data.resolve import reopen, resolve
+from open_llama.data.reopen import reopen
+from open_llama.data.resolve import resolve
 from open_llama.data.run_folder import RunFolder
 from open_llama.errors import UserError
 
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("--start-step and --steps cannot be negative")
     config = config_at(args.config, args.overrides)
     begun = RunFolder(Path(config.output_dir)).begun_with(config)
-    data = reopen(config, *begun) if begun else resolve(config, ranks=1)
+    data = reopen(config, begun) if begun else resolve(config, ranks=1)
     plan, tokenizer = data.plan, None if args.jsonl else data.tokenizer.load(config.trust_remote_code)
     print(plan.forecast(config.training.get("max_steps")).describe(), file=sys.stderr)
     for part in itertools.islice(data.batches.parts(data.batches.cursor_at(args.start_step)), args.steps):

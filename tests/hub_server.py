@@ -21,6 +21,12 @@ class Hub(ThreadingHTTPServer):
         self.downloads = []  # (revision, path)
         self.fetched = []  # paths of files that were asked for whole
         self.faults = {}  # path: what its next requests get, each "drop" or a status
+        self.revisions = {}  # commit: {path: bytes}
+        self.tags = {}
+        self.large_files = {}  # by SHA-256
+        self.failures = {}  # a pattern for a request's method and path: the statuses that the next ones get
+        self.answering = threading.Event()  # commits wait for it
+        self.answering.set()
         self.refused_commits = ""  # a pattern for the messages of commits that fail
 
     def __enter__(self):
@@ -28,6 +34,7 @@ class Hub(ThreadingHTTPServer):
         return self
 
     def __exit__(self, *_):
+        self.answering.set()
         self.shutdown()
         self.server_close()
 
@@ -58,7 +65,17 @@ class _Handler(BaseHTTPRequestHandler):
             r"/api/repos/create": self._create,
             rf"/api/models/{repo}/preupload/[^/]+": self._preupload,
             rf"/api/models/{repo}/commit/[^/]+": self._commit,
+            rf"/{repo}\.git/info/lfs/objects/batch": self._large_files,
+            rf"/api/models/{repo}/tag/([^/]+)": self._tag,
+            rf"/{repo}/resolve/([^/]+)/(.+)": self._model_file,
+            r"/api/validate-yaml": lambda: self._send({"errors": [], "warnings": []}),
         }
+        for pattern, statuses in self.server.failures.items():
+            if statuses and re.search(pattern, f"{self.command} {url.path}"):
+                return self._send({"error": "Injected"}, statuses.pop(0), Retry_After=0)
+        if url.path.startswith("/storage/"):
+            self.server.large_files[hashlib.sha256(self.body).hexdigest()] = self.body
+            return self._send({})
         for pattern, answer in routes.items():
             if match := re.fullmatch(pattern, unquote(url.path)):
                 if "datasets" in pattern and match[1] not in self.server.datasets:
@@ -68,12 +85,12 @@ class _Handler(BaseHTTPRequestHandler):
                 return answer(*match.groups())
         return self._missing("EntryNotFound")
 
-    do_GET = do_HEAD = do_POST = _route
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = _route
 
     def _send(self, content, status=200, **headers):
         body = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
-        for name, value in {"Content-Length": len(body), "X-Repo-Commit": COMMIT, **headers}.items():
+        for name, value in {"Content_Length": len(body), "X_Repo_Commit": COMMIT, **headers}.items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         if self.command != "HEAD":
@@ -141,16 +158,45 @@ class _Handler(BaseHTTPRequestHandler):
         self._send({"url": f"http://127.0.0.1:{self.server.server_port}/{repo}"})
 
     def _preupload(self, repo):
-        files = json.loads(self.body)["files"]
-        self._send(
-            {"files": [{"path": file["path"], "uploadMode": "regular", "shouldIgnore": False} for file in files]}
-        )
+        files = [
+            {"path": file["path"], "uploadMode": "lfs" if file["size"] > 50_000 else "regular", "shouldIgnore": False}
+            for file in json.loads(self.body)["files"]
+        ]
+        self._send({"files": files})
+
+    def _large_files(self, repo):
+        upload = {"actions": {"upload": {"href": f"http://127.0.0.1:{self.server.server_port}/storage/file"}}}
+        objects = json.loads(self.body)["objects"]
+        self._send({"objects": [each | ({} if each["oid"] in self.server.large_files else upload) for each in objects]})
 
     def _commit(self, repo):
+        self.server.answering.wait()
         header, *files = (json.loads(line)["value"] for line in self.body.splitlines())
         if self.server.refused_commits and re.search(self.server.refused_commits, header["summary"]):
             return self._send({"error": "Storage quota exceeded"}, 403)
-        self.server.models[repo] |= {file["path"]: base64.b64decode(file["content"]) for file in files}
+        self.server.models[repo] |= {
+            file["path"]: self.server.large_files[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
+            for file in files
+        }
         self.server.commits.append(header["summary"])
-        url = f"http://127.0.0.1:{self.server.server_port}/{repo}/commit/{COMMIT}"
-        return self._send({"commitUrl": url, "commitOid": COMMIT})
+        commit = f"{len(self.server.commits):040x}"
+        self.server.revisions[commit] = dict(self.server.models[repo])
+        url = f"http://127.0.0.1:{self.server.server_port}/{repo}/commit/{commit}"
+        return self._send({"commitUrl": url, "commitOid": commit})
+
+    def _tag(self, repo, name):
+        if self.command == "DELETE":
+            del self.server.tags[name]
+        elif (tag := json.loads(self.body)["tag"]) in self.server.tags:
+            return self._send({"error": "Tag exists"}, 409)
+        else:
+            self.server.tags[tag] = name
+        return self._send({})
+
+    def _model_file(self, repo, revision, path):
+        commit = self.server.tags.get(revision, revision)
+        content = self.server.revisions.get(commit, self.server.models.get(repo, {})).get(path)
+        if content is None:
+            return self._missing("EntryNotFound")
+        commit = commit if commit in self.server.revisions else f"{len(self.server.commits):040x}"
+        return self._send(content, ETag=f'"{hashlib.sha1(content).hexdigest()}"', X_Repo_Commit=commit)

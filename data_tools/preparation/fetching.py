@@ -16,10 +16,10 @@ import fsspec
 
 from data_tools.preparation.outputs import AMOUNT, Job, Result
 from data_tools.preparation.text_files import write_documents
-from data_tools.preparation.workspace import Workspace, remote_splits
+from data_tools.preparation.workspace import Workspace
 from open_llama.corpus.documents import Skipped, texts_in, training_shards, validation_shards
 from open_llama.corpus.retries import retried
-from open_llama.corpus.shards import Shard
+from open_llama.corpus.shards import Shard, remote_splits
 from open_llama.data.keys import key, permutation
 from open_llama.errors import UserError, blame
 
@@ -132,7 +132,7 @@ class Download:
         """Streamed, because a shard may be gigabytes."""
         texts = texts_in(self._data, self._name, self._shards[split])
         count = self._max_documents if split == "train" else self._data.max_validation_documents
-        return retried(lambda: write_documents(folder, 0, itertools.islice(texts.in_order(Skipped()), count)))
+        return write_documents(folder, 0, itertools.islice(texts.in_order(Skipped()), count))
 
     def _whole(self, split: str, index: int, folder: Path) -> Result:
         shard = self._shards[split][index]

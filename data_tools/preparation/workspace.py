@@ -2,8 +2,6 @@
 
 import hashlib
 import itertools
-import json
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,11 +10,10 @@ from data_tools.preparation.config import CorpusConfig, Stage
 from data_tools.preparation.outputs import Output, stored_shards
 from open_llama.config.schema import Data
 from open_llama.corpus.documents import Skipped, Texts, texts_in, training_texts, validation_texts
-from open_llama.corpus.shards import Shard
+from open_llama.corpus.shards import Shard, remote_splits
 from open_llama.errors import UserError, blame
 
 STAGES: tuple[Stage, ...] = ("download", "sample", "tokenize")
-SPLITS = ("train", "validation")
 FOLDERS = {"download": "download", "sample": "sample", "tokenize": "tokens"}
 _EDGE = 1 << 16
 
@@ -105,24 +102,6 @@ class Workspace:
             if size * 4 >= self.config.corpus.shard_size or index == len(texts.shards):
                 yield range(first, index)
                 first, size = index, 0
-
-
-def remote_splits(data: Data, name: str) -> list[str]:
-    """Told from the config alone, since there may be no network."""
-    source, validation = data.sources[name], data.validation_of(name)
-    if source.path in ("json", "parquet", "text", "csv", "arrow"):
-        dataset = "://" in json.dumps([source.data_files, source.data_dir])
-    else:
-        dataset = source.path is not None and not os.path.exists(os.path.expanduser(source.path))
-    remote = {
-        "train": dataset or _any_url(source.files),
-        "validation": (dataset and validation.split is not None) or _any_url(validation.files),
-    }
-    return [split for split in SPLITS if remote[split]]
-
-
-def _any_url(patterns: Sequence[str] | None) -> bool:
-    return any("://" in pattern for pattern in patterns or ())
 
 
 def _local_texts(data: Data, name: str) -> dict[str, Texts]:

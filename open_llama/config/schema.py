@@ -24,6 +24,15 @@ def _without_password(pattern: str) -> str:
     return pattern
 
 
+def _in_seconds(value: Any) -> Any:
+    if isinstance(value, str) and (clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value)):
+        return sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+    if isinstance(value, str | bool):
+        raise ValueError("expected HH:MM:SS, D-HH:MM:SS or a number of seconds")
+    return value
+
+
+Duration = Annotated[float, BeforeValidator(_in_seconds), Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
 Weight = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, allow_inf_nan=False)]
 Name = Annotated[str, Field(min_length=1)]
@@ -227,6 +236,7 @@ class Config(Section):
     model: Name | FromScratch | None = None
     tokenizer: Name | TrainedTokenizer | None = None
     trust_remote_code: bool = False
+    time_limit: Duration | None = None  # of one launch
     data: Data
     training: dict[str, Any] = Field(default_factory=dict)  # checked by config.training_fields
 

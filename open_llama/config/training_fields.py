@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import sys
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -65,11 +66,14 @@ def checked_training_fields(given: dict[str, Any]) -> dict[str, Any]:
     for key, value in given.items():
         if key not in types:
             removed = key in _REMOVED and f"training.{key}: no longer in transformers; {_REMOVED[key]}"
+            if key == "time_limit":
+                raise UserError("training.time_limit: belongs at the top of the config, as time_limit")
             raise UserError(removed or unknown_key("training", key, types))
         fields[key] = _typed(key, value, types[key])
         _refuse_if_harmful(key, fields[key])
     if token := fields.pop("hub_token", None):
         os.environ["HF_TOKEN"] = token
+        sys.argv[:] = [word.replace(token, "...") for word in sys.argv]  # wandb records the command line
     if fields.get("output_dir"):
         fields["output_dir"] = os.path.expanduser(fields["output_dir"])
     return fields

@@ -10,6 +10,7 @@ from typing import IO, Any, Protocol
 
 import fsspec
 
+from open_llama.corpus import retries
 from open_llama.corpus.local_file import open_without_descriptor
 from open_llama.corpus.shards import Shard
 from open_llama.errors import UserError, blame
@@ -52,6 +53,21 @@ class ShardReader:
         self._index = -1
 
     def __iter__(self) -> Iterator[Record]:
+        """A remote shard whose connection drops is opened again, and goes on after the last record given."""
+        part, failures = self._part, 0
+        while True:
+            before = self._index
+            try:
+                yield from self._records()
+                return
+            except UserError as error:
+                failures = 0 if self._index > before else failures
+                if "://" not in self.shard.url or not retries.may_pass(error) or failures == len(retries.STREAM_PAUSES):
+                    raise
+                retries.pause_after(error, retries.STREAM_PAUSES[failures])
+            self._start, self._part, failures = max(self._start, self._index + 1), part, failures + 1
+
+    def _records(self) -> Iterator[Record]:
         shard = self.shard
         readers = {"json": self._json, "parquet": self._parquet, "text": self._text}
         with blame(f"cannot read {shard.url}"):

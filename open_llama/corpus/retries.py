@@ -12,6 +12,7 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 PAUSES = (1, 2, 4, 8, 16)  # seconds. The Hub's client has had its own tries before each.
+STREAM_PAUSES = (*PAUSES, 30, 60, 60, 60, 60)  # five minutes: the other ranks wait for thirty
 _NETWORK_LIBRARIES = ("httpx", "httpcore", "aiohttp", "botocore", "urllib3", "requests", "ssl", "socket")
 
 
@@ -22,9 +23,13 @@ def retried(work: Callable[[], Result]) -> Result:
         except UserError as error:
             if not may_pass(error):
                 raise
-            logger.warning("%s; trying again in %d s", error, pause)
-            time.sleep(pause)
+            pause_after(error, pause)
     return work()
+
+
+def pause_after(error: UserError, seconds: float) -> None:
+    logger.warning("%s; trying again in %g s", error, seconds)
+    time.sleep(seconds)
 
 
 def may_pass(error: BaseException) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import json
 import os
 import posixpath
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 import fsspec
 
-from open_llama.config.schema import Source
+from open_llama.config.schema import Data, Source
 from open_llama.errors import UserError, blame, folder_or_hub_name
 
 FORMATS = {"jsonl": "json", "ndjson": "json", "json": "json", "parquet": "parquet", "txt": "text", "text": "text"}
@@ -26,6 +27,7 @@ class Shard:
     options: dict[str, Any] | None = None  # set when `datasets` reads the file: its builder's arguments
     limit: int | None = None  # records to read, where `max_documents` ends the source
     text_bytes: int | None = None  # known once the shard has been read whole
+    digest: str | None = None  # of a local file in a plan
 
     @property
     def weight(self) -> int:
@@ -86,6 +88,24 @@ def dataset_shards(source: Source, split: str, key: str) -> list[Shard]:
         ours = file_format == name and not options
         shards.append(Shard(url, size, name, compression, options=None if ours else options))
     return [shard for shard in shards if shard.size]
+
+
+def remote_splits(data: Data, name: str) -> list[str]:
+    """Told from the config alone, since there may be no network."""
+    source, validation = data.sources[name], data.validation_of(name)
+    if source.path in ("json", "parquet", "text", "csv", "arrow"):
+        dataset = "://" in json.dumps([source.data_files, source.data_dir])
+    else:
+        dataset = source.path is not None and not os.path.exists(os.path.expanduser(source.path))
+    remote = {
+        "train": dataset or _any_url(source.files),
+        "validation": (dataset and validation.split is not None) or _any_url(validation.files),
+    }
+    return [split for split, is_remote in remote.items() if is_remote]
+
+
+def _any_url(patterns: Sequence[str] | None) -> bool:
+    return any("://" in pattern for pattern in patterns or ())
 
 
 def _builder_options(builder: Any) -> dict[str, Any]:

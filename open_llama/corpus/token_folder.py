@@ -24,6 +24,7 @@ class TokenShard:
     size: int  # bytes as stored
     documents: tuple[int, int]  # the first that is read, and the one after the last
     tokens: int  # stored for those
+    digest: str | None = None  # in a plan
 
     @property
     def count(self) -> int:

@@ -88,11 +88,7 @@ class Batches:
         return Cursor(step, self._after_rows({index: rows for index, rows in enumerate(totals) if rows}))
 
     def _schedules(self) -> list[Schedule]:
-        plan = self.plan
-        return [
-            Schedule([stage.shares[source.name] for source in plan.sources], plan.global_batch_size)
-            for stage in plan.stages
-        ]
+        return [Schedule(list(stage.shares.values()), self.plan.global_batch_size) for stage in self.plan.full_stages]
 
     def _folders(self) -> dict[int, TokenRows]:
         plan, opener = self.plan, shared_opener()
@@ -111,14 +107,19 @@ class Batches:
 
     def _lanes_of(self, rank: int, ranks: int) -> Iterator[tuple[int, Texts, int]]:
         for index, source in enumerate(self.plan.sources):
-            if isinstance(source.texts, Texts) and any(stage.shares[source.name] for stage in self.plan.stages):
+            if isinstance(source.texts, Texts) and any(stage.shares.get(source.name) for stage in self.plan.stages):
                 period = math.gcd(ranks, source.lanes)
                 yield from ((index, source.texts, lane) for lane in range(rank % period, source.lanes, period))
 
     def _packer(self, index: int, texts: Texts, lane: int, cursor: Cursor) -> Packer:
         plan, source = self.plan, self.plan.sources[index]
         return Packer(
-            Lane(replace(texts, withheld=plan.withheld), plan.seed, lane, source.lanes),
+            Lane(
+                replace(texts, withheld=plan.withheld | texts.withheld if texts.withheld else plan.withheld),
+                plan.seed,
+                lane,
+                source.lanes,
+            ),
             self.encoder,
             self.delimiters[source.language],
             plan.packing,

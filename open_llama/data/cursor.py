@@ -8,7 +8,7 @@ from open_llama.errors import blame
 from open_llama.storage import read_versioned, write_versioned
 
 CURSOR_FILE = "cursor.json"
-_VERSION = 1
+CURSOR_VERSION = 1
 
 
 class BlockStart(NamedTuple):
@@ -41,11 +41,11 @@ class Cursor:
             {"source": source, "lane": lane, **position._asdict(), "block": position.block._asdict()}
             for (source, lane), position in sorted(self.positions.items())
         ]
-        write_versioned(folder / CURSOR_FILE, _VERSION, {"step": self.step, "lanes": lanes})
+        write_versioned(folder / CURSOR_FILE, CURSOR_VERSION, {"step": self.step, "lanes": lanes})
 
     @classmethod
     def load(cls, folder: Path) -> "Cursor":
-        saved = read_versioned(folder / CURSOR_FILE, _VERSION)
+        saved = read_versioned(folder / CURSOR_FILE, CURSOR_VERSION)
         with blame(f"{folder / CURSOR_FILE} is damaged"):
             positions = {
                 (lane["source"], lane["lane"]): Position(

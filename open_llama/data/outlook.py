@@ -5,6 +5,8 @@ from pathlib import Path
 
 from open_llama.config.batch import global_batch_size
 from open_llama.config.schema import Config, Mixture
+from open_llama.data.differences import future_differs
+from open_llama.data.reopen import reopen
 from open_llama.data.resolve import resolve
 from open_llama.data.run_folder import RunFolder
 from open_llama.mixture.forecast import Forecast
@@ -24,7 +26,8 @@ def forecasts(config: Config, alphas: Sequence[float] | None) -> dict[str, Forec
 def _forecast(config: Config) -> Forecast:
     data, steps = config.data, config.training.get("max_steps")
     if begun := RunFolder(Path(config.output_dir)).begun_with(config):
-        return begun[0].forecast(steps)
+        changed = future_differs(begun.config, config, begun.plan, begun.cursor.step)
+        return (reopen(config, begun).plan if changed else begun.plan).forecast(steps)
     declared = {name: Size(s.size, s.size, s.size / data.seq_length) for name, s in data.sources.items() if s.size}
     counts_shards = any(data.policy_of(mixture) == "shards" for _, _, mixture in data.mixtures)
     streamed = not any(source.tokens for source in data.sources.values())

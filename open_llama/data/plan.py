@@ -48,10 +48,22 @@ class Plan:
     def packs_documents(self) -> bool:
         return self.packing != "pad" or any(isinstance(source.texts, TokenizedTexts) for source in self.sources)
 
+    def sources_before(self, step: int) -> list[str]:
+        """A stage has shares only for the sources that the run had when it began."""
+        return list([stage for stage in self.stages if stage.start_step < max(1, step)][-1].shares)
+
+    @property
+    def full_stages(self) -> list[PlannedStage]:
+        """With a share for every source, in their order."""
+        return [
+            PlannedStage(stage.start_step, {source.name: stage.shares.get(source.name, 0) for source in self.sources})
+            for stage in self.stages
+        ]
+
     def forecast(self, steps: int | None) -> Forecast:
         sizes = {source.name: source.size for source in self.sources}
         languages = {source.name: source.language for source in self.sources}
-        return Forecast(sizes, languages, self.stages, self.global_batch_size, steps)
+        return Forecast(sizes, languages, self.full_stages, self.global_batch_size, steps)
 
     def save(self, folder: Path) -> None:
         write_versioned(folder / PLAN_FILE, _VERSION, TypeAdapter(Plan).dump_python(self, mode="json"))

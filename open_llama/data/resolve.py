@@ -3,16 +3,16 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from open_llama.config.base_model import language_list, tokenizer_choice
 from open_llama.config.batch import global_batch_size, lane_count
 from open_llama.config.schema import Config, Data
+from open_llama.corpus.digests import with_digests
 from open_llama.corpus.documents import Texts, content_hash
 from open_llama.corpus.run_tokenizer import RunTokenizer
 from open_llama.corpus.sources import Documents, training_source, validation_source
-from open_llama.corpus.survey import survey
+from open_llama.corpus.survey import Survey, survey
 from open_llama.corpus.token_folder import TokenizedTexts
 from open_llama.corpus.token_match import TokenMatch
 from open_llama.corpus.tokenizer import load_tokenizer, missing_language_tokens
@@ -65,17 +65,16 @@ def resolve(config: Config, ranks: int) -> RunData:
     if not isinstance(choice, str):
         tokenizer, new_tokens = _for_run(mixture_tokenizer(config, choice, surveys, batch_size), data, languages)
 
-    def planned(name: str, source: Documents) -> PlannedSource:
-        if isinstance(source, TokenizedTexts):
-            size, its_lanes = token_folder_size(source, data.seq_length), 1
-        else:
-            size = measured_size(surveys[name], tokenizer.encode, data.packing, data.seq_length)
-            its_lanes = source_lanes(lanes, size.pass_rows, surveys[name].documents, size.tokens)
-            source = replace(surveys[name].texts, withheld=frozenset())
-        size = size.declared(data.sources[name].size)
-        return PlannedSource(data.language_of(name), source, validation[name], size, its_lanes)
-
-    sources = tuple(planned(name, source) for name, source in training.items())
+    sources = tuple(
+        planned_source(
+            data,
+            source if isinstance(source, TokenizedTexts) else _without_withheld(surveys[name]),
+            validation[name],
+            tokenizer,
+            lanes,
+        )
+        for name, source in training.items()
+    )
     sizes = {source.name: source.size for source in sources}
     stages = planned_stages(data, sizes, batch_size, config.training.get("max_steps"))
     plan = Plan(
@@ -94,15 +93,28 @@ def resolve(config: Config, ranks: int) -> RunData:
     return RunData(plan, tokenizer, scored, new_tokens)
 
 
-def reopen(config: Config, plan: Plan, checkpoint: Path) -> RunData:
-    """The data of a run that has begun, from its saved plan and the tokenizer in its checkpoint."""
-    plan = replace(plan, sources=tuple(_skipping(source, config.data.skip_bad_rows) for source in plan.sources))
-    tokenizer = RunTokenizer.of(
-        load_tokenizer(str(checkpoint), config.trust_remote_code), plan.languages, plan.language_tokens
-    )
-    documents = validation_documents(config.data, {source.name: source.validation for source in plan.sources})
-    scored = ValidationSet.build(config.data, documents, plan.languages, tokenizer)
-    return RunData(plan, tokenizer, scored)
+def planned_source(
+    data: Data, found: Survey | TokenizedTexts, validation: Documents | None, tokenizer: RunTokenizer, run_lanes: int
+) -> PlannedSource:
+    if isinstance(found, TokenizedTexts):
+        size, lanes = token_folder_size(found, data.seq_length), 1
+    else:
+        size = measured_size(found, tokenizer.encode, data.packing, data.seq_length)
+        lanes = source_lanes(run_lanes, size.pass_rows, found.documents, size.tokens)
+    texts = _with_digests(found if isinstance(found, TokenizedTexts) else found.texts)
+    size = size.declared(data.sources[texts.name].size)
+    return PlannedSource(data.language_of(texts.name), texts, validation and _with_digests(validation), size, lanes)
+
+
+def _with_digests(source: Documents) -> Documents:
+    if isinstance(source, Texts):
+        return replace(source, shards=with_digests(source.shards))
+    return replace(source, shards=with_digests(source.shards))
+
+
+def _without_withheld(found: Survey) -> Survey:
+    """The plan holds those hashes once, for all the sources that it begins with."""
+    return replace(found, texts=replace(found.texts, withheld=frozenset()))
 
 
 def _for_run(tokenizer: Any, data: Data, languages: Sequence[str]) -> tuple[RunTokenizer, int]:
@@ -116,15 +128,6 @@ def _refuse_token_folders(sources: Sequence[Documents | None]) -> None:
     for source in sources:
         if isinstance(source, TokenizedTexts):
             raise UserError(f"tokenizer.train: {source.folder} is tokenized already; name its tokenizer instead")
-
-
-def _skipping(source: PlannedSource, skip_bad_rows: bool) -> PlannedSource:
-    """A run that stopped at a bad row can go on with skipping turned on: the rows before it stay the same."""
-    if isinstance(source.texts, Texts):
-        source = replace(source, texts=replace(source.texts, skip_bad_rows=skip_bad_rows))
-    if isinstance(source.validation, Texts):
-        source = replace(source, validation=replace(source.validation, skip_bad_rows=skip_bad_rows))
-    return source
 
 
 def _withheld(texts: Mapping[str, Texts], documents: Chosen) -> frozenset[int]:

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 Chosen = dict[str, list[str | TokenDocument]]  # by source
 
 
-def validation_documents(data: Data, sources: Mapping[str, Documents | None]) -> Chosen:
+def validation_documents(data: Data, sources: Mapping[str, Documents | None], quiet: bool = False) -> Chosen:
     """The first documents of each language, up to its cap, taken from its sources in turn."""
     chosen: Chosen = {name: [] for name in sources}
     unscored = []
@@ -41,7 +41,7 @@ def validation_documents(data: Data, sources: Mapping[str, Documents | None]) ->
                 logger.warning("validation of %s: %s", texts.name, skipped[texts.name])
         if not any(chosen[name] for name in skipped):
             unscored.append(language)
-    if unscored:
+    if unscored and not quiet:
         logger.warning("no validation documents, so no scores, for: %s (see data.validation)", ", ".join(unscored))
     return chosen
 

@@ -21,11 +21,18 @@ def stage_lengths(starts: Sequence[int], steps: int) -> list[int]:
 
 
 def planned_stages(
-    data: Data, sizes: Mapping[str, Size], batch_size: int, steps: int | None
+    data: Data, sizes: Mapping[str, Size], batch_size: int, steps: int | None, first: int = 0, joins: bool = False
 ) -> tuple[PlannedStage, ...]:
-    lengths = stage_lengths([start for _, start, _ in data.mixtures], steps or 0)
+    """Those that begin at step `first` or later. With `joins`, the rest of the one in force there is a stage too."""
+    mixtures = [each for each in data.mixtures if each[1] >= first]
+    if joins and not (mixtures and mixtures[0][1] == first):
+        key, _, mixture = data.mixtures[-len(mixtures) - 1]
+        mixtures.insert(0, (key, first, mixture))
+    if not mixtures:
+        return ()
+    lengths = stage_lengths([start for _, start, _ in mixtures], steps or 0)
     stages = []
-    for (key, start, mixture), length in zip(data.mixtures, lengths, strict=True):
+    for (key, start, mixture), length in zip(mixtures, lengths, strict=True):
         if steps is None and data.policy_of(mixture) == "unimax":
             raise UserError(f"training.max_steps: required, because it sets the budget of unimax in {key}")
         try:

@@ -13,16 +13,21 @@ from transformers.integrations import get_reporting_integration_callbacks
 from open_llama.config.batch import micro_batches
 from open_llama.config.schema import Config
 from open_llama.errors import UserError, blame
+from open_llama.training.sharding import prepare_environment
 
 logger = logging.getLogger(__name__)
 
 # accelerator_config field: the only value with which scores stay exact
 _SHARDING = {"split_batches": False, "dispatch_batches": False, "even_batches": True}
-_TRAINING_ONLY = ("eval_strategy", "eval_on_start", "load_best_model_at_end", "lr_scheduler_type", "save_strategy")
+_TRAINING_ONLY = (
+    *("eval_strategy", "eval_on_start", "load_best_model_at_end", "lr_scheduler_type", "save_strategy"),
+    *("fsdp", "fsdp_config", "deepspeed"),
+)
 
 
-def training_arguments(fields: dict[str, Any]) -> Any:
+def training_arguments(fields: dict[str, Any], sharded: bool = True) -> Any:
     """Building them joins this process to the other ranks."""
+    prepare_environment(sharded)
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     # `push_to_hub` is done by training.hub: the Trainer's would upload whatever lies in the run folder.
@@ -41,7 +46,7 @@ def training_arguments(fields: dict[str, Any]) -> Any:
 
 def evaluation_arguments(config: Config) -> Any:
     fields = {key: value for key, value in config.training.items() if key not in _TRAINING_ONLY}
-    return training_arguments({**fields, "report_to": "none"})
+    return training_arguments({**fields, "report_to": "none"}, sharded=False)
 
 
 def fit_to_batch(args: Any, config: Config, batch_size: int) -> None:

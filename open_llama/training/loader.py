@@ -12,6 +12,7 @@ from open_llama.data.batches import Batches, BatchPart, PlacedRow
 from open_llama.data.cursor import Cursor
 from open_llama.errors import UserError
 from open_llama.training.collator import collate
+from open_llama.training.stops import leave_signals_to_the_rank
 
 
 @dataclass
@@ -42,6 +43,8 @@ class RankLoader:
         self.plan = batches.plan
         self._cursor = Cursor(start.step, dict(start.positions))
         self._packed = self.plan.packs_documents
+        self.sources_of_step: list[list[str]] = []  # of each micro-batch
+        self._running: Any = None
         self._accumulation = args.gradient_accumulation_steps
         self._codes = [self.plan.languages.index(source.language) for source in self.plan.sources]
         self._parts = DataLoader(
@@ -51,11 +54,12 @@ class RankLoader:
             num_workers=args.dataloader_num_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
             multiprocessing_context=args.dataloader_multiprocessing_context if args.dataloader_num_workers else None,
+            worker_init_fn=leave_signals_to_the_rank,
             generator=torch.Generator(),  # or it would draw from the global one, and shift dropout
         )
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
-        parts = iter(self._parts)
+        parts = self._running = iter(self._parts)
         while True:
             placed: list[PlacedRow] = []
             for _ in range(max(1, self._parts.num_workers)):  # workers answer in turn, each with its part of the step
@@ -65,10 +69,19 @@ class RankLoader:
                 placed += part.rows
                 self._cursor.positions |= part.positions
             self._cursor.step += 1
-            rows = [self._features(row) for row in sorted(placed, key=lambda row: row.slot)]
+            placed.sort(key=lambda row: row.slot)
             # Neighbouring slots mostly share a source. Striding puts several languages in each micro-batch.
-            for first in range(self._accumulation):
-                yield collate(rows[first :: self._accumulation])
+            batches = [placed[first :: self._accumulation] for first in range(self._accumulation)]
+            self.sources_of_step = [[self.plan.sources[row.source].name for row in rows] for rows in batches]
+            for rows in batches:
+                yield collate(list(map(self._features, rows)))
+
+    def close(self) -> None:
+        """The workers ignore SIGTERM, and one may be waiting for the network."""
+        if workers := getattr(self._running, "_workers", None):
+            self._running._shutdown_workers()
+            for worker in workers:
+                worker.kill()
 
     def gather_cursor(self) -> Cursor:
         """The whole run's cursor. Every rank must call this at the same step."""

@@ -11,8 +11,8 @@ from tqdm import tqdm
 from transformers import TrainerCallback
 
 from open_llama.data.cursor import Cursor
+from open_llama.data.metrics_file import METRICS_FILE, metrics_up_to
 from open_llama.data.plan import Plan
-from open_llama.data.run_folder import METRICS_FILE
 from open_llama.errors import blame
 from open_llama.storage import write_whole
 
@@ -62,7 +62,7 @@ class MetricsFile(TrainerCallback):
         """Drop what a killed run logged after its checkpoint: those steps are about to be repeated."""
         if state.is_world_process_zero:
             done = state.global_step
-            write_whole(self._path, "".join(text for text, line in _lines(self._path) if done and line["step"] <= done))
+            write_whole(self._path, metrics_up_to(self._path.parent, done) if done else "")
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if state.is_world_process_zero and ("loss" in logs or "eval_loss" in logs):
@@ -70,17 +70,6 @@ class MetricsFile(TrainerCallback):
             line.pop("epoch", None)  # to the Trainer, the whole run is one
             with blame(f"cannot write {self._path}"), self._path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(line) + "\n")
-
-
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    return [line for _, line in _lines(folder / METRICS_FILE)]
-
-
-def _lines(path: Path) -> list[tuple[str, dict[str, Any]]]:
-    """Each line as written and as parsed, less a last one that a kill cut short."""
-    with blame(f"cannot read {path}"):
-        texts = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-        return [(text, json.loads(text)) for text in texts if text.endswith("\n") and text.strip()]
 
 
 class Progress(TrainerCallback):

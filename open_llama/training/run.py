@@ -1,52 +1,101 @@
 """A training run from start to end."""
 
 import logging
+import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from open_llama.config.base_model import LANGUAGES_FIELD
 from open_llama.config.batch import global_batch_size
 from open_llama.config.schema import Config
 from open_llama.config.training_fields import with_training_defaults
+from open_llama.data.checkpoint_files import CheckpointRecord, Unreported
 from open_llama.data.cursor import Cursor
-from open_llama.data.resolve import RunData, reopen, resolve
+from open_llama.data.metrics_file import read_metrics
+from open_llama.data.reopen import reopen
+from open_llama.data.resolve import RunData, resolve
 from open_llama.data.run_folder import RunFolder, SavedRun
+from open_llama.data.run_lock import only_launch
 from open_llama.errors import UserError
+from open_llama.hub.restore import restore
 from open_llama.training.arguments import fit_to_batch, rehearse, training_arguments
 from open_llama.training.hub import HubPush
-from open_llama.training.metrics import read_metrics
 from open_llama.training.model import check_architecture, initial_model, load_model
 from open_llama.training.probes import check_attention
 from open_llama.training.ranks import from_first_rank, leaving_together
+from open_llama.training.saving import save_final_model
 from open_llama.training.scores import run_table
+from open_llama.training.sharding import check_resumable
+from open_llama.training.stops import Stopped, StopRequests
 from open_llama.training.trainer import MixtureTrainer
 
 logger = logging.getLogger(__name__)
 
 
-def train(config: Config) -> None:
-    """Start the run in `training.output_dir`, or continue it."""
+def train(config: Config, started: float | None = None) -> None:
+    """Start the run in `training.output_dir`, or continue it. `time_limit` counts from `started`."""
     config = with_training_defaults(config)
-    args = training_arguments(config.training)
-    folder = RunFolder(Path(args.output_dir))
-    with leaving_together(args):
-        saved = from_first_rank(args, lambda: folder.saved_run(config))
-        if saved and saved.finished:
-            logger.info("the run in %s is finished, at step %d: nothing to train", folder.path, saved.cursor.step)
-            hub = _hub(config, args)
-        else:
-            hub = _train(config, args, folder, saved)
-    if args.process_index == 0:
-        print(run_table(config.data.source_languages, read_metrics(folder.path)), flush=True)
-        logger.info("the model and its tokenizer are in %s", folder.path)
-    if hub:
-        hub.push_final()
+    requests = StopRequests(config.time_limit, started or time.time())
+    with requests.listening(), ExitStack() as held:
+        args = training_arguments(config.training)
+        folder = RunFolder(Path(args.output_dir))
+        hubs: list[HubPush] = []  # rank 0 may have one
+        finished = True
+        with leaving_together(args):
+            saved = from_first_rank(args, lambda: _open(config, folder, held, hubs))
+            try:
+                _continue(config, args, folder, saved, requests, hubs)
+            except Stopped as stop:
+                finished = False
+                logger.info("%s; the same command continues the run", stop)
+            requests.training = False
+        if args.process_index == 0 and finished:
+            print(run_table(config.data.source_languages, read_metrics(folder.path)), flush=True)
+            logger.info("the model and its tokenizer are in %s", folder.path)
+        for hub in hubs:
+            hub.finish(final_model=finished)
 
 
-def _train(config: Config, args: Any, folder: RunFolder, saved: SavedRun | None) -> HubPush | None:
+def _open(config: Config, folder: RunFolder, held: ExitStack, hubs: list[HubPush]) -> SavedRun | None:
+    """Lock the folder, and find the run in it or else on the Hub."""
+    folder.check_writable()
+    held.enter_context(only_launch(folder.path))
+    saved = folder.saved_run(config)
+    if config.training.get("push_to_hub"):
+        hubs.append(HubPush(config.training, folder.path, begun=saved is not None))
+        wanted = saved is None and config.training.get("resume_from_checkpoint") is not False
+        if wanted and restore(hubs[0].repository, folder.path, config):
+            return folder.saved_run(config)
+    return saved
+
+
+def _continue(
+    config: Config, args: Any, folder: RunFolder, saved: SavedRun | None, requests: StopRequests, hubs: list[HubPush]
+) -> None:
+    if saved and saved.finished:
+        logger.info("the run in %s is finished, at step %d: nothing to train", folder.path, saved.cursor.step)
+        return
+    if saved and saved.cursor.step == args.max_steps:  # only the final save is missing
+        for hub in hubs:
+            hub.push_checkpoint(saved.folder)
+        save_final_model(args, saved.plan, saved.cursor, None)
+        return
+    trainer = _trainer(config, args, folder, saved, requests)
+    for hub in hubs:
+        trainer.add_callback(hub)
+    trainer.train_to_the_end(str(saved.folder) if saved else None)
+
+
+def _trainer(
+    config: Config, args: Any, folder: RunFolder, saved: SavedRun | None, requests: StopRequests
+) -> MixtureTrainer:
     fit_to_batch(args, config, saved.plan.global_batch_size if saved else global_batch_size(config, args.world_size))
     if saved:
-        data = from_first_rank(args, lambda: reopen(config, saved.plan, saved.folder))
+        check_resumable(saved.folder, args)
+        data = from_first_rank(args, lambda: reopen(config, saved))
         model = load_model(str(saved.folder), config, data.tokenizer.size)
+        setattr(model.config, LANGUAGES_FIELD, list(data.plan.languages))
         logger.info("resuming from %s", saved.folder)
     else:
         check_architecture(config)
@@ -54,8 +103,11 @@ def _train(config: Config, args: Any, folder: RunFolder, saved: SavedRun | None)
         model = initial_model(config, data)
     check_attention(model, config.data.seq_length, packed=config.data.packs_documents)
     rehearse(args, model)
-    _fit_to_validation(args, data, resumed=saved is not None)
-    hub = _hub(config, args)
+    unreported = CheckpointRecord.load(saved.folder).unreported if saved else Unreported()
+    if saved:
+        scored = any("eval_loss" in line and line["step"] == saved.cursor.step for line in read_metrics(folder.path))
+        args.eval_on_start = from_first_rank(args, lambda: unreported.evaluation and not scored)
+    _fit_to_validation(args, data)
 
     if args.process_index == 0:
         folder.save(config, data.plan)
@@ -68,24 +120,10 @@ def _train(config: Config, args: Any, folder: RunFolder, saved: SavedRun | None)
         *(data.plan.global_batch_size, data.plan.seq_length),
         *(args.world_size, args.gradient_accumulation_steps, args.per_device_train_batch_size),
     )
-    start = saved.cursor if saved else Cursor()
-    trainer = MixtureTrainer(model, args, data, start)
-    if hub:
-        trainer.add_callback(hub)
-    if start.step < args.max_steps:  # else only the final save is missing, and the Trainer would add a step
-        trainer.train(resume_from_checkpoint=str(saved.folder) if saved else None)
-    trainer.save_model()
-    return hub
+    return MixtureTrainer(model, args, data, saved.cursor if saved else Cursor(), requests, unreported)
 
 
-def _hub(config: Config, args: Any) -> HubPush | None:
-    made: list[HubPush] = []
-    if config.training.get("push_to_hub"):
-        from_first_rank(args, lambda: made.append(HubPush(args)))
-    return made[0] if made else None
-
-
-def _fit_to_validation(args: Any, data: RunData, resumed: bool) -> None:
+def _fit_to_validation(args: Any, data: RunData) -> None:
     sizes = zip(data.plan.languages, data.validation.text_bytes, strict=True)
     scored = {language: size is not None for language, size in sizes if size != 0}  # and whether its bytes are known
     with_macro = scored | {"macro": all(scored.values())}
@@ -96,6 +134,4 @@ def _fit_to_validation(args: Any, data: RunData, resumed: bool) -> None:
     if best and best.removeprefix("eval_") not in ("loss", *names):
         raise UserError(f"training.metric_for_best_model: this run has no score {best}")
     if not scored:
-        args.eval_strategy = type(args.eval_strategy).NO
-    if resumed or not scored:
-        args.eval_on_start = False
+        args.eval_strategy, args.eval_on_start = type(args.eval_strategy).NO, False

@@ -1,24 +1,34 @@
 """The Trainer, with our rows, loss, scores and cursor. The training loop is the stock one."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+from transformers.integrations import WandbCallback
 
+from open_llama.data.checkpoint_files import STAGING, Unreported, commit, synced
+from open_llama.data.checkpoints import STATE_FILE, rotate
 from open_llama.data.cursor import Cursor
+from open_llama.data.metrics_file import METRICS_FILE
 from open_llama.data.packing import IGNORED
 from open_llama.data.resolve import RunData
 from open_llama.data.validation import ValidationSet
+from open_llama.training import sharding
 from open_llama.training.collator import collate
 from open_llama.training.loader import RankLoader
 from open_llama.training.metrics import Counters, MetricsFile, Progress
 from open_llama.training.objective import Objective
 from open_llama.training.probes import logit_transform
+from open_llama.training.saving import in_turn, save_final_model, staging, write_card
 from open_llama.training.scores import LanguageScores
 from open_llama.training.settings import ConfiguredSettings
+from open_llama.training.stops import Stopped, StopRequests
+from open_llama.training.wandb_log import WandbLog
+from open_llama.training.watch import EvaluationInterrupted, StepWatch
 
 Batch = dict[str, Tensor]
 
@@ -55,16 +65,37 @@ class MixtureTrainer(ScoringTrainer):
 
     loss_is_scaled_for_ga = True
 
-    def __init__(self, model: Any, args: Any, data: RunData, start: Cursor) -> None:
+    def __init__(
+        self, model: Any, args: Any, data: RunData, start: Cursor, requests: StopRequests, unreported: Unreported
+    ) -> None:
         # Padding has no gradient anyway, and where the pad token is EOS this would freeze the start token.
         model.get_input_embeddings().padding_idx = None
+        sharding.allow_fsdp_on_cpu(args)
         super().__init__(model, args, data.validation, data.plan.languages)
+        if self.is_fsdp_enabled:
+            sharding.configure_fsdp(self.accelerator.state.fsdp_plugin)
         self.processing_class = data.tokenizer  # saved with every model
+        self._run = Path(args.output_dir)
         self._loader = RankLoader(data.batches, start, args)
         self._counters = Counters(data.plan, start)
         self._settings = ConfiguredSettings()
-        for callback in (self._counters, self._settings, MetricsFile(Path(args.output_dir)), _LogLastStep()):
+        self._watch = StepWatch(self._loader, requests, unreported)
+        for callback in (self._counters, self._settings, MetricsFile(self._run), _LogLastStep(), self._watch):
             self.add_callback(callback)
+        self._wandb = None
+        if "wandb" in args.report_to:
+            self.remove_callback(WandbCallback)
+            self._wandb = WandbLog(data.plan.languages)
+            self.add_callback(self._wandb)
+
+    def train_to_the_end(self, checkpoint: str | None) -> None:
+        """And save the final model. Raises `Stopped` if the run was asked to stop before that."""
+        with ExitStack() as closing:
+            closing.callback(self._loader.close)
+            if wandb := self._wandb:
+                closing.push(lambda kind, *_: wandb.close(failed=kind not in (None, Stopped)))
+            self.train(resume_from_checkpoint=checkpoint)
+            save_final_model(self.args, self._loader.plan, self._loader.gather_cursor(), self.save_model)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         scheduler = super().create_scheduler(num_training_steps, optimizer)
@@ -94,8 +125,20 @@ class MixtureTrainer(ScoringTrainer):
         loss = outputs["nll"] / num_items_in_batch * self.args.world_size
         return (loss, outputs) if return_outputs else loss
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        self._watch.add(loss)
+        return loss
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """Its loader draws a random seed. Dropout must not depend on whether a launch made this evaluation."""
+        with torch.random.fork_rng(devices=[]), suppress(EvaluationInterrupted):
+            return super().evaluate(*args, **kwargs)
+        return {}
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
+            logs["loss"] = self._watch.take_mean_loss()
             logs |= self._counters.read(self._loader.gather_cursor())
         super().log(logs, start_time)
 
@@ -104,6 +147,63 @@ class MixtureTrainer(ScoringTrainer):
         super().save_model(output_dir, _internal_call)
         if self.args.should_save:
             cursor.save(Path(output_dir or self.args.output_dir))
+
+    # The Trainer has no public hooks for what follows.
+
+    def _get_output_dir(self, trial: Any) -> str:
+        """So that the Trainer writes checkpoints aside, and finds none of ours to delete."""
+        return str(self._run / STAGING)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        args, state, name = self.args, self.state, f"checkpoint-{self.state.global_step}"
+        self._watch.check_weights(args, state, self.model)
+        best = self._best_checkpoint()
+        with staging(args, name) as folder:
+            super()._save_checkpoint(model, trial)
+            staged, state.best_model_checkpoint = folder / name, best and str(best)
+
+            def finish() -> None:
+                if staged.exists():
+                    state.save_to_json(str(staged / STATE_FILE))
+                    write_card(staged, self._run, self._loader.plan, state.global_step)
+                    if args.process_index == 0:
+                        synced(self._run / METRICS_FILE)
+                    rotate(commit(staged, args.world_size, self._watch.unreported), args.save_total_limit, best)
+
+            in_turn(args, finish)
+
+    def _best_checkpoint(self) -> Path | None:
+        """By its step, since the run folder may have moved."""
+        state = self.state
+        for name in (f"checkpoint-{state.best_global_step}", Path(state.best_model_checkpoint or "").name):
+            if name and (name == f"checkpoint-{state.global_step}" or (self._run / name).exists()):
+                return self._run / name
+        return None
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not self.accelerator.is_fsdp2:
+            return super()._save_optimizer_and_scheduler(output_dir)
+        whole = sharding.whole_optimizer_state(self.optimizer, keep=self.args.should_save)
+        if self.args.should_save:
+            torch.save(whole, Path(output_dir, "optimizer.pt"))
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, "scheduler.pt"))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        if not (self.accelerator.is_fsdp2 and Path(checkpoint, "optimizer.pt").exists()):
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        sharding.load_whole_optimizer_state(self.optimizer, Path(checkpoint, "optimizer.pt"))
+        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt"), weights_only=True))
+
+    def _load_from_checkpoint(self, *_: Any) -> None:
+        """The model was loaded from it, before any sharding."""
+
+    def _load_best_model(self) -> None:
+        """The final model is copied from that checkpoint."""
+
+    def _finalize_training(self, *args: Any) -> Any:
+        self._watch.raise_if_stopped(self.state)
+        self._watch.check_weights(self.args, self.state, self.model)
+        return super()._finalize_training(*args)
 
 
 class _LogLastStep(TrainerCallback):

@@ -1,0 +1,48 @@
+"""Upload a run's newest checkpoint and its final model to the Hub, such as from a login node."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from open_llama.errors import UserError, blame
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN_DIR", type=Path, help="a run's output_dir; it may still be training")
+    parser.add_argument("--repo", metavar="ACCOUNT/NAME", help="default: the run's hub_model_id, or its folder's name")
+    parser.add_argument("--private", action="store_true", help="if the repository is new")
+    parser.add_argument("--all-checkpoints", action="store_true", help="not only the newest")
+
+
+def run(args: argparse.Namespace) -> None:
+    from open_llama.data.checkpoints import newest_checkpoint, whole_checkpoints  # these would slow `--help` down
+    from open_llama.data.cursor import Cursor
+    from open_llama.data.plan import PLAN_FILE
+    from open_llama.data.run_folder import RunFolder
+    from open_llama.hub.repository import Repository
+    from open_llama.hub.snapshot import checkpoint_snapshot, final_snapshot, whole_checkpoint_folder
+
+    folder = RunFolder(args.run.expanduser())
+    if not (folder.path / PLAN_FILE).exists():
+        raise UserError(f"{folder.path} is not the folder of a run: it has no {PLAN_FILE}")
+    training = folder.saved_config().training
+    strategy = "all_checkpoints" if args.all_checkpoints else training.get("hub_strategy")
+    newest = newest_checkpoint(folder.path)
+    if not (newest or folder.has_final_model()):
+        raise UserError(f"{folder.path} has no checkpoint and no final model yet")
+    # A run that is being extended has checkpoints that are newer than its final model.
+    final = folder.has_final_model() and not (newest and Cursor.load(newest).step > Cursor.load(folder.path).step)
+    checkpoints = whole_checkpoints(folder.path)[::-1] if strategy == "all_checkpoints" else [newest] if newest else []
+    repository = Repository.of(training, folder.path)
+    repository.name, repository.private = args.repo or repository.name, args.private or repository.private
+    repository.create()
+    with blame(f"cannot write in {folder.path}"), tempfile.TemporaryDirectory(prefix="_push", dir=folder.path) as links:
+        snapshots = [
+            checkpoint_snapshot(each, Path(links, each.name), repository.name, whole_checkpoint_folder(strategy, each))
+            for each in checkpoints
+            if not (final and strategy == "end")
+        ]
+        snapshots += [final_snapshot(folder.path, Path(links, "final"), repository.name)] if final else []
+        for snapshot in snapshots:
+            repository.upload(snapshot)
+    print(repository.name)

@@ -1,0 +1,81 @@
+"""The model card: languages, the mixture that was trained, scores, and how to load the model."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from open_llama.corpus.tokenizer import language_token
+from open_llama.data.plan import Plan
+
+CARD_FILE = "README.md"
+_MARK = "<!-- Written by open_llama, which replaces this file for as long as it holds this line. -->"
+
+
+def model_card(plan: Plan, metrics: Sequence[Mapping[str, Any]], step: int, repo: str | None) -> str:
+    """Of the model after `step` steps. The figures are the last ones logged by then."""
+    logged, scored = _last(metrics, "tokens_seen", step), _last(metrics, "eval_loss", step)
+    languages = list(dict.fromkeys(source.language for source in plan.sources))
+    # The Hub refuses a card whose `language` holds anything but ISO 639 codes.
+    codes = [match[0] for name in languages if (match := re.match(r"[a-z]{2,3}(?![a-zA-Z0-9])", name))]
+    header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["open_llama"]}
+    header |= {"language": list(dict.fromkeys(codes))} if codes else {}
+    # As JSON, which is YAML in which `no` stays Norwegian.
+    metadata = "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items())
+    columns = [("tokens_seen_{}", logged, ","), ("share_{}", logged, ".2%")]
+    columns += [("eval_{}_loss", scored, ".4f"), ("eval_{}_bpb", scored, ".4f")]
+    rows = [
+        [
+            _plain(name),
+            *(
+                format(line[key.format(name)], style) if key.format(name) in line else "-"
+                for key, line, style in columns
+            ),
+        ]
+        for name in (*languages, *(["macro"] if scored else []))
+    ]
+    when = [
+        f"{what} are those of step {line['step']:,}."
+        for what, line in (("Token counts", logged), ("Scores", scored))
+        if line
+    ]
+    name = ascii(repo or "PATH_OF_THIS_FOLDER")
+    prompt = (
+        ascii(language_token(languages[0])) if plan.language_tokens else "tokenizer.bos_token or tokenizer.eos_token"
+    )
+    lines = [
+        f"---\n{metadata}---\n{_MARK}\n",
+        f"# {_plain(repo.rpartition('/')[2]) if repo else 'Language model'}\n",
+        f"A language model after {step:,} steps of {plan.global_batch_size:,} rows of {plan.seq_length:,} tokens.",
+        "It was pretrained with open_llama, and is not tuned to follow instructions.\n",
+        "## Languages\n",
+        "| Language | Tokens trained | Share | Validation loss | Bits per byte |\n|---|---:|---:|---:|---:|",
+        *(f"| {' | '.join(row)} |" for row in rows),
+        f"\n{' '.join(when)}\n",
+        "## Loading\n\n```python\nfrom transformers import AutoModelForCausalLM, AutoTokenizer\n",
+        f"tokenizer = AutoTokenizer.from_pretrained({name})\nmodel = AutoModelForCausalLM.from_pretrained({name})",
+        f"start = {prompt}  # every document began with it",
+        'inputs = tokenizer(start + "Your text", add_special_tokens=False, return_tensors="pt")',
+        "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=30)[0]))\n```",
+        *(
+            ['\nEach checkpoint that was pushed has a tag: add `revision="step-N"` for the one after N steps.']
+            if repo
+            else []
+        ),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def is_users_card(folder: Path) -> bool:
+    path = folder / CARD_FILE
+    return path.exists() and _MARK.encode() not in path.read_bytes()
+
+
+def _last(metrics: Sequence[Mapping[str, Any]], key: str, step: int) -> Mapping[str, Any]:
+    return next((line for line in reversed(metrics) if key in line and line["step"] <= step), {})
+
+
+def _plain(text: str) -> str:
+    """So that a name is text in Markdown, a table and HTML."""
+    return re.sub(r"[^\w .-]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"&#{ord(found[0])};", text)

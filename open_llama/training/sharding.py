@@ -1,0 +1,89 @@
+"""FSDP2 and DeepSpeed, set up so that the loss is the same and a checkpoint holds a plain model."""
+
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import DistributedType
+
+from open_llama.data.checkpoint_files import CheckpointRecord
+from open_llama.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def wants(kind: str, args: Any) -> bool:
+    """`kind` is fsdp or deepspeed."""
+    return bool(getattr(args, kind)) or os.environ.get(f"ACCELERATE_USE_{kind.upper()}", "").lower() == "true"
+
+
+def prepare_environment(sharded: bool) -> None:
+    """Every rank loads the whole model, because the probes run on it before it is sharded."""
+    os.environ.update(FSDP_CPU_RAM_EFFICIENT_LOADING="false", ACCELERATE_DEEPSPEED_ZERO3_INIT="false")
+    if not sharded:
+        for name in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"):
+            os.environ.pop(name, None)
+
+
+def allow_fsdp_on_cpu(args: Any) -> None:
+    """Before the Accelerator is made, which would run DDP there instead without a word."""
+    if wants("fsdp", args) and PartialState._shared_state.get("distributed_type") == DistributedType.MULTI_CPU:
+        PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+
+
+def configure_fsdp(plugin: Any) -> None:
+    if plugin.fsdp_version != 2:
+        plugin.set_state_dict_type("FULL_STATE_DICT")
+        return
+    # A sharded state dict would write no model.safetensors.
+    plugin.state_dict_config = plugin.optim_state_dict_config = None
+    plugin.set_state_dict_type("FULL_STATE_DICT")
+    plugin.cpu_ram_efficient_loading = False
+    if plugin.mixed_precision_policy:  # or the summed loss would be rounded to three digits, and gradients added so
+        plugin.mixed_precision_policy = replace(
+            plugin.mixed_precision_policy, output_dtype=None, reduce_dtype=torch.float32
+        )
+
+
+def whole_optimizer_state(optimizer: Any, keep: bool) -> dict[str, Any]:
+    """As an unsharded optimizer's, so that a run can go on under DDP or on one device. Every rank must call this."""
+    saved = optimizer.state_dict()
+    state = {}
+    for index, values in sorted(saved["state"].items()):
+        whole = {key: value.full_tensor().cpu() if _is_sharded(value) else value for key, value in values.items()}
+        if keep:
+            state[index] = whole
+    return {**saved, "state": state}
+
+
+def load_whole_optimizer_state(optimizer: Any, path: Path) -> None:
+    from torch.distributed.tensor import distribute_tensor
+
+    saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    for index, values in saved["state"].items():
+        weight = weights[index]
+        for key, value in values.items():
+            if torch.is_tensor(value) and _is_sharded(weight) and value.shape == weight.shape:
+                value = distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None)
+            values[key] = value.clone() if torch.is_tensor(value) else value
+    optimizer.load_state_dict(saved)
+
+
+def check_resumable(checkpoint: Path, args: Any) -> None:
+    """DeepSpeed keeps the optimizer in a form of its own, one part for each rank."""
+    made_by_deepspeed, ranks = any(checkpoint.glob("global_step*")), CheckpointRecord.load(checkpoint).ranks
+    if made_by_deepspeed != wants("deepspeed", args) or (made_by_deepspeed and ranks not in (None, args.world_size)):
+        layout = f"with DeepSpeed on {ranks or 'as many'} ranks" if made_by_deepspeed else "without DeepSpeed"
+        raise UserError(
+            f"{checkpoint} can only be resumed {layout}. To go on from its weights with a new optimizer, "
+            f"set model={checkpoint} and choose another training.output_dir"
+        )
+
+
+def _is_sharded(value: Any) -> bool:
+    return hasattr(value, "device_mesh")
