@@ -4,12 +4,14 @@ import tempfile
 # Before any Hugging Face import: no test may reach the real Hub, or the user's cache and token.
 _HOME = tempfile.TemporaryDirectory(prefix="open_llama_tests_")
 os.environ.update(HF_HOME=_HOME.name, HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
-os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
-for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_DATASETS_CACHE"):
+os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "WANDB_API_KEY"):
     os.environ.pop(name, None)
 
 import pytest  # noqa: E402
 
+from tests.forks import Forks  # noqa: E402
+from tests.hub_server import Hub  # noqa: E402
 from tests.support import Project, documents, save_tokenizer  # noqa: E402
 
 
@@ -51,3 +53,19 @@ def refusal(capsys):
         return capsys.readouterr().err
 
     return run
+
+
+@pytest.fixture(scope="session")
+def fork_server(tmp_path_factory):
+    """With the Hub that its processes know: the client reads its address when it is imported."""
+    with Hub() as hub:
+        forks = Forks(hub.env(tmp_path_factory.mktemp("hf")))
+        yield forks, hub
+        forks.close()
+
+
+@pytest.fixture
+def forks(fork_server):
+    yield fork_server[0]
+    fork_server[0].kill_all()
+    fork_server[1].reset()

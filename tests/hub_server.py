@@ -15,6 +15,10 @@ COMMIT = "a1" * 20
 class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.answering = threading.Event()  # commits wait for it
+        self.reset()
+
+    def reset(self):
         self.datasets = {}  # repository: {path: bytes}
         self.models = {}
         self.commits = []  # the message of each
@@ -25,7 +29,6 @@ class Hub(ThreadingHTTPServer):
         self.tags = {}
         self.large_files = {}  # by SHA-256
         self.failures = {}  # a pattern for a request's method and path: the statuses that the next ones get
-        self.answering = threading.Event()  # commits wait for it
         self.answering.set()
         self.refused_commits = ""  # a pattern for the messages of commits that fail
 

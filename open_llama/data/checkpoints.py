@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from open_llama.data.checkpoint_files import RECORD_FILE, CheckpointRecord, checkpoints_in, checksum, discard
+from open_llama.data.checkpoint_files import CheckpointRecord, checkpoints_in, checksum, discard
 from open_llama.data.cursor import CURSOR_FILE, CURSOR_VERSION
 from open_llama.errors import UserError
 
@@ -22,7 +22,7 @@ def newest_checkpoint(run: Path, after: int = 0, thorough: bool = True) -> Path 
     for step, folder in checkpoints_in(run).items():
         if step <= after:
             break
-        if not ((folder / RECORD_FILE).exists() or _is_whole(folder / STATE_FILE)):
+        if not _is_whole(folder / STATE_FILE):
             logger.warning("%s is passed over: it was not written to its end", folder)
         elif fault := _fault(folder, thorough):
             logger.warning("%s is passed over: %s", folder, fault)

@@ -1,5 +1,6 @@
 """The Trainer, with our rows, loss, scores and cursor. The training loop is the stock one."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -30,6 +31,7 @@ from open_llama.training.stops import Stopped, StopRequests
 from open_llama.training.wandb_log import WandbLog
 from open_llama.training.watch import EvaluationInterrupted, StepWatch
 
+logger = logging.getLogger(__name__)
 Batch = dict[str, Tensor]
 
 
@@ -74,6 +76,7 @@ class MixtureTrainer(ScoringTrainer):
         super().__init__(model, args, data.validation, data.plan.languages)
         if self.is_fsdp_enabled:
             sharding.configure_fsdp(self.accelerator.state.fsdp_plugin)
+            logger.info("the model is sharded by FSDP")
         self.processing_class = data.tokenizer  # saved with every model
         self._run = Path(args.output_dir)
         self._loader = RankLoader(data.batches, start, args)

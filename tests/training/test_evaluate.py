@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-from tests.support import ROOT, TINY_LLAMA, documents, launch, naive_scores
+from tests.support import TINY_LLAMA, documents, naive_scores
 
 VALIDATION = {language: documents(f"{language} validation", n) for language, n in (("en", 7), ("fr", 4), ("om", 1))}
 
@@ -43,12 +43,12 @@ def test_scores_are_exact_at_any_batch_size(published, tokenizer, batch_size):
 
 
 @pytest.mark.parametrize(("ranks", "batch_size"), [(2, 3), (3, 64)])
-def test_scores_are_exact_when_a_rank_has_no_row_of_a_language(published, tokenizer, ranks, batch_size):
+def test_scores_are_exact_when_a_rank_has_no_row_of_a_language(published, tokenizer, forks, ranks, batch_size):
     override = f"training.per_device_eval_batch_size={batch_size}"
-    done = launch(ROOT / "recipes/evaluate.py", published.path, override, ranks=ranks)
+    forks.run(published.path, override, module="open_llama.evaluate", ranks=ranks)
     scores = json.loads((published.output / "eval_results.json").read_text())
     assert scores == pytest.approx(expected_scores("base", tokenizer), abs=1e-5)
-    assert done.stdout.count(f"{scores['eval_om_bpb']:.4f}") == 1
+    assert "".join(rank.stdout for rank in forks.started).count(f"{scores['eval_om_bpb']:.4f}") == 1
 
 
 @pytest.mark.parametrize("language_tokens", [False, True])

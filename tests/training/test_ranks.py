@@ -1,4 +1,4 @@
-"""Real gloo ranks under `accelerate launch`."""
+"""Real gloo ranks."""
 
 import shutil
 
@@ -19,7 +19,7 @@ def assert_same_run(project, folder):
 
 
 @pytest.mark.parametrize("packing", ["concat", "pad"])
-def test_ranks_workers_and_accumulation_give_the_same_run_even_across_a_resume(trilingual, packing):
+def test_ranks_workers_and_accumulation_give_the_same_run_even_across_a_resume(trilingual, forks, packing):
     # Large enough for several lanes, so that each rank holds a part of the cursor alone.
     trilingual.source(
         "big", documents("big", 1500, words=(900, 1000)) + documents("small", 1200, words=(1, 9)), size=9000
@@ -32,7 +32,7 @@ def test_ranks_workers_and_accumulation_give_the_same_run_even_across_a_resume(t
     assert_same_run(trilingual, "accumulated")
 
     layout = ["training.per_device_train_batch_size=2", f"training.dataloader_num_workers={2 * (packing == 'pad')}"]
-    done = launch(PRETRAIN, trilingual.path, "training.output_dir=two", *layout, ranks=2)
+    done = forks.run(trilingual.path, "training.output_dir=two", *layout, ranks=2)
     assert "ranks 2 × micro-batches 2 × rows 2" in done.stderr
     assert_same_run(trilingual, "two")
 
@@ -42,16 +42,16 @@ def test_ranks_workers_and_accumulation_give_the_same_run_even_across_a_resume(t
     assert_same_run(trilingual, "two")
 
 
-def test_a_batch_that_the_ranks_cannot_share_is_refused(trilingual):
-    done = launch(PRETRAIN, trilingual.path, "data.global_batch_size=7", ranks=2, status=None)
+def test_a_batch_that_the_ranks_cannot_share_is_refused(trilingual, forks):
+    done = forks.run(trilingual.path, "data.global_batch_size=7", ranks=2, status=2)
     assert "error: data.global_batch_size: 2 ranks cannot share 7 rows" in done.stderr
     assert not trilingual.output.exists()
 
 
-def test_a_mistake_that_only_rank_0_finds_ends_every_rank(trilingual):
-    done = launch(PRETRAIN, trilingual.path, "data.sources.om.files=absent/*", ranks=2, status=None)
+def test_a_mistake_that_only_rank_0_finds_ends_every_rank(trilingual, forks):
+    done = forks.run(trilingual.path, "data.sources.om.files=absent/*", ranks=2, status=2)
     assert "error: data.sources.om.files: no file matches" in done.stderr
-    assert "[rank1]" not in done.stderr  # the prefix of a rank's traceback
+    assert not any("Traceback" in rank.stderr for rank in forks.started)
 
 
 def test_a_failure_in_one_worker_of_one_rank_ends_the_run_with_its_message(project):
@@ -64,6 +64,6 @@ def test_a_failure_in_one_worker_of_one_rank_ends_the_run_with_its_message(proje
         "training.dataloader_num_workers=1",
         "training.per_device_train_batch_size=128",
     ]
-    done = launch(PRETRAIN, project.path, *arguments, ranks=2, status=None)
+    done = launch(PRETRAIN, project.path, *arguments, ranks=2, status=None)  # the launcher ends the other rank
     assert "ranks 2" in done.stderr
     assert done.stderr.count(f"error: {project.folder}/x/cut.jsonl.zst: this file is truncated") == 1

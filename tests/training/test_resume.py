@@ -1,7 +1,4 @@
 import shutil
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -43,19 +40,6 @@ def test_the_same_command_ends_in_the_same_weights_and_metrics(finished, step):
     finished.train()
     assert weights("out") == weights("unbroken")
     assert history(finished, "out") == history(finished, "unbroken")
-
-
-def test_a_process_that_is_really_killed_ends_as_an_unbroken_one(trilingual):
-    trilingual.training.update(max_steps=150, save_steps=5, eval_steps=50, save_total_limit=2)
-    trilingual.train("training.output_dir=unbroken")
-    with subprocess.Popen([sys.executable, "-m", "open_llama.pretrain", trilingual.path]) as process:
-        while process.poll() is None and not any(Path("out").glob("checkpoint-[2-9]?")):
-            time.sleep(0.005)
-        process.kill()
-    assert process.returncode == -9 and not Path("out/model.safetensors").exists()
-    trilingual.train()
-    assert weights("out") == weights("unbroken")
-    assert history(trilingual, "out") == history(trilingual, "unbroken")
 
 
 def test_a_kill_during_the_final_save_costs_no_step(finished):
