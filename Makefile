@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 # `accelerate launch` gives a process one thread unless it is told otherwise.
 THREADS ?= $(shell $(BIN)/python -c "import os; print(min(8, os.cpu_count()))")
+# pip would spend minutes compiling modules that are never used. Python compiles the others when they are first imported.
+export PYTHONDONTWRITEBYTECODE :=
 
 .PHONY: install smoke test lint
 
@@ -11,7 +13,8 @@ install: $(INSTALLED)
 
 $(INSTALLED): setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -c "import datasets, peft, data_tools.preparation.pipeline, open_llama.training.run"
 	touch $@
 
 smoke: install

@@ -12,6 +12,7 @@ DEV = [
     "mypy",
     "nbclient",
     "nbformat",
+    "orjson",  # for plain datatrove, the peer of a benchmark
     "pytest",
     "pytest-xdist",
     "ruff",
@@ -34,9 +35,10 @@ setup(
         "datasets>=5.2,<6",
         "datatrove>=0.10.1,<0.11",
         "filelock>=4.7",
-        "fsspec>=2026.1",
+        "fsspec[http]>=2026.1",
         "huggingface_hub>=2.8,<3",
         "numpy>=2.0",
+        "peft>=0.22,<1",
         "protobuf>=5",
         "pyarrow>=21,!=27.0.0",  # 27.0.0 crashes on JSON lines over about 1 MB
         "pydantic>=2.11,<3",

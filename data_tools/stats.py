@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from data_tools.prepared import add_paths, holds_tokens, prepared_folders, roots, unfinished_folders
+from data_tools.prepared import add_paths, gaps, holds_tokens, prepared_folders, roots
 from open_llama.console import table
 from open_llama.corpus.manifest import Manifest
 from open_llama.corpus.token_folder import open_token_folder
@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     found = roots(args.paths)
-    for folder in (folder for root in found for folder in unfinished_folders(root)):
-        logger.warning("%s is not counted, since it is unfinished", folder)
+    for gap in gaps(args.paths):
+        logger.warning("%s, so it is not counted", gap)
     print(json.dumps({str(folder): each for folder, each in _figures(found).items()}) if args.json else report(found))
 
 

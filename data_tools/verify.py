@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from data_tools.prepared import add_paths, holds_tokens, prepared_folders, roots, unfinished_folders
+from data_tools.prepared import add_paths, gaps, holds_tokens, prepared_folders, roots
 from open_llama.corpus.manifest import FileRecord, Manifest
 from open_llama.corpus.token_folder import INDEX, TokenizedTexts, open_token_folder
 from open_llama.errors import UserError, blame
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     found = roots(args.paths)
     folders = [folder for root in found for folder in prepared_folders(root)]
-    faults = [f"{folder} is unfinished" for root in found for folder in unfinished_folders(root)]
+    faults = gaps(args.paths)
     if not (folders or faults):
         raise UserError(f"{found[0]} holds no folder of tokens or text")
     match = _match(args.tokenizer) if args.tokenizer else None

@@ -130,6 +130,9 @@ class Output:
             # What was made without meeting a bad row is the same with skipping turned on.
             if now != before and (key, before) != ("data.skip_bad_rows", False):
                 made = self.folder if self.finished else self.work
+                while isinstance(now, dict) and isinstance(before, dict):
+                    inner = next(name for name in now | before if now.get(name, ...) != before.get(name, ...))
+                    key, now, before = f"{key}.{inner}", now.get(inner), before.get(inner)
                 raise UserError(
                     f"{key}: is {_shown(now)}, and was {_shown(before)} for {made}; "
                     "restore it, choose another corpus.output_dir, or remove that folder to have it made again"

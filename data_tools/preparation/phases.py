@@ -12,7 +12,7 @@ from data_tools.preparation.fetching import Download
 from data_tools.preparation.outputs import Job, Output, locked
 from data_tools.preparation.run_config import write_run_config
 from data_tools.preparation.sampling import Sample
-from data_tools.preparation.tokenizer_copy import TokenizerCopy
+from data_tools.preparation.tokenizer_copy import TokenizerCopy, training_inputs
 from data_tools.preparation.tokenizing import Tokenize
 from data_tools.preparation.workspace import Workspace
 from open_llama.config.base_model import tokenizer_choice
@@ -46,13 +46,13 @@ class Phase:
 
     def run(self, workspace: Workspace, rank: int = 0, ranks: int = 1) -> None:
         work = self.work(workspace)
-        for number, item in list(enumerate(work, 1))[rank::ranks]:
+        for item in work[rank::ranks]:
             if not item.done:
                 with _unless_overtaken(item.output):
                     item.run()
                 if not self.light:
                     source = f" {item.output.name}" if item.output else ""
-                    logger.info("%s%s: %s is done (%d of %d)", self.stage, source, item.name, number, len(work))
+                    logger.info("%s%s: %s is done, one of %d jobs", self.stage, source, item.name, len(work))
 
 
 @contextmanager
@@ -116,7 +116,7 @@ def _training_the_tokenizer(workspace: Workspace) -> list[Work]:
             if copy.record is None and not isinstance(choice, str):
                 surveys = {name: survey(workspace.final_texts(name)) for name in config.data.sources}
                 tokenizer = mixture_tokenizer(config, choice, surveys, global_batch_size(config, ranks=1))
-                copy.store(tokenizer, copy.name_of(choice))
+                copy.store(tokenizer, copy.name_of(choice), training_inputs(workspace))
 
     return [Action("the tokenizer", copy.record is not None, train)]
 

@@ -32,9 +32,9 @@ def run_stages(config: CorpusConfig, stages: Sequence[Stage], rehearsal: bool = 
             )
     _check_budget(workspace)
     if "tokenize" in stages:
-        workspace = workspace.with_tokenizer(TokenizerCopy(config.root).provide(config))
+        workspace = workspace.with_tokenizer(TokenizerCopy(config.root).provide(workspace))
     elif "download" in stages and _tokenizer_is_remote(config):
-        TokenizerCopy(config.root).provide(config)
+        TokenizerCopy(config.root).provide(workspace)
     # The run config is written even where every token folder is there.
     wanted = [stage for stage in stages if workspace.todo[stage] or stage == "tokenize"]
     if not any(workspace.todo[stage] for stage in stages):

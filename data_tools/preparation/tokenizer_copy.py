@@ -1,5 +1,6 @@
 """The corpus's own copy of its tokenizer, so that tasks and the later run need no network."""
 
+import logging
 import os
 import shutil
 from dataclasses import asdict, dataclass
@@ -10,9 +11,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from data_tools.preparation.config import CorpusConfig
 from data_tools.preparation.outputs import SETTINGS_FILE, UNFINISHED, filled_whole, locked
-from data_tools.preparation.workspace import FOLDERS
+from data_tools.preparation.workspace import FOLDERS, Workspace
 from open_llama.config.base_model import tokenizer_choice
 from open_llama.config.schema import TrainedTokenizer
 from open_llama.corpus.encoder import Encoder
@@ -21,6 +21,8 @@ from open_llama.corpus.manifest import TokenizerRecord
 from open_llama.corpus.tokenizer import delimiters, load_tokenizer
 from open_llama.errors import UserError, blame
 from open_llama.storage import read_versioned, write_versioned
+
+logger = logging.getLogger("open_llama.prepare")
 
 _ORIGIN_FILE = "origin.json"
 _VERSION = 1
@@ -42,8 +44,9 @@ class TokenizerCopy:
             raise UserError(f"corpus.output_dir: {self.folder} is in the way; move it, or choose another folder")
         return TokenizerRecord(**self._origin()["tokenizer"])
 
-    def provide(self, config: CorpusConfig) -> str:
+    def provide(self, workspace: Workspace) -> str:
         """Copy the config's tokenizer here, unless it is still to be trained. Returns what tells it from another."""
+        config = workspace.config
         key, choice = tokenizer_choice(config)
         with locked(self.root, "tokenizer"):
             record = self.record
@@ -51,6 +54,14 @@ class TokenizerCopy:
                 name = self.name_of(choice)
                 if record is None or record.name != name:
                     self._discard(name)
+                elif changed := self._changed_since_training(workspace):
+                    if self._user() is None:
+                        self._discard(name)
+                    else:
+                        logger.warning(
+                            "%s was trained before %s changed, and is kept; to train it again, remove %s",
+                            *(self.folder, changed, self.root / FOLDERS["tokenize"]),
+                        )
                 return name
             if record and record.name == choice and not os.path.exists(os.path.expanduser(choice)):
                 return record.fingerprint
@@ -60,7 +71,7 @@ class TokenizerCopy:
     def name_of(choice: TrainedTokenizer) -> str:
         return f"trained with vocab_size {choice.train.vocab_size} and max_bytes {choice.train.max_bytes}"
 
-    def store(self, tokenizer: Any, name: str) -> TokenizerRecord:
+    def store(self, tokenizer: Any, name: str, trained_on: dict[str, Any] | None = None) -> TokenizerRecord:
         """The caller holds the lock."""
         eos, before = delimiters(tokenizer).eos, self.record
         size = max(tokenizer.get_vocab().values()) + 1
@@ -72,7 +83,7 @@ class TokenizerCopy:
         with filled_whole(self.folder) as partial, blame(f"cannot write {self.folder}"):
             tokenizer.save_pretrained(partial)
             origin = {"tokenizer": asdict(record), "special_tokens": sorted(tokenizer.all_special_tokens)}
-            write_versioned(partial / _ORIGIN_FILE, _VERSION, origin)
+            write_versioned(partial / _ORIGIN_FILE, _VERSION, origin | {"trained_on": trained_on or {}})
         return record
 
     def encoder(self, trust_remote_code: bool) -> tuple[Encoder, TokenizerRecord]:
@@ -84,21 +95,47 @@ class TokenizerCopy:
     def _origin(self) -> dict[str, Any]:
         return read_versioned(self.folder / _ORIGIN_FILE, _VERSION)
 
-    def _discard(self, successor: str) -> None:
-        tokens, record = FOLDERS["tokenize"], self.record
+    def _changed_since_training(self, workspace: Workspace) -> str | None:
+        before, now = self._origin().get("trained_on", {}), training_inputs(workspace)
+        return next((key for key in before if now.get(key, before[key]) != before[key]), None)
+
+    def _user(self) -> tuple[Path, Path] | None:
+        """Tokens that were made with this copy, and the folder that holds all of their kind."""
+        tokens = FOLDERS["tokenize"]
         for pattern in (f"{tokens}/*/{SETTINGS_FILE}", f"{UNFINISHED}/{tokens}/*/[!.]*/{SETTINGS_FILE}"):
             for found in self.root.glob(pattern):
-                made = self.root / pattern.partition("/*")[0]
-                raise UserError(
-                    f"tokenizer: {successor} is another tokenizer than the one that made {found.parent}"
-                    f"{f' ({record.name})' if record else ''}; restore it, choose another corpus.output_dir, "
-                    f"or remove {made} to tokenize again"
-                )
+                return found.parent, self.root / pattern.partition("/*")[0]
+        return None
+
+    def _discard(self, successor: str) -> None:
+        record = self.record
+        if user := self._user():
+            fault = (
+                f"{successor} is another tokenizer than the one that made {user[0]} ({record.name})"
+                if record
+                else f"{self.folder} has gone, and {user[0]} was made with it"
+            )
+            raise UserError(
+                f"tokenizer: {fault}; restore it, choose another corpus.output_dir, "
+                f"or remove {user[1]} to tokenize again"
+            )
         if record:
             with blame(f"cannot remove {self.folder}"):  # under the name that `filled_whole` clears after a kill
                 partial = self.folder.with_name(f".{self.folder.name}")
                 shutil.rmtree(partial, ignore_errors=True)
                 shutil.rmtree(self.folder.rename(partial))
+
+
+def training_inputs(workspace: Workspace) -> dict[str, Any]:
+    """The settings that decide the text from which a tokenizer is trained."""
+    data = workspace.config.data
+    inputs = {
+        f"data.{key}": value for key, value in data.model_dump(mode="json", include={"mixture", "stages"}).items()
+    }
+    inputs["data.sources"] = [[name, data.language_of(name), s.weight, s.size] for name, s in data.sources.items()]
+    for output in workspace.outputs["tokenize"].values():
+        inputs |= {key: value for key, value in output.settings.items() if key != "tokenizer"}
+    return inputs
 
 
 @lru_cache(1)

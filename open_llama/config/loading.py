@@ -1,5 +1,6 @@
 """YAML and `key.path=value` overrides in, a validated config out."""
 
+import functools
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,16 +29,17 @@ _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.cons
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
-    tree = read_yaml(Path(path))
-    if "corpus" in tree:
-        raise UserError(f"corpus: {path} is for `open-llama prepare`, which writes the config to train with")
-    return config_from(Config, tree, overrides)
+    tree = functools.reduce(_overridden, overrides, read_yaml(Path(path)))
+    if tree.pop("corpus", None) is not None:
+        raise UserError(
+            f"corpus: {path} is for `open-llama prepare`, which writes a run.yaml to use here. "
+            "To stream the whole text instead, with no budget, add corpus=null"
+        )
+    return config_from(Config, tree, [])
 
 
 def config_from(schema: type[AnyConfig], tree: dict[str, Any], overrides: Sequence[str]) -> AnyConfig:
-    for override in overrides:
-        tree = _overridden(tree, override)
-    config = validated(schema, tree)
+    config = validated(schema, functools.reduce(_overridden, overrides, tree))
     return config.model_copy(update={"training": checked_training_fields(config.training)})
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TypeVar
 
 from huggingface_hub.errors import HFValidationError
@@ -37,9 +38,10 @@ class TokenMatch:
         fits = texts.token_size == 4 or max(self._pieces) < 1 << 16
         if not (fits and (texts.fingerprint == self._fingerprint if texts.fingerprint else self._is_named_by(texts))):
             made = texts.tokenizer if texts.tokenizer != self.name else f"an earlier state of {self.name}"
+            copy = Path(os.path.normpath(f"{texts.folder}/../../../tokenizer"))  # where `tokenize` keeps its own
             raise UserError(
                 f"{texts.folder} was made with another tokenizer ({made or 'unnamed'}, {texts.token_size} bytes a "
-                f"token) than {self.name}; use that one, or tokenize the text again"
+                f"token) than {self.name}; use {copy if copy.is_dir() else 'that one'}, or tokenize the text again"
             )
         texts = replace(texts, vocab_size=self.tokenizer.size, eos=(self.tokenizer.eos,))
         return texts if texts.fingerprint else self._with_layout(texts)

@@ -50,7 +50,8 @@ class Forecast:
 
     def describe(self) -> str:
         """A table of the whole run, with a column of shares for each stage if there are several."""
-        stages, whole = self.stages if len(self.stages) > 1 else (), self.whole
+        reached = [stage for stage in self.stages if not self.steps or stage.start_step < self.steps]
+        stages, whole = reached if len(reached) > 1 else (), self.whole
         header = ("source", "language", "shards", "size", *(f"from step {stage.start_step}" for stage in stages))
         rows = [
             (

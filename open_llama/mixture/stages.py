@@ -38,5 +38,5 @@ def planned_stages(
         try:
             stages.append(PlannedStage(start, source_shares(data, mixture, sizes, length * batch_size)))
         except UserError as error:
-            raise UserError(f"{key}.max_epochs: {error}") from None
+            raise UserError(f"{key}.max_epochs: {error} (the budget follows from training.max_steps)") from None
     return tuple(stages)

@@ -69,7 +69,7 @@ def test_a_budget_fetches_a_seeded_choice_of_no_more_shards_than_it_needs(corpus
     assert len(first) == 7  # for 6,500 bytes, at 1,000 a shard
     assert first != [shard(number) for number in range(7)]
     assert corpus.texts("download/en/validation") == VALIDATION[:3]
-    assert "corpus.budget: is" in refusal(corpus.run, "sample", "corpus.budget.total=9KB")
+    assert "corpus.budget.total: is 9000, and was" in refusal(corpus.run, "sample", "corpus.budget.total=9KB")
     corpus.run("sample")
     assert len(corpus.texts("sample/en/train")) == 65
 

@@ -1,5 +1,6 @@
 """Kills, full disks and changed settings."""
 
+import json
 import os
 import shutil
 import signal
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import documents, jsonl, python, save_tokenizer
+from tests.support import documents, jsonl, python, save_tokenizer, tool
 
 # Runs the command again and again in forks. Each gets one rename further, and is killed just before the next.
 KILLED_AT_EVERY_RENAME = """
@@ -89,7 +90,7 @@ def test_a_full_disk_is_named_and_loses_nothing(bilingual, unbroken):
 def test_other_settings_are_refused_by_key(bilingual, refusal, override):
     bilingual.run("sample")
     before = bilingual.files()
-    assert override.partition("=")[0].removesuffix(".alpha") + ": is " in refusal(bilingual.run, "prepare", override)
+    assert override.partition("=")[0] + ": is " in refusal(bilingual.run, "prepare", override)
     assert bilingual.files() == before
 
 
@@ -140,3 +141,38 @@ def test_a_folder_of_the_users_is_never_replaced(bilingual, refusal, folder):
     bilingual.project.file(f"data/{folder}/mine.txt", b"mine")
     assert f"{folder} is in the way" in refusal(bilingual.run, "prepare")
     assert bilingual.files() == {f"{folder}/mine.txt": b"mine"}
+
+
+def test_a_trained_tokenizer_follows_its_mixture_unless_tokens_were_made_with_it(corpus, refusal, capsys):
+    corpus.project.config["tokenizer"] = {"train": {"vocab_size": 300}}
+    corpus.project.source("x", documents("x", 30))
+    corpus.run("prepare")
+    corpus.project.source("y", [f"{i} wwwwwwww" for i in range(400)])
+    capsys.readouterr()
+    corpus.run("prepare")
+    assert "was trained before data.sources changed, and is kept" in capsys.readouterr().err
+    assert b"wwww" not in corpus.files()["tokenizer/tokenizer.json"]
+
+    shutil.rmtree("data/tokens")
+    corpus.run("prepare")
+    corpus.run("prepare", "--output=afresh")
+    assert corpus.files() == corpus.files("afresh")
+    assert b"wwww" in corpus.files()["tokenizer/tokenizer.json"]
+
+    shutil.rmtree("data/tokenizer")
+    assert "data/tokenizer has gone" in refusal(corpus.run, "prepare")
+    assert "data/tokenizer is missing" in refusal(tool, "verify", "data")
+
+
+def test_verify_misses_no_source(bilingual, refusal):
+    bilingual.run("sample")
+    assert "ok " in tool("verify", "data")
+    assert "tokens/en is missing" in refusal(bilingual.run, "verify")
+    bilingual.run("tokenize")
+    shutil.rmtree("data/tokens/om")
+    assert "tokens/om is missing" in refusal(tool, "verify", "data")
+
+
+def test_plan_names_the_way_round_a_corpus_config(bilingual, refusal):
+    assert "add corpus=null" in refusal(bilingual.run, "plan")
+    assert json.loads(bilingual.run("plan", "corpus=null", "--json"))["shares"].keys() == {"en", "om"}

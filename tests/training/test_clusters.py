@@ -89,8 +89,7 @@ SLURM = {
     # Two tasks on the loopback interface stand for two nodes.
     "srun": 'shift 2; trap "" USR1; for node in 0 1; do SLURM_NODEID=$node "$@" & pids+=($!); done\n'
     'echo "${pids[@]}" > launchers; for pid in "${pids[@]}"; do wait "$pid" || exit; done',
-    "scancel": f"exec {sys.executable} -c \"import psutil; launchers = map(int, open('launchers').read().split())\n"
-    "for each in map(psutil.Process, launchers): [p.send_signal(int(__import__('signal').SIGUSR1)) for p in [each, *each.children()]]\"",
+    "scancel": "for pid in $(< launchers); do kill -USR1 $pid $(cat /proc/$pid/task/*/children); done",
     "scontrol": 'if [[ $1 == show ]]; then echo 127.0.0.1; else echo "$@" > requeued; fi',
 }
 

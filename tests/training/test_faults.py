@@ -43,10 +43,8 @@ def test_kills_at_random_moments_end_in_the_weights_and_metrics_of_an_unbroken_r
     long.training.update(max_steps=150, save_steps=2, save_total_limit=1)
 
     def start():
-        process = forks.start(
-            long.path,
-            before="import time, torch; torch.save = (lambda save: lambda *a: (time.sleep(0.01), save(*a)))(torch.save)",
-        )
+        slow = "import time, torch; save = torch.save; torch.save = lambda *a: (time.sleep(0.01), save(*a))"
+        process = forks.start(long.path, before=slow)
         return lambda: process.status is None, lambda: (process.signal(signal.SIGKILL), process.wait(-9))
 
     assert kill_repeatedly(start, long.output, kills=5, seed=0) >= 1

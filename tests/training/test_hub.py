@@ -75,7 +75,8 @@ def test_the_card_has_the_mixture_the_scores_and_code_that_loads_the_model(proje
         project.metrics("eval_loss")[-1],
     )
     assert card.data.language == ["no", "swh"]
-    figures = f"{logged['tokens_seen_no']} | {logged['share_no']:.2%} | {scored['eval_no_loss']:.4f} | {scored['eval_no_bpb']:.4f}"
+    figures = f"{logged['tokens_seen_no']} | {logged['share_no']:.2%}"
+    figures += f" | {scored['eval_no_loss']:.4f} | {scored['eval_no_bpb']:.4f}"
     assert f"| no | {figures} |" in card.text
     assert "| swh_Latn |" in card.text
     assert "<b>" not in card.text
