@@ -3,6 +3,7 @@
 Under a launcher each would spend ten seconds on imports.
 """
 
+import gc
 import json
 import os
 import runpy
@@ -103,6 +104,8 @@ def _serve():
     import transformers.models.llama.modeling_llama  # noqa: F401
 
     import open_llama.training.run  # noqa: F401
+
+    gc.freeze()  # or each fork would copy and search all these objects when it ends
 
     for line in sys.stdin:
         folder, cwd, env, before, module, arguments = json.loads(line)

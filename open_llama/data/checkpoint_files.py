@@ -19,7 +19,7 @@ STAGING = ".saving"  # what lies here after a kill is never read
 _VERSION = 1
 _TRAINING_STATE = (
     *("optimizer*", "scheduler.pt", "scaler.pt", "rng_state*", "trainer_state.json", "pytorch_model_fsdp*"),
-    *("global_step*", "latest", "zero_to_fp32.py", RECORD_FILE, CURSOR_FILE),
+    *("global_step*", "latest", "zero_to_*.py", RECORD_FILE, CURSOR_FILE),
 )
 
 

@@ -19,7 +19,7 @@ from open_llama.data.cursor import Cursor
 from open_llama.data.keys import permuted
 from open_llama.mixture.schedule import Schedule
 from tests.data.test_order import run
-from tests.support import EOS, documents, ids, naive_rows, naive_scores, python, rows_of, save_tokenizer, tool, weights
+from tests.support import EOS, documents, ids, naive_rows, naive_scores, rows_of, save_tokenizer, tool, weights
 
 TEXTS = [*documents("fr", 40), *documents("long", 2, words=(90, 99))]
 
@@ -144,16 +144,18 @@ def test_a_trillion_tokens_reach_a_late_step(project, tokenizer_folder):
     assert [row["step"] for row in project.preview(1, "--start-step", 3 * 10**9)] == [3 * 10**9] * 8
 
 
-def test_more_files_are_read_than_may_be_open(project, tokenizer_folder):
+def test_more_files_are_read_than_may_be_open(project, tokenizer_folder, forks):
     datatrove("one", tokenizer_folder, *([text] for text in documents("one", 20, words=(20, 30))))
     for number in range(60):
         project.data["sources"][f"tokens{number}"] = {"tokens": shutil.copytree("one", f"copy{number}")}
         project.source(f"text{number}", documents("text", 3), weight=1)
         project.source(f"more{number}", documents("more", 3), weight=1)
         project.data["sources"][f"tokens{number}"]["weight"] = 5
-    limited = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100)); import data_tools.__main__ as m"
+    limited = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))"
     small_blocks = "from open_llama.data import blocks; blocks._BLOCK_DOCUMENTS = 1"  # so no file is read to its end
-    done = python("-c", f"{limited}; {small_blocks}; m.main()", "preview", project.path, "--jsonl", "--steps", 150)
+    done = forks.run(
+        "preview", project.path, "--jsonl", "--steps", 150, module="data_tools", before=f"{limited}; {small_blocks}"
+    )
     assert len({json.loads(line)["source"] for line in done.stdout.splitlines()}) == 180
 
 

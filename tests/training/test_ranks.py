@@ -19,11 +19,11 @@ def assert_same_run(project, folder):
 
 
 @pytest.mark.parametrize("packing", ["concat", "pad"])
-def test_ranks_workers_and_accumulation_give_the_same_run_even_across_a_resume(trilingual, forks, packing):
+def test_ranks_workers_and_accumulation_give_the_same_run_even_across_a_resume(trilingual, forks, monkeypatch, packing):
     # Large enough for several lanes, so that each rank holds a part of the cursor alone.
-    trilingual.source(
-        "big", documents("big", 1500, words=(900, 1000)) + documents("small", 1200, words=(1, 9)), size=9000
-    )
+    monkeypatch.setattr("open_llama.data.lanes._MIN_LANE_TOKENS", 30_000)
+    smaller_lanes = "from open_llama.data import lanes; lanes._MIN_LANE_TOKENS = 30_000"
+    trilingual.source("big", documents("big", 600, words=(40, 60)) + documents("small", 700, words=(1, 9)), size=9000)
     trilingual.data["packing"] = packing
     trilingual.training.update(max_steps=6, save_steps=3, eval_steps=3, learning_rate=1e-3)
     assert trilingual.resolve().plan.sources[-1].lanes == 2
@@ -32,7 +32,7 @@ def test_ranks_workers_and_accumulation_give_the_same_run_even_across_a_resume(t
     assert_same_run(trilingual, "accumulated")
 
     layout = ["training.per_device_train_batch_size=2", f"training.dataloader_num_workers={2 * (packing == 'pad')}"]
-    done = forks.run(trilingual.path, "training.output_dir=two", *layout, ranks=2)
+    done = forks.run(trilingual.path, "training.output_dir=two", *layout, ranks=2, before=smaller_lanes)
     assert "ranks 2 × micro-batches 2 × rows 2" in done.stderr
     assert_same_run(trilingual, "two")
 
