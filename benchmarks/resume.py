@@ -85,7 +85,8 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder, stops = Path(name), (1, args.steps, 10 * args.steps, 10 * args.steps + 1)
-        config = {"model": {"config": MODEL}, "tokenizer": {"train": {"vocab_size": 512, "max_bytes": 10**6}}}
+        tokenizer = {"train": {"vocab_size": 512, "max_bytes": 10**6}}
+        config: dict[str, Any] = {"model": {"config": MODEL}, "tokenizer": tokenizer}
         config |= {"data": {"sources": sources(args.corpus), "seq_length": LENGTH}, "training": TRAINING}
         (folder / "run.yaml").write_text(json.dumps(config))
         prepare(folder)

@@ -9,6 +9,7 @@ import torch
 import transformers
 from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from open_llama.config.batch import micro_batches
 from open_llama.config.schema import Config
@@ -35,6 +36,7 @@ def training_arguments(fields: dict[str, Any], sharded: bool = True) -> Any:
     given = {key: value for key, value in fields.items() if key != "num_train_epochs"}
     with blame("training"):
         args = TrainingArguments(**{"logging_nan_inf_filter": False, **_machine_defaults(fields), **given, **fixed})
+    unset_hf_deepspeed_config()  # or ZeRO-3 would shard the model while it loads, before the probes have run on it
     for key, allowed in _SHARDING.items():
         if bool(getattr(args.accelerator_config, key)) != allowed:
             raise UserError(f"training.accelerator_config.{key}: refused, because scores would no longer be exact")
