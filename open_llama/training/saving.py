@@ -1,5 +1,6 @@
 """Writing a checkpoint or the final model from all ranks."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,9 +25,10 @@ def staging(args: Any, what: str) -> Iterator[Path]:
     try:
         with blame(f"cannot write {what} in {run}; what was saved before is as it was"):
             yield run / STAGING
-    except UserError:
+    except UserError as error:
+        full = run.exists() and shutil.disk_usage(run).free < 1 << 20  # torch reports only an "unexpected pos"
         clear_staging(run)
-        raise
+        raise UserError(f"the disk is full: {error}") if full else error from None
     in_turn(args, lambda: clear_staging(run))
 
 
