@@ -5,27 +5,46 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from open_llama.console import command
 
-_TOOLS = ("demo", "preview", "plan", "prepare", "download", "budget", "sample", "tokenize", "stats", "verify", "push")
+_TOOLS = (
+    *("demo", "preview", "plan", "prepare", "download", "budget", "sample", "tokenize", "stats", "verify"),
+    *("tokenizer", "export", "push"),
+)
+_GROUPS = {"tokenizer": ("audit", "train", "extend", "trim")}
 _MODULES = {"tokenize": "tokenize_text"}  # a file named tokenize.py would shadow the standard library's
+
+
+def _tool(words: Sequence[str]) -> Any:
+    return importlib.import_module(".".join(["data_tools", *(_MODULES.get(word, word) for word in words)]))
+
+
+def _chosen(argv: Sequence[str]) -> Sequence[str]:
+    """The words that name the tool. Only that one is imported, so that the light ones answer at once."""
+    group = argv[:1] if argv and argv[0] in _GROUPS else []
+    names = _GROUPS[argv[0]] if group else _TOOLS
+    if len(argv) > len(group) and argv[len(group)] in names:
+        return argv[: len(group) + 1]
+    parser = argparse.ArgumentParser(prog=" ".join(["open-llama", *group]), description=_tool(group).__doc__)
+    choices = parser.add_subparsers(dest="tool", metavar="TOOL", required=True)
+    for name in names:
+        choices.add_parser(name, help=_tool([*group, name]).__doc__)
+    parser.parse_args(argv[len(group) :])
+    parser.error("name the tool first")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="open-llama", description=__doc__)
-    choices = parser.add_subparsers(dest="tool", metavar="TOOL", required=True)
-    # Only the tool that is asked for is imported, so that the light ones answer at once.
-    names = argv[:1] if argv and argv[0] in _TOOLS else _TOOLS
-    tools = {name: importlib.import_module(f"data_tools.{_MODULES.get(name, name)}") for name in names}
-    for name, tool in tools.items():
-        tool.add_arguments(choices.add_parser(name, help=tool.__doc__, description=tool.__doc__))
-    name = argv[0] if len(tools) == 1 else parser.parse_args(argv).tool
+    words = _chosen(argv)
+    tool = _tool(words)
+    parser = argparse.ArgumentParser(prog=" ".join(["open-llama", *words]), description=tool.__doc__)
+    tool.add_arguments(parser)
     try:
         with command():
             # Intermixed, so that overrides may follow flags.
-            tools[name].run(choices.choices[name].parse_intermixed_args(argv[1:]))
+            tool.run(parser.parse_intermixed_args(argv[len(words) :]))
             sys.stdout.flush()
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,13 +1,41 @@
 """What the data side needs to know about the model that a config names."""
 
 import logging
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 from open_llama.config.schema import Config, FromScratch, TrainedTokenizer
 from open_llama.errors import UserError, blame, folder_or_hub_name
+from open_llama.storage import read_versioned, write_versioned
 
 logger = logging.getLogger(__name__)
 
 LANGUAGES_FIELD = "open_llama_languages"  # in the model's config.json: `lang_code` indexes this list
+EXTENSION_FIELD = "open_llama_extension"  # there too: `base`, and the untrained rows from `first_row` up to `end_row`
+ADAPTER_BASE_FILE = "adapter_base.json"
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class AdapterBase:
+    """Lies beside an adapter, in place of a `config.json`: with that, transformers would look for whole weights."""
+
+    model: str
+    revision: str | None
+    digest: str
+    rows: int  # of the embeddings, language tokens included
+    languages: list[str]
+
+    def save(self, folder: Path) -> None:
+        write_versioned(folder / ADAPTER_BASE_FILE, _VERSION, asdict(self))
+
+    @classmethod
+    def load(cls, folder: Path) -> "AdapterBase | None":
+        if not (folder / ADAPTER_BASE_FILE).exists():
+            return None
+        with blame(f"{folder / ADAPTER_BASE_FILE} is damaged"):
+            return cls(**read_versioned(folder / ADAPTER_BASE_FILE, _VERSION))
 
 
 def tokenizer_choice(config: Config) -> tuple[str, str | TrainedTokenizer]:
@@ -32,8 +60,25 @@ def language_list(config: Config) -> tuple[str, ...]:
 
 
 def saved_languages(model: str) -> list[str]:
+    base = adapter_base(model)
+    return base.languages if base else saved_fields(model).get(LANGUAGES_FIELD, [])
+
+
+def saved_fields(model: str) -> dict[str, Any]:
+    """Of its `config.json`, if it has one."""
     from transformers import PreTrainedConfig
 
     with blame(f"model: cannot load {model}"):
-        fields, _ = PreTrainedConfig.get_config_dict(folder_or_hub_name("model", model))
-    return fields.get(LANGUAGES_FIELD, [])
+        return PreTrainedConfig.get_config_dict(folder_or_hub_name("model", model))[0]
+
+
+def adapter_base(model: str) -> AdapterBase | None:
+    """None unless `model` is the result of a LoRA run."""
+    from transformers.utils import cached_file
+
+    if saved_fields(model):
+        return None
+    with blame(f"model: cannot load {model}"):
+        path = folder_or_hub_name("model", model)
+        found = cached_file(path, ADAPTER_BASE_FILE, _raise_exceptions_for_missing_entries=False)
+    return AdapterBase.load(Path(found).parent) if found else None

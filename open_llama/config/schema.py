@@ -232,6 +232,15 @@ class TrainedTokenizer(Section):
     train: TokenizerTraining
 
 
+class Lora(BaseModel):
+    """Any other key is a field of peft's `LoraConfig`, which `training.adapters` checks."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    target_modules: Name | list[Name] = "all-linear"
+    rows_only_steps: Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)] = 0
+
+
 class Config(Section):
     model: Name | FromScratch | None = None
     tokenizer: Name | TrainedTokenizer | None = None
@@ -239,6 +248,7 @@ class Config(Section):
     time_limit: Duration | None = None  # of one launch
     data: Data
     training: dict[str, Any] = Field(default_factory=dict)  # checked by config.training_fields
+    lora: Lora | None = None
 
     @property
     def seed(self) -> int:

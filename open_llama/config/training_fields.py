@@ -84,12 +84,14 @@ def with_training_defaults(config: Config) -> Config:
     given = config.training
     if config.model is None:
         raise UserError("model: required, as a name, a folder or {config: {model_type: llama, ...}}")
+    if config.lora and not isinstance(config.model, str):
+        raise UserError("lora: needs weights to adapt; give model as a name or a folder")
     if "max_steps" not in given:
         raise UserError(f"training.max_steps: required, because {_NO_EPOCHS}")
     defaults = {
         "output_dir": config.output_dir,
         "seed": config.seed,
-        "learning_rate": 1e-4 if isinstance(config.model, str) else 3e-4,
+        "learning_rate": 1e-4 if isinstance(config.model, str) and not config.lora else 3e-4,
         "lr_scheduler_type": "cosine",
         "warmup_steps": 0.05,
         "adam_beta2": 0.95,

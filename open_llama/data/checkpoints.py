@@ -7,6 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from open_llama.config.base_model import ADAPTER_BASE_FILE
 from open_llama.data.checkpoint_files import CheckpointRecord, checkpoints_in, checksum, discard
 from open_llama.data.cursor import CURSOR_FILE, CURSOR_VERSION
 from open_llama.errors import UserError
@@ -59,7 +60,8 @@ def _fault(folder: Path, thorough: bool) -> str | None:
         return "it has no optimizer state"
     if not (deepspeed or any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*"))):
         return "it has no weights"
-    for path in sorted({folder / CURSOR_FILE, folder / "config.json", folder / STATE_FILE, *folder.iterdir()}):
+    described = ADAPTER_BASE_FILE if (folder / "adapter_config.json").exists() else "config.json"
+    for path in sorted({folder / CURSOR_FILE, folder / described, folder / STATE_FILE, *folder.iterdir()}):
         if not _is_whole(path):
             return f"{path.name} is missing or damaged"
     if (version := json.loads((folder / CURSOR_FILE).read_bytes()).get("format_version")) != CURSOR_VERSION:

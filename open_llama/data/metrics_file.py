@@ -7,6 +7,7 @@ from typing import Any
 from open_llama.errors import blame
 
 METRICS_FILE = "metrics.jsonl"
+FORMAT_VERSION = 1  # of a line of it, and of the files that hold one set of scores
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

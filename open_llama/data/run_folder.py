@@ -11,12 +11,13 @@ from open_llama.data.checkpoint_files import checkpoints_in
 from open_llama.data.checkpoints import STATE_FILE, newest_checkpoint, whole_checkpoints
 from open_llama.data.cursor import CURSOR_FILE, Cursor
 from open_llama.data.differences import differences, resolved
-from open_llama.data.metrics_file import METRICS_FILE
+from open_llama.data.metrics_file import FORMAT_VERSION, METRICS_FILE
 from open_llama.data.plan import PLAN_FILE, Plan
 from open_llama.errors import UserError, blame
-from open_llama.storage import write_whole
+from open_llama.storage import read_versioned, write_whole
 
 CONFIG_FILE = "run_config.yaml"
+BASE_SCORES_FILE = "base_results.json"
 WANDB_FILE = "wandb_run.json"
 _RUN_FILES = ("checkpoint-*", "config.json", "*.safetensors", "tokenizer.json", METRICS_FILE, CONFIG_FILE)
 _ELSEWHERE = "choose another training.output_dir"
@@ -109,6 +110,11 @@ class RunFolder:
         if not self.has_final_model():
             raise UserError(f"model: {self.path} holds no trained model; name one with model=NAME_OR_FOLDER")
         return self.path
+
+    def base_scores(self) -> dict[str, float]:
+        """Of the model whose tokenizer was extended for this run, if they were taken."""
+        path = self.path / BASE_SCORES_FILE
+        return read_versioned(path, FORMAT_VERSION) if path.exists() else {}
 
     def has_final_model(self) -> bool:
         return (self.path / CURSOR_FILE).exists()  # written after the model

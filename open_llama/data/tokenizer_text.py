@@ -1,7 +1,7 @@
 """The text that a tokenizer is trained on: the run's mixture, with bytes standing in for tokens."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from open_llama.config.schema import Config, TrainedTokenizer
@@ -22,19 +22,23 @@ def mixture_tokenizer(config: Config, choice: TrainedTokenizer, surveys: Mapping
     return train_tokenizer(_mixed_text(config, surveys, batch_size, choice.train.max_bytes), choice.train.vocab_size)
 
 
+def in_pieces(documents: Iterable[str]) -> Iterator[str]:
+    """Encoding a whole book at once would take gigabytes."""
+    return (text[first : first + _PIECE] for text in documents for first in range(0, len(text), _PIECE))
+
+
 def _mixed_text(config: Config, surveys: Mapping[str, Survey], batch_size: int, max_bytes: int) -> Iterator[str]:
     total = min(max_bytes, sum(found.text_bytes for found in surveys.values()))
-    for name, share in _rough_shares(config, surveys, batch_size).items():
+    for name, share in rough_shares(config, surveys, batch_size).items():
         left = share * total
-        documents = Lane(surveys[name].texts, config.seed).documents()
-        pieces = (text[i : i + _PIECE] for text in documents for i in range(0, len(text), _PIECE))
+        pieces = in_pieces(Lane(surveys[name].texts, config.seed).documents())
         while left > 0:
             piece = next(pieces)
             left -= len(piece.encode())
             yield piece
 
 
-def _rough_shares(config: Config, surveys: Mapping[str, Survey], batch_size: int) -> dict[str, float]:
+def rough_shares(config: Config, surveys: Mapping[str, Survey], batch_size: int) -> dict[str, float]:
     """Over the whole run, so that a language that only a late stage trains is in the vocabulary too."""
     data, sizes = config.data, {}
     for name, found in surveys.items():

@@ -1,25 +1,31 @@
 """The model card: languages, the mixture that was trained, scores, and how to load the model."""
 
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from open_llama.config.base_model import AdapterBase
 from open_llama.corpus.tokenizer import language_token
+from open_llama.data.metrics_file import read_metrics
 from open_llama.data.plan import Plan
 
 CARD_FILE = "README.md"
 _MARK = "<!-- Written by open_llama, which replaces this file for as long as it holds this line. -->"
 
 
-def model_card(plan: Plan, metrics: Sequence[Mapping[str, Any]], step: int, repo: str | None) -> str:
+def run_card(run: Path, step: int, repo: str | None, adapter: AdapterBase | None) -> str:
     """Of the model after `step` steps. The figures are the last ones logged by then."""
+    plan, metrics = Plan.load(run), read_metrics(run)
     logged, scored = _last(metrics, "tokens_seen", step), _last(metrics, "eval_loss", step)
     languages = list(dict.fromkeys(source.language for source in plan.sources))
     # The Hub refuses a card whose `language` holds anything but ISO 639 codes.
     codes = [match[0] for name in languages if (match := re.match(r"[a-z]{2,3}(?![a-zA-Z0-9])", name))]
-    header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["open_llama"]}
+    library = "peft" if adapter else "transformers"
+    header = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["open_llama"]}
+    header |= {"base_model": adapter.model} if adapter and not os.path.isabs(adapter.model) else {}
     header |= {"language": list(dict.fromkeys(codes))} if codes else {}
     # As JSON, which is YAML in which `no` stays Norwegian.
     metadata = "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items())
@@ -53,8 +59,12 @@ def model_card(plan: Plan, metrics: Sequence[Mapping[str, Any]], step: int, repo
         "| Language | Tokens trained | Share | Validation loss | Bits per byte |\n|---|---:|---:|---:|---:|",
         *(f"| {' | '.join(row)} |" for row in rows),
         f"\n{' '.join(when)}\n",
-        "## Loading\n\n```python\nfrom transformers import AutoModelForCausalLM, AutoTokenizer\n",
-        f"tokenizer = AutoTokenizer.from_pretrained({name})\nmodel = AutoModelForCausalLM.from_pretrained({name})",
+        "## Loading\n",
+        *([_adapter_note(adapter)] if adapter else []),
+        "```python\nfrom peft import AutoPeftModelForCausalLM" if adapter else "```python",
+        f"from transformers import {'' if adapter else 'AutoModelForCausalLM, '}AutoTokenizer\n",
+        f"tokenizer = AutoTokenizer.from_pretrained({name})",
+        f"model = Auto{'Peft' if adapter else ''}ModelForCausalLM.from_pretrained({name})",
         f"start = {prompt}  # every document began with it",
         'inputs = tokenizer(start + "Your text", add_special_tokens=False, return_tensors="pt")',
         "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=30)[0]))\n```",
@@ -65,6 +75,12 @@ def model_card(plan: Plan, metrics: Sequence[Mapping[str, Any]], step: int, repo
         ),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _adapter_note(adapter: AdapterBase) -> str:
+    local = os.path.isabs(adapter.model)
+    base = f"the local folder {_plain(os.path.basename(adapter.model))}" if local else _plain(adapter.model)
+    return f"This is a LoRA adapter, and needs its base: {base}. `open-llama export` merges the two.\n"
 
 
 def is_users_card(folder: Path) -> bool:

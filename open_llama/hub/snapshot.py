@@ -6,22 +6,24 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
+from open_llama.config.base_model import ADAPTER_BASE_FILE, AdapterBase
 from open_llama.data.checkpoint_files import RECORD_FILE, CheckpointRecord
 from open_llama.data.cursor import Cursor
-from open_llama.data.metrics_file import METRICS_FILE, metrics_up_to, read_metrics
-from open_llama.data.plan import PLAN_FILE, Plan
-from open_llama.data.run_folder import CONFIG_FILE, WANDB_FILE, RunFolder
-from open_llama.hub.card import CARD_FILE, model_card
+from open_llama.data.metrics_file import METRICS_FILE, metrics_up_to
+from open_llama.data.plan import PLAN_FILE
+from open_llama.data.run_folder import BASE_SCORES_FILE, CONFIG_FILE, WANDB_FILE, RunFolder
+from open_llama.hub.card import CARD_FILE, run_card
 from open_llama.storage import write_versioned, write_whole
 
 RESUME_FILE = "resume.json"  # at the top of the repository: where the newest whole checkpoint is, and its files
 RESUME_VERSION = 1
-RUN_FILES = (PLAN_FILE, CONFIG_FILE, WANDB_FILE, METRICS_FILE)  # travel inside a whole checkpoint
+RUN_FILES = (PLAN_FILE, CONFIG_FILE, WANDB_FILE, METRICS_FILE, BASE_SCORES_FILE)  # travel inside a whole checkpoint
 _MODEL_FILES = (
     *("config.json", "generation_config.json", "model.safetensors", "model-*-of-*.safetensors"),
     *("model.safetensors.index.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.jinja", "tokenizer.model", "spiece.model", "sentencepiece*.model"),
     *("vocab.json", "vocab.txt", "merges.txt", "configuration_*.py", "modeling_*.py", "tokenization_*.py"),
+    *("adapter_config.json", "adapter_model.safetensors", ADAPTER_BASE_FILE),
 )
 # For a checkpoint with no record of its files.
 _STATE_FILES = ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", "trainer_state.json", "cursor.json")
@@ -76,7 +78,7 @@ def _link_model(source: Path, into: Path, run: Path, model_step: int, step: int,
     for name in _matching(source, _MODEL_FILES):
         _link(source / name, into / name)
     write_whole(into / METRICS_FILE, metrics_up_to(run, step))
-    write_whole(into / CARD_FILE, model_card(Plan.load(run), read_metrics(run), model_step, repo))
+    write_whole(into / CARD_FILE, run_card(run, model_step, repo, AdapterBase.load(source)))
 
 
 def _matching(folder: Path, patterns: tuple[str, ...]) -> list[str]:

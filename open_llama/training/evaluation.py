@@ -1,24 +1,28 @@
 """Scoring any causal model on a config's validation data, as training would."""
 
+import copy
+import gc
 import logging
 from pathlib import Path
+from typing import Any
 
-from open_llama.config.base_model import language_list, saved_languages, tokenizer_choice
+from open_llama.config.base_model import EXTENSION_FIELD, language_list, saved_fields, saved_languages, tokenizer_choice
 from open_llama.config.schema import Config
 from open_llama.corpus.run_tokenizer import RunTokenizer
 from open_llama.corpus.sources import validation_source
 from open_llama.corpus.token_match import TokenMatch
 from open_llama.corpus.tokenizer import load_tokenizer, missing_language_tokens
-from open_llama.data.run_folder import RunFolder
+from open_llama.data.metrics_file import FORMAT_VERSION
+from open_llama.data.run_folder import BASE_SCORES_FILE, RunFolder
 from open_llama.data.validation import ValidationSet, validation_documents
 from open_llama.errors import UserError
 from open_llama.storage import write_versioned
 from open_llama.training.arguments import evaluation_arguments
-from open_llama.training.metrics import FORMAT_VERSION
 from open_llama.training.model import load_model
 from open_llama.training.probes import check_attention
 from open_llama.training.ranks import from_first_rank, leaving_together
 from open_llama.training.scores import score_table
+from open_llama.training.sharding import wants
 from open_llama.training.trainer import ScoringTrainer
 
 logger = logging.getLogger(__name__)
@@ -34,16 +38,40 @@ def evaluate(config: Config) -> None:
             logger.warning(
                 "these scores are of %s; for the model trained in %s, add model=%s", name, *[folder.path] * 2
             )
-        config = config.model_copy(update={"model": name})
-        vocabulary, languages, validation = from_first_rank(args, lambda: _validation(config, name))
-        model = load_model(name, config, vocabulary)
-        check_attention(model, config.data.seq_length, packed=False)
-        folder.create()
-        scores = ScoringTrainer(model, args, validation, languages).evaluate()
+        languages, results = _scores(config, args, name)
     if args.process_index == 0:
-        results = {key: value for key, value in scores.items() if key.endswith(("_loss", "_bpb", "_tokens"))}
         write_versioned(folder.path / "eval_results.json", FORMAT_VERSION, results)
         print(score_table(languages, results), flush=True)
+
+
+def score_unextended_base(config: Config, args: Any, folder: RunFolder) -> None:
+    """For the closing table. At step 0, the untrained rows of an extended model make it worse than its base."""
+    base = isinstance(config.model, str) and saved_fields(config.model).get(EXTENSION_FIELD, {}).get("base")
+    if args.process_index == 0:
+        (folder.path / BASE_SCORES_FILE).unlink(missing_ok=True)
+    if not (base and args.eval_on_start) or wants("fsdp", args) or wants("deepspeed", args):
+        return
+    quiet = copy.copy(args)
+    quiet.report_to = []
+    data = config.data.model_copy(update={"language_tokens": False, "languages": None})
+    try:
+        scores = _scores(config.model_copy(update={"tokenizer": None, "data": data}), quiet, base)[1]
+    except UserError as error:
+        logger.warning("the closing table will lack the scores of %s: %s", base, error)
+        return
+    gc.collect()  # hooks keep that model in a cycle, and on the device
+    if args.process_index == 0:
+        write_versioned(folder.path / BASE_SCORES_FILE, FORMAT_VERSION, scores)
+
+
+def _scores(config: Config, args: Any, name: str) -> tuple[tuple[str, ...], dict[str, float]]:
+    config = config.model_copy(update={"model": name})
+    vocabulary, languages, validation = from_first_rank(args, lambda: _validation(config, name))
+    model = load_model(name, config, vocabulary)
+    check_attention(model, config.data.seq_length, packed=False)
+    RunFolder(Path(args.output_dir)).create()
+    scores = ScoringTrainer(model, args, validation, languages).evaluate()
+    return languages, {key: value for key, value in scores.items() if key.endswith(("_loss", "_bpb", "_tokens"))}
 
 
 def _validation(config: Config, model: str) -> tuple[int, tuple[str, ...], ValidationSet]:

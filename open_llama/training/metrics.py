@@ -11,13 +11,12 @@ from tqdm import tqdm
 from transformers import TrainerCallback
 
 from open_llama.data.cursor import Cursor
-from open_llama.data.metrics_file import METRICS_FILE, metrics_up_to
+from open_llama.data.metrics_file import FORMAT_VERSION, METRICS_FILE, metrics_up_to
 from open_llama.data.plan import Plan
 from open_llama.errors import blame
 from open_llama.storage import write_whole
 
 logger = logging.getLogger(__name__)
-FORMAT_VERSION = 1  # of a line of `metrics.jsonl`, and of `eval_results.json`
 
 
 class Counters(TrainerCallback):

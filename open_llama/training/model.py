@@ -2,16 +2,19 @@
 
 import inspect
 import os
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, set_seed
 
-from open_llama.config.base_model import LANGUAGES_FIELD
+from open_llama.config.base_model import EXTENSION_FIELD, LANGUAGES_FIELD, AdapterBase, adapter_base
 from open_llama.config.schema import Config, FromScratch
 from open_llama.corpus.run_tokenizer import RunTokenizer
 from open_llama.data.resolve import RunData
 from open_llama.errors import UserError, blame, folder_or_hub_name, unknown_key
+from open_llama.training.adapters import described_base, lora_config, merged, with_new_adapter, with_saved_adapter
 
 # Config classes take these without listing them.
 _UNLISTED_FIELDS = {
@@ -26,6 +29,10 @@ def check_architecture(config: Config) -> None:
         given = config.model.config
         architecture = _named_config(config, given) if isinstance(given, str) else _inline_config(config, given)
         check_fit(architecture, 0, config.data.seq_length)
+    elif config.lora:
+        lora_config(config.lora)
+        if adapter_base(str(config.model)):
+            raise UserError(f"model: {config.model} is an adapter itself; merge it first, with `open-llama export`")
 
 
 def initial_model(config: Config, data: RunData) -> Any:
@@ -41,19 +48,73 @@ def initial_model(config: Config, data: RunData) -> Any:
             )
     else:
         model = load_model(str(config.model), config, needed - data.new_tokens)
+    extension = vars(model.config).pop(EXTENSION_FIELD, {})  # those rows are about to be trained
+    if config.lora:
+        rows = max(needed, model.get_input_embeddings().num_embeddings)
+        base = AdapterBase(*described_base(model, str(config.model)), rows, list(data.plan.languages))
+        new_rows = set(range(extension.get("first_row", 0), extension.get("end_row", 0)))
+        new_rows |= {ids.start for ids in data.tokenizer.delimiters.values() if ids.start_opens_rows}
+        return with_new_adapter(model, config.lora, base, sorted(new_rows))
     if needed > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(needed)
     setattr(model.config, LANGUAGES_FIELD, list(data.plan.languages))
     return model
 
 
+def resumed_model(config: Config, checkpoint: Path, data: RunData) -> Any:
+    languages, base = list(data.plan.languages), AdapterBase.load(checkpoint)
+    if base:
+        return _adapted(
+            str(checkpoint), replace(base, languages=languages), config.trust_remote_code, str(config.model)
+        )
+    model = load_model(str(checkpoint), config, data.tokenizer.size)
+    setattr(model.config, LANGUAGES_FIELD, languages)
+    return model
+
+
 def load_model(name: str, config: Config, vocabulary: int) -> Any:
+    """A plain model that fits the tokenizer and the rows."""
+    if not adapter_base(name):  # before the weights are downloaded
+        with blame(f"model: cannot load {name}"):
+            path = folder_or_hub_name("model", name)
+            architecture = AutoConfig.from_pretrained(path, trust_remote_code=config.trust_remote_code)
+        check_fit(architecture, vocabulary, config.data.seq_length)
+    model = load_plain_model(name, config.trust_remote_code)
+    check_fit(model.config, vocabulary, config.data.seq_length)
+    return model
+
+
+def load_plain_model(name: str, trust_remote_code: bool, base_name: str | None = None) -> Any:
+    """An adapter is merged into its base, which is at `base_name` if it has moved."""
+    base = adapter_base(name)
+    if base is None:
+        return _weights(name, trust_remote_code)
+    if base_name is None and os.path.isabs(base.model) and not os.path.isdir(base.model):
+        raise UserError(f"model: the base of {name} was {base.model}, which has gone; `open-llama export` takes --base")
+    model = merged(_adapted(os.path.expanduser(name), base, trust_remote_code, base_name or base.model))
+    vars(model.config).pop(EXTENSION_FIELD, None)
+    setattr(model.config, LANGUAGES_FIELD, base.languages)
+    return model
+
+
+def _adapted(adapter: str, base: AdapterBase, trust_remote_code: bool, name: str) -> Any:
+    model = _weights(name, trust_remote_code, base.revision if name == base.model else None)
+    place, revision, digest = described_base(model, name)
+    if digest != base.digest:
+        change = "has changed since" if place == base.model else f"has other weights than {base.model}, on which"
+        raise UserError(f"model: the wrong base: {name} {change} the adapter in {adapter} was trained")
+    return with_saved_adapter(model, adapter, replace(base, model=place, revision=revision))
+
+
+def _weights(name: str, trust_remote_code: bool, revision: str | None = None) -> Any:
     """Always in fp32: small updates vanish in bf16 weights."""
-    path, trust = folder_or_hub_name("model", name), config.trust_remote_code
     with blame(f"model: cannot load {name}"):
-        check_fit(AutoConfig.from_pretrained(path, trust_remote_code=trust), vocabulary, config.data.seq_length)
         model, report = AutoModelForCausalLM.from_pretrained(
-            path, dtype=torch.float32, trust_remote_code=trust, output_loading_info=True
+            folder_or_hub_name("model", name),
+            dtype=torch.float32,
+            revision=revision or "main",
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
         )
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"model: {name} lacks weights that would be left random: {', '.join(missing[:3])}")

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from open_llama.data.packing import IGNORED
+from open_llama.training.head import head_parameters
 from open_llama.training.loss import LogitTransform, summed_nll, token_nll
 
 
 def takes_lang_code(model: nn.Module) -> bool:
-    return "lang_code" in inspect.signature(model.forward).parameters
+    inner: Any = model
+    inner = inner.get_base_model() if hasattr(inner, "peft_config") else inner
+    return "lang_code" in inspect.signature(inner.forward).parameters
 
 
 class Objective:
@@ -30,16 +33,20 @@ class Objective:
         self._balance_weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0)
         self._targets: Tensor | None = None
         self._nll: Tensor | None = None
+        self._hook: Any = None
         model.register_forward_pre_hook(self._before, with_kwargs=True)
         model.register_forward_hook(self._after)
         if transform is not None:
             self._head = model.get_output_embeddings()
-            self._head.forward = self._head_forward
+            self._logits, self._head.forward = self._head.forward, self._head_forward
 
     def _before(self, model: nn.Module, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         self._targets = inputs.pop("shift_labels", None)
         if self._targets is None:
             return args, inputs
+        if self._transform is not None and self._hook is None:
+            # Only now, so that it comes after the hooks by which ZeRO-3 fetches the layer for the backward pass.
+            self._hook = self._head.register_forward_hook(self._take_nll)
         if not self._takes_lang_code:
             inputs.pop("lang_code", None)
         # Restarting positions keep documents apart only without a cache and without an attention mask.
@@ -47,18 +54,20 @@ class Objective:
 
     @torch.compiler.disable
     def _head_forward(self, hidden: Tensor) -> Tensor:
-        head, targets = self._head, self._targets
-        if targets is None or self._transform is None:
-            return nn.functional.linear(hidden, head.weight, head.bias)
+        targets = self._targets
+        if targets is None or self._transform is None or (parameters := head_parameters(self._head)) is None:
+            return self._logits(hidden)
         real = targets != IGNORED
-        arguments = hidden[real], head.weight, head.bias, targets[real], self._transform
+        arguments = hidden[real], *parameters, targets[real], self._transform
         if torch.is_grad_enabled():
-            self._nll = summed_nll(*arguments)
-        else:
-            self._nll = (
-                torch.zeros_like(targets, dtype=torch.float32).masked_scatter_(real, token_nll(*arguments)).sum(1)
-            )
-        return hidden.new_zeros(*targets.shape, 1)
+            return summed_nll(*arguments)
+        return torch.zeros_like(targets, dtype=torch.float32).masked_scatter_(real, token_nll(*arguments)).sum(1)
+
+    def _take_nll(self, head: nn.Module, args: Any, nll: Tensor) -> Tensor | None:
+        if self._targets is None:
+            return None
+        self._nll = nll
+        return nll.new_zeros(*self._targets.shape, 1)  # for the model to take as logits
 
     def _after(self, model: nn.Module, args: Any, output: Any) -> Any:
         targets, nll = self._targets, self._nll

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from open_llama.errors import UserError, blame
+from open_llama.training.head import head_parameters
 from open_llama.training.loss import LogitTransform
 from open_llama.training.objective import takes_lang_code
 
@@ -41,7 +42,8 @@ def check_attention(model: Any, length: int, packed: bool) -> None:
 def logit_transform(model: Any) -> LogitTransform | None:
     """What the model does after its output layer, or None if the chunked loss cannot reproduce that."""
     head = model.get_output_embeddings()
-    transform = _measured_transform(model, head) if type(head) is nn.Linear else None
+    parameters = head_parameters(head)
+    transform = parameters and _measured_transform(model, head, len(parameters[0]))
     if transform is None:
         logger.warning(
             "the output layer of this model is unusual, so the loss holds whole logits and needs more memory"
@@ -49,9 +51,9 @@ def logit_transform(model: Any) -> LogitTransform | None:
     return transform
 
 
-def _measured_transform(model: Any, head: nn.Linear) -> LogitTransform | None:
+def _measured_transform(model: Any, head: nn.Module, size: int) -> LogitTransform | None:
     """Put known values in place of the output layer's result, and see what comes out."""
-    values = torch.linspace(-40, 40, 2 * head.out_features, device=model.device).view(2, -1)
+    values = torch.linspace(-40, 40, 2 * size, device=model.device).view(2, -1)
     values[0, :2] = torch.tensor([2.0**-12, 2.0**24])  # below any cap's bend, and above any cap
     hook = head.register_forward_hook(lambda *_: values[None].clone())
     try:
@@ -68,7 +70,7 @@ def _measured_transform(model: Any, head: nn.Linear) -> LogitTransform | None:
 
 def _tokens(model: Any, count: int) -> Tensor:
     """Distinct ids, away from the control tokens at either end of a vocabulary."""
-    size = model.get_input_embeddings().num_embeddings
+    size = len(model.get_input_embeddings().weight)
     return torch.linspace(size // 4, 3 * size // 4, count, device=model.device).long()
 
 

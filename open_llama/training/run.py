@@ -1,12 +1,12 @@
 """A training run from start to end."""
 
 import logging
+import shlex
 import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from open_llama.config.base_model import LANGUAGES_FIELD
 from open_llama.config.batch import global_batch_size
 from open_llama.config.schema import Config
 from open_llama.config.training_fields import with_training_defaults
@@ -20,13 +20,14 @@ from open_llama.data.run_lock import only_launch
 from open_llama.errors import UserError
 from open_llama.hub.restore import restore
 from open_llama.training.arguments import fit_to_batch, rehearse, training_arguments
+from open_llama.training.evaluation import score_unextended_base
 from open_llama.training.hub import HubPush
-from open_llama.training.model import check_architecture, initial_model, load_model
+from open_llama.training.model import check_architecture, initial_model, resumed_model
 from open_llama.training.probes import check_attention
 from open_llama.training.ranks import from_first_rank, leaving_together
 from open_llama.training.saving import save_final_model
 from open_llama.training.scores import run_table
-from open_llama.training.sharding import check_resumable
+from open_llama.training.sharding import check_lora, check_resumable
 from open_llama.training.stops import Stopped, StopRequests
 from open_llama.training.trainer import MixtureTrainer
 
@@ -51,8 +52,12 @@ def train(config: Config, started: float | None = None) -> None:
                 logger.info("%s; the same command continues the run", stop)
             requests.training = False
         if args.process_index == 0 and finished:
-            print(run_table(config.data.source_languages, read_metrics(folder.path)), flush=True)
-            logger.info("the model and its tokenizer are in %s", folder.path)
+            print(run_table(config.data.source_languages, read_metrics(folder.path), folder.base_scores()), flush=True)
+            if config.lora:
+                path = shlex.quote(str(folder.path))
+                logger.info("the adapter is in %s; for a plain model: open-llama export %s --output DIR", path, path)
+            else:
+                logger.info("the model and its tokenizer are in %s", folder.path)
         for hub in hubs:
             hub.finish(final_model=finished)
 
@@ -79,7 +84,7 @@ def _continue(
     if saved and saved.cursor.step == args.max_steps:  # only the final save is missing
         for hub in hubs:
             hub.push_checkpoint(saved.folder)
-        save_final_model(args, saved.plan, saved.cursor, None)
+        save_final_model(args, saved.cursor, None)
         return
     trainer = _trainer(config, args, folder, saved, requests)
     for hub in hubs:
@@ -91,11 +96,12 @@ def _trainer(
     config: Config, args: Any, folder: RunFolder, saved: SavedRun | None, requests: StopRequests
 ) -> MixtureTrainer:
     fit_to_batch(args, config, saved.plan.global_batch_size if saved else global_batch_size(config, args.world_size))
+    if config.lora:
+        check_lora(args, config.lora.rows_only_steps)
     if saved:
         check_resumable(saved.folder, args)
         data = from_first_rank(args, lambda: reopen(config, saved))
-        model = load_model(str(saved.folder), config, data.tokenizer.size)
-        setattr(model.config, LANGUAGES_FIELD, list(data.plan.languages))
+        model = resumed_model(config, saved.folder, data)
         logger.info("resuming from %s", saved.folder)
     else:
         check_architecture(config)
@@ -115,12 +121,15 @@ def _trainer(
         print(forecast.describe(), flush=True)
         forecast.warn()
     logger.info(
-        "%s parameters; a step is %d rows of %d tokens: ranks %d × micro-batches %d × rows %d",
-        f"{model.num_parameters():,}",
+        "%s parameters to train; a step is %d rows of %d tokens: ranks %d × micro-batches %d × rows %d",
+        f"{model.num_parameters(only_trainable=True):,}",
         *(data.plan.global_batch_size, data.plan.seq_length),
         *(args.world_size, args.gradient_accumulation_steps, args.per_device_train_batch_size),
     )
-    return MixtureTrainer(model, args, data, saved.cursor if saved else Cursor(), requests, unreported)
+    if not saved:
+        score_unextended_base(config, args, folder)
+    start, rows_only_steps = saved.cursor if saved else Cursor(), config.lora.rows_only_steps if config.lora else 0
+    return MixtureTrainer(model, args, data, start, requests, unreported, rows_only_steps)
 
 
 def _fit_to_validation(args: Any, data: RunData) -> None:

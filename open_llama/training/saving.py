@@ -8,13 +8,12 @@ from typing import Any
 
 import torch.distributed
 
+from open_llama.config.base_model import AdapterBase
 from open_llama.data.checkpoint_files import STAGING, clear_staging, commit_final, copy_model
 from open_llama.data.cursor import Cursor
-from open_llama.data.metrics_file import read_metrics
-from open_llama.data.plan import Plan
 from open_llama.data.run_folder import RunFolder
 from open_llama.errors import UserError, blame
-from open_llama.hub.card import CARD_FILE, is_users_card, model_card
+from open_llama.hub.card import CARD_FILE, is_users_card, run_card
 
 
 @contextmanager
@@ -43,11 +42,11 @@ def in_turn(args: Any, work: Callable[[], object]) -> None:
         torch.distributed.barrier()
 
 
-def write_card(folder: Path, run: Path, plan: Plan, step: int) -> None:
-    (folder / CARD_FILE).write_text(model_card(plan, read_metrics(run), step, None), encoding="utf-8")
+def write_card(folder: Path, run: Path, step: int) -> None:
+    (folder / CARD_FILE).write_text(run_card(run, step, None, AdapterBase.load(folder)), encoding="utf-8")
 
 
-def save_final_model(args: Any, plan: Plan, cursor: Cursor, save: Callable[[str], None] | None) -> None:
+def save_final_model(args: Any, cursor: Cursor, save: Callable[[str], None] | None) -> None:
     """A copy of the last checkpoint's model, or of the best one's. `save` writes it where there is neither."""
     run = Path(args.output_dir)
     source = RunFolder(run).source_of_final_model(cursor.step, args.load_best_model_at_end)
@@ -61,7 +60,7 @@ def save_final_model(args: Any, plan: Plan, cursor: Cursor, save: Callable[[str]
                 copy_model(source, staged)
             if staged.exists():
                 cursor.save(staged)
-                write_card(staged, run, plan, Cursor.load(source).step if source else cursor.step)
+                write_card(staged, run, Cursor.load(source).step if source else cursor.step)
                 if is_users_card(run):
                     (staged / CARD_FILE).unlink()
                 commit_final(staged, run)

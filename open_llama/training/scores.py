@@ -44,12 +44,16 @@ def score_table(languages: Sequence[str], scores: Mapping[str, float]) -> str:
     return table(("language", "tokens", *_KINDS), rows)
 
 
-def run_table(languages: Sequence[str], lines: Sequence[Mapping[str, float]]) -> str:
-    """From the lines of `metrics.jsonl`: what each language got, and its first and last scores."""
+def run_table(languages: Sequence[str], lines: Sequence[Mapping[str, float]], base: Mapping[str, float]) -> str:
+    """From the lines of `metrics.jsonl`: what each language got, and its first and last scores beside the `base`'s."""
     logs = [line for line in lines if "tokens_seen" in line]
     evaluations = [line for line in lines if "eval_loss" in line]
     trained = logs[-1] if logs else {}
     shown = [(kind, line) for kind in _KINDS for line in evaluations[:1] + evaluations[1:][-1:]]
+    headings = [f"{kind} at {line['step']}" for kind, line in shown]
+    if base and shown:
+        shown.insert(len(shown) // 2, ("bpb", base))
+        headings.insert(len(headings) // 2, "bpb of base")
     rows = [
         (
             name,
@@ -59,7 +63,7 @@ def run_table(languages: Sequence[str], lines: Sequence[Mapping[str, float]]) ->
         )
         for name in (*languages, *(["macro"] if shown else []))
     ]
-    return table(("language", "tokens seen", "share", *(f"{kind} at {line['step']}" for kind, line in shown)), rows)
+    return table(("language", "tokens seen", "share", *headings), rows)
 
 
 _KINDS = ("loss", "bpb")

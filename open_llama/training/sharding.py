@@ -85,5 +85,12 @@ def check_resumable(checkpoint: Path, args: Any) -> None:
         )
 
 
+def check_lora(args: Any, rows_only_steps: int) -> None:
+    if wants("fsdp", args):
+        raise UserError("lora: does not run under FSDP; launch with multi_gpu.yaml")
+    if rows_only_steps and wants("deepspeed", args):
+        raise UserError("lora.rows_only_steps: DeepSpeed cannot hold weights back; launch with multi_gpu.yaml")
+
+
 def _is_sharded(value: Any) -> bool:
     return hasattr(value, "device_mesh")

@@ -19,6 +19,7 @@ from open_llama.data.packing import IGNORED
 from open_llama.data.resolve import RunData
 from open_llama.data.validation import ValidationSet
 from open_llama.training import sharding
+from open_llama.training.adapters import all_but_rows, round_frozen_layers
 from open_llama.training.collator import collate
 from open_llama.training.loader import RankLoader
 from open_llama.training.metrics import Counters, MetricsFile, Progress
@@ -40,6 +41,8 @@ class ScoringTrainer(Trainer):
 
     def __init__(self, model: Any, args: Any, validation: ValidationSet, languages: Sequence[str]) -> None:
         Objective(model, logit_transform(model))
+        if hasattr(model, "adapter_base") and (args.bf16 or args.fp16):
+            round_frozen_layers(model, torch.bfloat16 if args.bf16 else torch.float16)
         use_cache = getattr(model.config, "use_cache", True)
         super().__init__(
             model=model,
@@ -68,7 +71,14 @@ class MixtureTrainer(ScoringTrainer):
     loss_is_scaled_for_ga = True
 
     def __init__(
-        self, model: Any, args: Any, data: RunData, start: Cursor, requests: StopRequests, unreported: Unreported
+        self,
+        model: Any,
+        args: Any,
+        data: RunData,
+        start: Cursor,
+        requests: StopRequests,
+        unreported: Unreported,
+        rows_only_steps: int,
     ) -> None:
         # Padding has no gradient anyway, and where the pad token is EOS this would freeze the start token.
         model.get_input_embeddings().padding_idx = None
@@ -79,6 +89,8 @@ class MixtureTrainer(ScoringTrainer):
             logger.info("the model is sharded by FSDP")
         self.processing_class = data.tokenizer  # saved with every model
         self._run = Path(args.output_dir)
+        self._adapter_base, self._rows_only_steps = getattr(model, "adapter_base", None), rows_only_steps
+        self._waiting = all_but_rows(model) if rows_only_steps else []
         self._loader = RankLoader(data.batches, start, args)
         self._counters = Counters(data.plan, start)
         self._settings = ConfiguredSettings()
@@ -98,7 +110,7 @@ class MixtureTrainer(ScoringTrainer):
             if wandb := self._wandb:
                 closing.push(lambda kind, *_: wandb.close(failed=kind not in (None, Stopped)))
             self.train(resume_from_checkpoint=checkpoint)
-            save_final_model(self.args, self._loader.plan, self._loader.gather_cursor(), self.save_model)
+            save_final_model(self.args, self._loader.gather_cursor(), self.save_model)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         scheduler = super().create_scheduler(num_training_steps, optimizer)
@@ -131,6 +143,9 @@ class MixtureTrainer(ScoringTrainer):
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
         self._watch.add(loss)
+        if self.state.global_step < self._rows_only_steps:
+            for weight in self._waiting:  # clipping and the optimizer pass over a weight with no gradient
+                weight.grad = None
         return loss
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -149,7 +164,8 @@ class MixtureTrainer(ScoringTrainer):
         cursor = self._loader.gather_cursor()
         super().save_model(output_dir, _internal_call)
         if self.args.should_save:
-            cursor.save(Path(output_dir or self.args.output_dir))
+            for record in filter(None, (self._adapter_base, cursor)):
+                record.save(Path(output_dir or self.args.output_dir))
 
     # The Trainer has no public hooks for what follows.
 
@@ -168,7 +184,7 @@ class MixtureTrainer(ScoringTrainer):
             def finish() -> None:
                 if staged.exists():
                     state.save_to_json(str(staged / STATE_FILE))
-                    write_card(staged, self._run, self._loader.plan, state.global_step)
+                    write_card(staged, self._run, state.global_step)
                     if args.process_index == 0:
                         synced(self._run / METRICS_FILE)
                     rotate(commit(staged, args.world_size, self._watch.unreported), args.save_total_limit, best)

@@ -1,0 +1,1 @@
+"""Audit, train, extend or trim a tokenizer."""

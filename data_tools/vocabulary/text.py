@@ -1,0 +1,88 @@
+"""The text that a vocabulary is learnt from, and the text that it is judged on."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from open_llama.config.batch import global_batch_size
+from open_llama.config.schema import Config, Data
+from open_llama.corpus.documents import Skipped, training_texts, validation_texts
+from open_llama.corpus.survey import Survey, survey
+from open_llama.data.blocks import Lane
+from open_llama.data.tokenizer_text import in_pieces, rough_shares
+from open_llama.data.validation import validation_documents
+from open_llama.errors import UserError
+from open_llama.mixture.policies import normalised
+
+_JUDGED_DOCUMENTS = 1000
+_JUDGED_BYTES = 5_000_000
+
+
+@dataclass(frozen=True)
+class Portion:
+    """Distinct text of one source. Repeating it up to its share would make a word that occurs once look common."""
+
+    language: str
+    texts: list[str]
+    weight: float  # of each of its bytes
+
+
+def restricted(config: Config, languages: Sequence[str]) -> Config:
+    """To the sources of these languages, which must be text."""
+    data = config.data
+    sources = {name: source for name, source in data.sources.items() if data.language_of(name) in languages}
+    for name, source in sources.items():
+        if source.tokens:
+            raise UserError(f"data.sources.{name}: is a token folder, and this tool needs text; give its files")
+    for key, _, mixture in data.mixtures:
+        if data.policy_of(mixture) == "weights" and not (mixture.weights or any(s.weight for s in sources.values())):
+            raise UserError(f"--languages: {key} gives {', '.join(languages)} no weight")
+    return config.model_copy(update={"data": data.model_copy(update={"sources": sources})})
+
+
+def surveys_of(data: Data) -> dict[str, Survey]:
+    return {name: survey(training_texts(data, name)) for name in data.sources}
+
+
+def mixture_sample(config: Config, languages: Sequence[str], max_bytes: int) -> list[Portion]:
+    """Training documents only. A source with a small share is still read, and weighs less."""
+    config = restricted(config, languages)
+    surveys = surveys_of(config.data)
+    shares, portions = rough_shares(config, surveys, global_batch_size(config, ranks=1)), []
+    if not any(shares.values()):
+        raise UserError(f"--languages: the mixture gives {', '.join(languages)} no weight")
+    for name, share in normalised(shares).items():
+        documents = Lane(surveys[name].texts, config.seed, passes=1).documents()
+        texts = list(_up_to(in_pieces(documents), max_bytes * (share + 1 / len(shares)) / 2))
+        portions.append(Portion(config.data.language_of(name), texts, share / sum(len(t.encode()) for t in texts)))
+    return portions
+
+
+def judged_documents(config: Config, languages: Sequence[str]) -> dict[str, list[str]]:
+    """By language: its first validation documents or, where it has none as text, its first training documents."""
+    data = restricted(config, languages).data
+    sources = {name: None if data.validation_of(name).tokens else validation_texts(data, name) for name in data.sources}
+    chosen, judged = validation_documents(data, sources, quiet=True), {}
+    for language in languages:
+        names = [name for name in data.sources if data.language_of(name) == language]
+        documents: Iterable[object] = [document for name in names for document in chosen[name]]
+        if not documents:
+            turns = itertools.zip_longest(*(training_texts(data, name).in_order(Skipped()) for name in names))
+            documents = itertools.islice(itertools.chain.from_iterable(turns), _JUDGED_DOCUMENTS * len(names))
+        judged[language] = list(_up_to((text for text in documents if isinstance(text, str)), _JUDGED_BYTES))
+        if not judged[language]:
+            raise UserError(f"data.sources.{names[0]}: the source has no documents")
+    return judged
+
+
+def text_languages(data: Data) -> list[str]:
+    tokenized = {data.language_of(name) for name, source in data.sources.items() if source.tokens}
+    return [language for language in data.source_languages if language not in tokenized]
+
+
+def _up_to(texts: Iterable[str], size: float) -> Iterator[str]:
+    for text in texts:
+        yield text
+        size -= len(text.encode())
+        if size <= 0:
+            return
