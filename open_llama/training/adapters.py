@@ -15,6 +15,7 @@ from torch import nn
 from open_llama.config.base_model import AdapterBase
 from open_llama.config.schema import Lora
 from open_llama.errors import UserError, blame, unknown_key
+from open_llama.training.probes import differ, sample_logits
 
 logger = logging.getLogger(__name__)
 
@@ -106,7 +107,7 @@ def _prepared(wrap: Any, model: Any, base: AdapterBase) -> Any:
     model.get_input_embeddings().padding_idx = None  # it may be the start token, or a row to train
     model.name_or_path = base.model
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out|Model has `tie_word_embeddings")
+        warnings.filterwarnings("ignore", "fan_in_fan_out")
         adapted = wrap(model)
     adapted.peft_config["default"].base_model_name_or_path = base.model
     # By default peft asks the Hub about the base at every save, and then stores all of a resized embedding.
@@ -124,6 +125,7 @@ def _targets(config: Any, names: Sequence[str]) -> bool:
 @torch.no_grad()
 def merged(adapted: Any) -> Any:
     """A plain model. Tied embeddings stay tied, unless the adapter treats the two ends differently."""
+    expected = sample_logits(adapted)
     embeddings, head = adapted.get_input_embeddings(), adapted.get_output_embeddings()
     if hasattr(embeddings, "lora_A") or hasattr(head, "lora_A"):  # merging one in place would change the other
         layer = getattr(head, "base_layer", head)
@@ -137,6 +139,8 @@ def merged(adapted: Any) -> Any:
         head.weight = embeddings.weight
     for config in (model.config, model.config.get_text_config()):
         config.tie_word_embeddings = tied
+    if differ(expected, sample_logits(model)):
+        raise UserError("lora: merging an adapter with these settings changes its results; load it with peft instead")
     return model.requires_grad_()
 
 

@@ -24,13 +24,13 @@ def check_attention(model: Any, length: int, packed: bool) -> None:
     first, second = _tokens(model, 2 * half).split(half)
     alone = _logits(model, torch.cat([second, first]))[:half]
     name = model.config.model_type
-    if _differ(alone, _logits(model, torch.cat([second, second]))[:half]):
+    if differ(alone, _logits(model, torch.cat([second, second]))[:half]):
         raise UserError(f"model: this {name} model attends to later tokens, so it is not a causal language model")
     if not packed:
         return
     positions = torch.arange(half, device=model.device).repeat(1, 2)
     try:
-        leaks = _differ(alone, _logits(model, torch.cat([first, second]), position_ids=positions)[half:])
+        leaks = differ(alone, _logits(model, torch.cat([first, second]), position_ids=positions)[half:])
     except UserError:  # it ran without positions
         leaks = True
     if leaks:
@@ -49,6 +49,10 @@ def logit_transform(model: Any) -> LogitTransform | None:
             "the output layer of this model is unusual, so the loss holds whole logits and needs more memory"
         )
     return transform
+
+
+def sample_logits(model: Any) -> Tensor:
+    return _logits(model, _tokens(model, 8))
 
 
 def _measured_transform(model: Any, head: nn.Module, size: int) -> LogitTransform | None:
@@ -81,5 +85,5 @@ def _logits(model: Any, tokens: Tensor, **inputs: Tensor) -> Tensor:
         return model.eval()(input_ids=tokens[None], use_cache=False, **inputs).logits[0].float()
 
 
-def _differ(logits: Tensor, others: Tensor) -> bool:
+def differ(logits: Tensor, others: Tensor) -> bool:
     return bool((logits - others).square().mean().sqrt() > _TOLERANCE * logits.std())

@@ -16,6 +16,8 @@ def test_every_recipe_gives_training_arguments_and_a_model(path):
 
     config = with_training_defaults(load_config(path))
     assert training_arguments(config.training).max_steps == config.training["max_steps"]
+    if config.lora:  # tests/vocabulary runs that recipe
+        return
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(LlamaConfig(**config.model.config))
     assert model.config.max_position_embeddings >= config.data.seq_length
