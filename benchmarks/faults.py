@@ -20,13 +20,18 @@ Start = Callable[[], tuple[Callable[[], bool], Callable[[], None]]]
 
 
 def kill_repeatedly(start: Start, run: Path, kills: int, seed: int) -> int:
-    """A third of the kills wait for a save to begin. Returns how many left one half written."""
+    """Most launches first get further than the one before, and a third of the kills then wait for a save to begin.
+
+    Returns how many left one half written.
+    """
     draw, in_saves = random.Random(seed), 0
     for number in range(kills):
-        logged = _last_change(run / "metrics.jsonl")
+        changed, logged = _last_change(run / "metrics.jsonl"), _lines(run)
         alive, kill = start()
-        while alive() and _last_change(run / "metrics.jsonl") == logged:
-            time.sleep(0.001)
+        while alive() and (
+            _last_change(run / "metrics.jsonl") == changed if number % 5 == 4 else _lines(run) <= logged
+        ):
+            time.sleep(0.005)
         time.sleep(draw.uniform(0, 0.6))
         if number % 3 == 0:
             began = _last_change(run / ".saving")
@@ -47,6 +52,12 @@ def outcome(run: Path) -> tuple[bytes, list[dict[str, Any]]]:
     return (run / "model.safetensors").read_bytes(), history
 
 
+def _lines(run: Path) -> int:
+    with suppress(FileNotFoundError):
+        return (run / "metrics.jsonl").read_bytes().count(b"\n")
+    return 0
+
+
 def _last_change(path: Path) -> int | None:
     with suppress(FileNotFoundError):
         return path.stat().st_mtime_ns
@@ -64,8 +75,9 @@ def main() -> None:
         data = {
             "seq_length": 64,
             "global_batch_size": 8,
-            "sources": sources(args.corpus),
-            "validation": {"holdout": 0.002},
+            "sources": dict(list(sources(args.corpus).items())[:3]),
+            "validation": {"holdout": 0.01},
+            "max_validation_documents": 1,
         }
         data["stages"] = [{"start_step": steps // 10, "mixture": {"alpha": 0.3}}]
         training = {"max_steps": steps, "save_steps": 3, "save_total_limit": 1, "logging_steps": 2}

@@ -14,6 +14,7 @@ import pytest
 from tests.corpus.test_hub_datasets import C4_CARD
 from tests.hub_server import TOKEN, Hub
 from tests.support import ROOT, documents, jsonl, python
+from tests.vocabulary.bases import khmer, prose, save_base
 
 # pip reads the first as "build isolation: 0".
 NO_DOWNLOADS = {"PIP_NO_BUILD_ISOLATION": "0", "PIP_NO_INDEX": "1"}
@@ -79,12 +80,12 @@ def test_from_a_wheel_the_demo_and_the_smoke_recipe_train(checkout, user):
         assert all(last[key] < first[key] for key in losses)
 
 
-def run_notebook(user, env=None, **settings):
-    notebook = nbformat.read(ROOT / "recipes/pretrain_colab.ipynb", as_version=4)
+def run_notebook(user, env=None, name="pretrain", **settings):
+    notebook = nbformat.read(ROOT / f"recipes/{name}_colab.ipynb", as_version=4)
     [cell] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
-    for name, value in settings.items():
-        assert f"{name} = " in cell.source
-        cell.source += f"\n{name} = {value!r}"
+    for key, value in settings.items():
+        assert f"{key} = " in cell.source
+        cell.source += f"\n{key} = {value!r}"
     nbformat.write(notebook, user.work / "colab.ipynb")
     user("python", "-c", "from nbclient.cli import main; main()", "--inplace", "colab.ipynb", env=env)
     cells = nbformat.read(user.work / "colab.ipynb", as_version=4).cells
@@ -113,3 +114,17 @@ def test_the_notebook_streams_c4_and_pushes(checkout, user, tmp_path):
         )
     assert hub.models["lab/c4"]["model.safetensors"] == (user.work / "runs/colab/model.safetensors").read_bytes()
     assert TOKEN not in str(outputs)
+
+
+def test_the_second_notebook_teaches_a_language_and_exports_a_plain_model(checkout, user):
+    save_base(folder=user.work / "base", tie_word_embeddings=True)
+    for name, texts in (("my text.txt", khmer("km", 200)), ("english.txt", prose("en", 200))):
+        (user.work / name).write_text("\n".join(texts), encoding="utf-8")
+    settings = {"MODEL": "base", "FILES": "my text.txt", "ENGLISH_FILES": "english.txt", "PROMPT": "កា"}
+    outputs = run_notebook(
+        user, name="add_language", REPOSITORY=checkout.as_uri(), NEW_TOKENS=50, STEPS=10, SEQ_LENGTH=32, **settings
+    )
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "bpb of base" in printed and "> កា" in printed
+    first, *_, last = scores(user.work / "my_language/run")
+    assert last["eval_km_bpb"] < first["eval_km_bpb"]
