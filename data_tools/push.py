@@ -12,10 +12,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--repo", metavar="ACCOUNT/NAME", help="default: the run's hub_model_id, or its folder's name")
     parser.add_argument("--private", action="store_true", help="if the repository is new")
     parser.add_argument("--all-checkpoints", action="store_true", help="not only the newest")
+    parser.add_argument("--replace", action="store_true", help="even if the repository holds a later step")
 
 
 def run(args: argparse.Namespace) -> None:
-    from open_llama.data.checkpoints import newest_checkpoint, whole_checkpoints  # these would slow `--help` down
+    from open_llama.data.checkpoints import (  # these would slow `--help` down
+        model_fault,
+        newest_checkpoint,
+        whole_checkpoints,
+    )
     from open_llama.data.cursor import Cursor
     from open_llama.data.plan import PLAN_FILE
     from open_llama.data.run_folder import RunFolder
@@ -35,6 +40,8 @@ def run(args: argparse.Namespace) -> None:
     checkpoints = whole_checkpoints(folder.path)[::-1] if strategy == "all_checkpoints" else [newest] if newest else []
     repository = Repository.of(training, folder.path)
     repository.name, repository.private = args.repo or repository.name, args.private or repository.private
+    if final and (fault := model_fault(folder.path)):
+        raise UserError(f"the final model in {folder.path} is damaged: {fault}; the training command mends it")
     repository.create()
     with blame(f"cannot write in {folder.path}"), tempfile.TemporaryDirectory(prefix="_push", dir=folder.path) as links:
         snapshots = [
@@ -43,6 +50,9 @@ def run(args: argparse.Namespace) -> None:
             if not (final and strategy == "end")
         ]
         snapshots += [final_snapshot(folder.path, Path(links, "final"), repository.name)] if final else []
+        if not args.replace:
+            repository.check_not_behind(snapshots[-1])
         for snapshot in snapshots:
+            repository.replaces = True
             repository.upload(snapshot)
     print(repository.name)

@@ -53,6 +53,16 @@ def rotate(newest: Path, limit: int | None, best: Path | None) -> None:
             kept.add(folder)
 
 
+def model_fault(folder: Path) -> str | None:
+    """What keeps a final model from loading. It has no checksums, since its owner may convert or edit it."""
+    weights = [*folder.glob("*model*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    if not weights:
+        return "it has no weights"
+    described = [path for name in ("config.json", "adapter_config.json") if (path := folder / name).exists()]
+    files = [*weights, *(described or [folder / "config.json"]), *folder.glob("tokenizer*.json")]
+    return next((f"{path.name} is missing or damaged" for path in files if not _is_whole(path)), None)
+
+
 def _fault(folder: Path, thorough: bool) -> str | None:
     # Without its optimizer state, the Trainer would silently start a new optimizer and schedule.
     deepspeed = any(folder.glob("global_step*"))

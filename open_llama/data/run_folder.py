@@ -1,6 +1,7 @@
 """A run's output folder: what was resolved at its first launch, and where it can go on from."""
 
 import json
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +9,15 @@ from pathlib import Path
 from open_llama.config.loading import dump_yaml, read_yaml, validated
 from open_llama.config.schema import Config
 from open_llama.data.checkpoint_files import checkpoints_in
-from open_llama.data.checkpoints import STATE_FILE, newest_checkpoint, whole_checkpoints
+from open_llama.data.checkpoints import STATE_FILE, model_fault, newest_checkpoint, whole_checkpoints
 from open_llama.data.cursor import CURSOR_FILE, Cursor
 from open_llama.data.differences import differences, resolved
 from open_llama.data.metrics_file import FORMAT_VERSION, METRICS_FILE
 from open_llama.data.plan import PLAN_FILE, Plan
 from open_llama.errors import UserError, blame
 from open_llama.storage import read_versioned, write_whole
+
+logger = logging.getLogger(__name__)
 
 CONFIG_FILE = "run_config.yaml"
 BASE_SCORES_FILE = "base_results.json"
@@ -57,6 +60,11 @@ class RunFolder:
             for found in (found for pattern in _RUN_FILES for found in self.path.glob(pattern)):
                 raise UserError(f"training.output_dir: {found} would be overwritten; {_ELSEWHERE}")
         steps, final = config.training["max_steps"], Cursor.load(self.path) if self.has_final_model() else Cursor()
+        if final.step >= steps and (fault := model_fault(self.path)):
+            if self.source_of_final_model(final.step, best=False) is None:
+                raise UserError(f"the final model in {self.path} is damaged, and has no checkpoint: {fault}")
+            logger.warning("the final model is written again from its checkpoint: %s", fault)
+            final = Cursor()
         # To extend a finished run needs the checkpoint of its last step. Otherwise only a later one matters.
         checkpoint = newest_checkpoint(self.path, after=final.step - 1 if final.step < steps else final.step)
         if final.step < steps:

@@ -1,6 +1,7 @@
 """A run's repository on the Hub. Every call is tried again after a fault of the network or a busy server."""
 
 import logging
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from huggingface_hub import CommitOperationAdd, HfApi, get_session
 from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
 
 from open_llama.corpus.retries import retried
+from open_llama.data.metrics_file import METRICS_FILE, read_metrics
 from open_llama.errors import UserError, blame
 from open_llama.hub.snapshot import Snapshot
 
@@ -25,6 +27,7 @@ class Repository:
     private: bool | None = None
     branch: str | None = None
     created: bool = False
+    replaces: bool = False  # the next upload may take the place of a later step
 
     @classmethod
     def of(cls, training: Mapping[str, Any], run: Path) -> "Repository":
@@ -51,7 +54,10 @@ class Repository:
             return HfApi().create_commit(self.name, files, commit_message=f"Add {snapshot.title}", revision=self.branch)
 
         self.create()
+        if not self.replaces:
+            self.check_not_behind(snapshot)
         revision = _call(f"{snapshot.title} did not reach the Hub", commit).oid
+        self.replaces = False
         logger.info("pushed %s to %s", snapshot.title, self.name)
         if tag := snapshot.tag and (
             f"{self.branch}-{snapshot.tag}" if self.branch not in (None, "main") else snapshot.tag
@@ -71,6 +77,22 @@ class Repository:
                 return None
 
         return _call(f"cannot download {name} from {self.name}", download)
+
+    def check_not_behind(self, snapshot: Snapshot) -> None:
+        if (held := self._step()) > snapshot.step:
+            raise UserError(
+                f"{snapshot.title} is not pushed: it is of step {snapshot.step}, and {self.name} holds step {held}. "
+                "To go on from there, choose an empty training.output_dir; to replace it, `open-llama push --replace`"
+            )
+
+    def _step(self) -> int:
+        """The last one logged of the model at the top. The run may have gone on elsewhere."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.download(METRICS_FILE, Path(folder))
+            try:
+                return max((line["step"] for line in read_metrics(Path(folder))), default=0)
+            except (UserError, KeyError, TypeError):  # some other program's file
+                return 0
 
     def _tag(self, tag: str, revision: str) -> None:
         try:

@@ -35,6 +35,7 @@ class Snapshot:
 
     folder: Path
     title: str
+    step: int
     tag: str | None = None
 
     @property
@@ -64,13 +65,13 @@ def checkpoint_snapshot(checkpoint: Path, into: Path, repo: str, whole_at: str |
                 _link(source, into / whole_at / name)
                 names.append(name)
         write_versioned(into / RESUME_FILE, RESUME_VERSION, {"step": step, "folder": whole_at, "files": names})
-    return Snapshot(into, checkpoint.name, f"step-{step}")
+    return Snapshot(into, checkpoint.name, step, f"step-{step}")
 
 
 def final_snapshot(run: Path, into: Path, repo: str) -> Snapshot:
     step = Cursor.load(run).step
     _link_model(run, into, run, RunFolder(run).step_of_final_model(), step, repo)
-    return Snapshot(into, "the final model")
+    return Snapshot(into, "the final model", step)
 
 
 def _link_model(source: Path, into: Path, run: Path, model_step: int, step: int, repo: str) -> None:

@@ -29,6 +29,7 @@ _TRAINING_ONLY = (
 def training_arguments(fields: dict[str, Any], sharded: bool = True) -> Any:
     """Building them joins this process to the other ranks."""
     prepare_environment(sharded)
+    logging.getLogger("transformers.trainer_utils").addFilter(_is_true_here)
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     # `push_to_hub` is done by training.hub: the Trainer's would upload whatever lies in the run folder.
@@ -72,6 +73,11 @@ def rehearse(args: Any, model: Any) -> None:
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate)
         warmup = args.get_warmup_steps(args.max_steps)
         get_scheduler(args.lr_scheduler_type, optimizer, warmup, args.max_steps, args.lr_scheduler_kwargs)
+
+
+def _is_true_here(record: logging.LogRecord) -> bool:
+    """The Trainer warns that a checkpoint's intervals differ from the config's, which `training.settings` applies."""
+    return "do not match the ones in the `trainer_state.json`" not in record.getMessage()
 
 
 def _machine_defaults(fields: dict[str, Any]) -> dict[str, Any]:

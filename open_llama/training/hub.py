@@ -61,7 +61,7 @@ class HubPush(TrainerCallback):
         later = f"open-llama push {shlex.quote(str(self._run))}"
         if final_model and final.title in missing:
             raise UserError(
-                f"the model is saved, but did not reach the Hub; the same command will upload it, or {later}"
+                f"the model is saved, but did not reach the Hub (see above); the same command tries again, or {later}"
             )
         if missing:
             logger.warning("not on the Hub: %s. To try again: %s", ", ".join(missing), later)

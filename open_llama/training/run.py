@@ -72,6 +72,7 @@ def _open(config: Config, folder: RunFolder, held: ExitStack, hubs: list[HubPush
         wanted = saved is None and config.training.get("resume_from_checkpoint") is not False
         if wanted and restore(hubs[0].repository, folder.path, config):
             return folder.saved_run(config)
+        hubs[0].repository.replaces = saved is None
     return saved
 
 

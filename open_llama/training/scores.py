@@ -50,6 +50,8 @@ def run_table(languages: Sequence[str], lines: Sequence[Mapping[str, float]], ba
     evaluations = [line for line in lines if "eval_loss" in line]
     trained = logs[-1] if logs else {}
     shown = [(kind, line) for kind in _KINDS for line in evaluations[:1] + evaluations[1:][-1:]]
+    # A mean over other languages, after one has joined the run, would not compare.
+    comparable = len({tuple(f"eval_{name}_loss" in line for name in languages) for _, line in shown}) == 1
     headings = [f"{kind} at {line['step']}" for kind, line in shown]
     if base and shown:
         shown.insert(len(shown) // 2, ("bpb", base))
@@ -61,7 +63,7 @@ def run_table(languages: Sequence[str], lines: Sequence[Mapping[str, float]], ba
             _cell(trained, f"share_{name}", ".2%"),
             *(_cell(line, f"eval_{name}_{kind}") for kind, line in shown),
         )
-        for name in (*languages, *(["macro"] if shown else []))
+        for name in (*languages, *(["macro"] if comparable else []))
     ]
     return table(("language", "tokens seen", "share", *headings), rows)
 

@@ -33,5 +33,5 @@ class ConfiguredSettings(TrainerCallback):
         for group, factor in zip(optimizer.param_groups, lr_scheduler.lr_lambdas, strict=True):
             group["lr"] = group["initial_lr"] * factor(lr_scheduler.last_epoch)
         lr_scheduler._last_lr = [group["lr"] for group in optimizer.param_groups]  # what the Trainer logs
-        if (now := optimizer.param_groups[0]["lr"]) != before:
+        if (now := optimizer.param_groups[0]["lr"]) != before and state.is_world_process_zero:
             logger.warning("the learning rate jumps from %.2e to %.2e at step %d", before, now, state.global_step)

@@ -107,14 +107,14 @@ class StepWatch(TrainerCallback):
             for name in names
         ]
         step, kept = state.global_step, next(iter(checkpoints_in(Path(args.output_dir)).values()), None)
+        advice = (
+            f"; the same command goes on from {kept}, so lower training.learning_rate or mend the cause. "
+            "If the loss had risen by then, delete that checkpoint to go on from the one before"
+        )
         return UserError(
             f"{fault} at step {step}, with rows of {', '.join(sorted(set(gather_object(suspects))))} "
             f"(open-llama preview shows them with --start-step {step - 1}). Nothing of that step is saved"
-            + (
-                f"; the same command goes on from {kept}, so lower training.learning_rate or mend the cause"
-                if kept
-                else ""
-            )
+            + (advice if kept else "")
         )
 
 

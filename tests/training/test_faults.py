@@ -13,7 +13,7 @@ import pytest
 from benchmarks.faults import kill_repeatedly, outcome
 from tests.data.test_token_folders import datatrove
 from tests.forks import wait_until
-from tests.support import ROOT, documents, weights
+from tests.support import ROOT, documents, tool, weights
 
 
 @pytest.fixture
@@ -171,3 +171,15 @@ def test_the_final_model_is_the_best_one_even_after_a_kill_and_a_move(long):
         os.remove(f"moved/{name}")
     long.train("training.output_dir=moved")
     assert weights("moved") == weights("moved/checkpoint-2")
+
+
+def test_a_damaged_final_model_is_not_pushed_and_is_written_again(trilingual, refusal):
+    trilingual.train()
+    whole = weights("out")
+    os.truncate("out/model.safetensors", 100)
+    assert "model.safetensors is missing or damaged" in refusal(tool, "push", "out")
+    trilingual.train()
+    assert weights("out") == whole
+    os.remove("out/config.json")
+    shutil.rmtree("out/checkpoint-4")
+    assert "is damaged, and has no checkpoint" in refusal(trilingual.train)

@@ -110,7 +110,7 @@ def test_a_failed_push_is_reported_and_the_same_command_makes_up_for_it(trilingu
     hub.refused_commits = "."
     done = forks.run(trilingual.path, status=2)
     assert "checkpoint-2 did not reach the Hub" in done.stderr
-    assert "the same command will upload it" in done.stderr
+    assert "the same command tries again" in done.stderr
     hub.refused_commits = ""
     forks.run(trilingual.path)
     assert hub.models["lab/tri"]["model.safetensors"] == (trilingual.output / "model.safetensors").read_bytes()
@@ -136,3 +136,15 @@ def test_push_uploads_a_run_later(trilingual, hub, forks):
     assert hub.models["lab/later"]["model.safetensors"] == Path("moved/model.safetensors").read_bytes()
     assert b"lab/later" in hub.models["lab/later"]["README.md"]
     assert "not the folder of a run" in forks.run("push", "en", module="data_tools", status=2).stderr
+
+
+def test_an_older_folder_does_not_rewind_the_hub(trilingual, hub, forks):
+    trilingual.train("training.push_to_hub=false", "training.hub_token=null")
+    shutil.copytree("out", "newer")
+    forks.run(trilingual.path, "training.output_dir=newer", "training.max_steps=6")
+    newer = dict(hub.models["lab/tri"])
+    assert "lab/tri holds step 6" in forks.run(trilingual.path, status=2).stderr
+    assert "lab/tri holds step 6" in forks.run("push", "out", module="data_tools", env=LOGGED_IN, status=2).stderr
+    assert hub.models["lab/tri"] == newer
+    forks.run("push", "out", "--replace", module="data_tools", env=LOGGED_IN)
+    assert hub.models["lab/tri"]["model.safetensors"] == Path("out/model.safetensors").read_bytes()
