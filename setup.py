@@ -3,6 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 DEMO = ["django>=4.2,<7"]  # never imported: its translation catalogs are the demo corpus
+LIGER = ["liger-kernel>=0.8.7; sys_platform == 'linux'"]
 RAY = ["ray>=2.50"]
 WANDB = ["wandb>=0.32"]
 DEV = [
@@ -53,9 +54,10 @@ setup(
     ],
     extras_require={
         "demo": DEMO,
+        "liger": LIGER,
         "ray": RAY,
         "wandb": WANDB,
-        "dev": [*DEMO, *RAY, *WANDB, *DEV],
+        "dev": [*DEMO, *LIGER, *RAY, *WANDB, *DEV],
     },
     entry_points={"console_scripts": ["open-llama = data_tools.__main__:main"]},
 )

@@ -1,9 +1,8 @@
 """Tokens a second from compressed files to collated batches, as a ratio to the tokenizer alone on the same cores."""
 
 import itertools
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +11,30 @@ import torch
 from transformers import AutoTokenizer, TrainingArguments
 
 from benchmarks.corpus import corpus_parser, read_texts, sources, training_files
+from benchmarks.ratios import Ratio, median_rates, ratio_table
 from open_llama.config.schema import Config
-from open_llama.console import table
 from open_llama.data.cursor import Cursor
-from open_llama.data.resolve import RunData, resolve
+from open_llama.data.resolve import resolve
 from open_llama.training.loader import RankLoader
 
 LENGTH, BATCH = 2048, 32
 
 
-def bare(tokenizer: Any, texts: list[str]) -> int:
-    """Text that is already in memory, in the large batches that suit the tokenizer best."""
-    encode = tokenizer.backend_tokenizer.encode_batch
-    batches = (encode(texts[first : first + 1000], add_special_tokens=False) for first in range(0, len(texts), 1000))
+def bare(tokenizer: Any, texts: list[str], size: int) -> int:
+    """Text that is already in memory, with no offsets, and with ids that never reach Python."""
+    encode = tokenizer.backend_tokenizer.encode_batch_fast
+    batches = (encode(texts[first : first + size], add_special_tokens=False) for first in range(0, len(texts), size))
     return sum(len(encoding) for batch in batches for encoding in batch)
 
 
-def ours(data: RunData, tokens: int) -> int:
-    loader = RankLoader(data.batches, Cursor(), TrainingArguments(use_cpu=True))
-    return sum(batch["input_ids"].numel() for batch in itertools.islice(loader, tokens // (LENGTH * BATCH)))
+def our_batches(given: dict[str, Any], tokenizer: str) -> Iterator[Any]:
+    settings = {"sources": given, "seq_length": LENGTH, "global_batch_size": BATCH}
+    data = resolve(Config.model_validate({"tokenizer": tokenizer, "data": settings}), ranks=1)
+    return iter(RankLoader(data.batches, Cursor(), TrainingArguments(use_cpu=True)))
+
+
+def taken(batches: Iterator[Any], count: int) -> int:
+    return sum(batch["input_ids"].numel() for batch in itertools.islice(batches, count))
 
 
 def usual(tokenizer: Any, files: dict[str, list[Path]], tokens: int) -> int:
@@ -53,36 +57,21 @@ def usual(tokenizer: Any, files: dict[str, list[Path]], tokens: int) -> int:
     )
 
 
-def rate(work: Callable[[], int]) -> float:
-    start = time.perf_counter()
-    return work() / (time.perf_counter() - start)
-
-
-def main() -> None:
-    parser = corpus_parser(__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
-    files = training_files(args.corpus)
-    settings = {"sources": sources(args.corpus), "seq_length": LENGTH, "global_batch_size": BATCH}
-    data = resolve(Config.model_validate({"tokenizer": args.model, "data": settings}), ranks=1)
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
+def measure(corpus: Path, name: str) -> Iterator[Ratio]:
+    files, tokenizer = training_files(corpus), AutoTokenizer.from_pretrained(name)
     texts = read_texts(itertools.chain(*files.values()))
-    tokens = bare(tokenizer, texts)  # so each contender does one pass over the corpus
+    tokens = bare(tokenizer, texts, 1000)  # so that a round is one pass over the corpus
     contenders = {
-        "encode_batch alone": lambda: bare(tokenizer, texts),
-        "open_llama": lambda: ours(data, tokens),
-        "interleave_datasets and map": lambda: usual(tokenizer, files, tokens),
+        **{str(size): partial(bare, tokenizer, texts, size) for size in (256, 2048)},
+        "ours": partial(taken, our_batches(sources(corpus), name), tokens // (LENGTH * BATCH)),
+        "usual": partial(usual, tokenizer, files, tokens),
     }
-    rounds = [[rate(work) for work in contenders.values()] for _ in range(args.repeats)]
-    rows = []
-    for index, name in enumerate(contenders):
-        ratios = [rates[index] / rates[0] for rates in rounds]
-        speed = statistics.median(rates[index] for rates in rounds)
-        rows.append(
-            (name, f"{speed:,.0f}", f"{statistics.median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}")
-        )
-    print(table(("pipeline", "tokens/s", "ratio", "range"), rows))
+    rates = median_rates(contenders, rounds=3)
+    ours, theirs = rates.pop("ours"), rates.pop("usual")
+    yield Ratio("streamed text", "encode_batch_fast", ours, max(rates.values()), "M/s", "0.85")
+    yield Ratio("streamed text", "interleave_datasets and map", ours, theirs, "M/s")
 
 
 if __name__ == "__main__":
-    main()
+    args = corpus_parser(__doc__).parse_args()
+    print(ratio_table(measure(args.corpus, args.model)))

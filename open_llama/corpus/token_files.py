@@ -20,7 +20,7 @@ class TokenDocument(NamedTuple):
 
 
 class TokenFile:
-    """Holds two files open. Everything that it returns is a copy."""
+    """Holds two files open."""
 
     def __init__(self, texts: TokenizedTexts, shard: TokenShard) -> None:
         self._texts, self._shard = texts, shard
@@ -33,27 +33,28 @@ class TokenFile:
             raise self._damaged_index()
         return start, end
 
-    def targets(self, start: int, stop: int, eos: int) -> tuple[Ids, NDArray[np.int64]]:
-        """A stretch of the file's targets, and where documents begin in it."""
+    def targets(self, start: int, stop: int, eos: int) -> tuple[NDArray[Any], list[int]]:
+        """A stretch of the file's targets, which may be a view of it, and where documents begin in that stretch."""
         texts, added = self._texts, self._texts.added
         # From the document that holds `start` to the one that holds `stop - 1`.
         first, last = self._ending_by(start), self._ending_by(stop - 1)
-        stored_ends = self.ends[first : last + 1]
-        stored_starts = np.concatenate([[self.span(first)[0]], stored_ends[:-1]])
-        starts = stored_starts + added * np.arange(first, last + 1)
-        lengths = stored_ends - stored_starts + added
-        if (lengths < 0).any():
+        bounds = self.ends[first - 1 : last + 1].tolist() if first else [0, *self.ends[: last + 1].tolist()]
+        if len(bounds) < 2 or bounds != sorted(bounds) or bounds[0] < 0 or bounds[-1] > len(self.stored):
             raise self._damaged_index()
         if texts.eos and texts.bos is None:
-            return self._checked(self.stored[start:stop]), starts[starts >= start] - start
+            return self._checked(self.stored[start:stop]), [each - start for each in bounds if start <= each < stop]
+        stored_starts, stored_ends = np.array(bounds[:-1]), np.array(bounds[1:])
+        starts = stored_starts + added * np.arange(first, first + len(stored_starts))
+        if (stored_ends - stored_starts + added < 0).any():
+            raise self._damaged_index()
         if texts.bos is not None and (self.stored[stored_starts] != texts.bos).any():
             raise UserError(f"{self._shard.url}: some documents of this folder open with BOS, and some do not")
         places = np.arange(start, stop)
         document = starts.searchsorted(places, side="right") - 1
         places += (stored_starts - starts)[document] + (texts.bos is not None)
-        targets = self._checked(self.stored.take(places, mode="clip"))
+        targets = self._checked(self.stored.take(places, mode="clip")).astype(np.int32)
         targets[places == stored_ends[document]] = eos  # the place after a document that has none
-        return targets, starts[starts >= start] - start
+        return targets, (starts[starts >= start] - start).tolist()
 
     def documents(self) -> Iterator[TokenDocument]:
         texts, shard = self._texts, self._shard
@@ -62,7 +63,8 @@ class TokenFile:
             start, end = self.span(document)
             end -= end > start and int(self.stored[end - 1]) in texts.eos
             size = None if sizes is None else int(sizes[document] - (sizes[document - 1] if document else 0))
-            yield TokenDocument(self._checked(self.stored[start + (texts.bos is not None) : end]), size)
+            ids = self._checked(self.stored[start + (texts.bos is not None) : end])
+            yield TokenDocument(ids.astype(np.int32), size)
 
     def _ending_by(self, place: int) -> int:
         """How many documents end at or before this target."""
@@ -70,13 +72,13 @@ class TokenFile:
             return bisect_left(range(len(self.ends)), place + 1, key=lambda i: int(self.ends[i]) + added * (i + 1))
         return int(self.ends.searchsorted(place, side="right"))
 
-    def _checked(self, ids: NDArray[Any]) -> Ids:
-        if len(ids) and (largest := int(ids.max())) >= self._texts.vocab_size:
+    def _checked(self, ids: NDArray[Any]) -> NDArray[Any]:
+        if len(ids) and (largest := int(ids[ids.argmax()])) >= self._texts.vocab_size:  # faster than `max`
             raise UserError(
                 f"{self._shard.url} holds the id {largest}, and the tokenizer has {self._texts.vocab_size} entries: "
                 "the file is damaged, or was made with another tokenizer"
             )
-        return ids.astype(np.int32)
+        return ids
 
     def _damaged_index(self) -> UserError:
         return UserError(f"{self._shard.url}{INDEX} is damaged: its documents are out of order")

@@ -1,6 +1,7 @@
 """Global batches, or the part of each that one rank or one of its workers makes."""
 
 import itertools
+import logging
 import math
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from open_llama.data.packing import Packer, Row
 from open_llama.data.plan import Plan
 from open_llama.data.token_rows import TokenRows, shared_opener
 from open_llama.mixture.schedule import Schedule
+
+logger = logging.getLogger(__name__)
 
 
 class PlacedRow(NamedTuple):
@@ -56,21 +59,26 @@ class Batches:
         taken = {index: self._rows_taken(index, cursor) for index in folders}
         starts, schedules = [stage.start_step for stage in plan.stages], self._schedules()
         lanes = [source.lanes for source in plan.sources]
+        # A rank's rows of a source lie in every so many slots. It computes those slots, and keeps its own rows.
+        periods = [math.gcd(ranks, count) for count in lanes]
         step = cursor.step
         while True:
             rows, moved, counted = [], {}, set()
-            for slot, source in enumerate(schedules[bisect_right(starts, step) - 1].sources(step)):
-                lane = slot % lanes[source]
-                if source in folders:
-                    if slot % (ranks * workers) == worker * ranks + rank:
-                        rows.append(PlacedRow(slot, source, folders[source][taken[source]]))
-                    taken[source] += 1
+            for source, slots in schedules[bisect_right(starts, step) - 1].spans(step):
+                if (folder := folders.get(source)) is not None:
+                    first = taken[source] - slots.start
+                    own = _every(slots, ranks * workers, worker * ranks + rank)
+                    rows += [PlacedRow(slot, source, folder[first + slot]) for slot in own]
+                    taken[source] += len(slots)
                     counted.add(source)
-                elif packer := packers.get((source, lane)):
-                    row = next(packer)
-                    moved[plan.sources[source].name, lane] = packer
-                    if slot % ranks == rank:
-                        rows.append(PlacedRow(slot, source, row))
+                    continue
+                for slot in _every(slots, periods[source], rank):
+                    lane = slot % lanes[source]
+                    if packer := packers.get((source, lane)):
+                        row = next(packer)
+                        moved[plan.sources[source].name, lane] = packer
+                        if slot % ranks == rank:
+                            rows.append(PlacedRow(slot, source, row))
             positions = {lane: packer.position for lane, packer in moved.items()}
             yield BatchPart(step, rows, positions | self._after_rows({index: taken[index] for index in counted}))
             step += 1
@@ -126,3 +134,18 @@ class Batches:
             plan.seq_length,
             cursor.positions.get((source.name, lane), Position()),
         )
+
+
+def warn_of_repeated_work(plan: Plan, ranks: int) -> None:
+    """Sources too small to fill the run's lanes cost little, and more lanes would not change them."""
+    repeats = ranks // math.gcd(ranks, plan.lanes)
+    if repeats > 1 and any(isinstance(source.texts, Texts) and source.lanes == plan.lanes for source in plan.sources):
+        logger.warning(
+            "with %d lanes on %d ranks, %d ranks read and tokenize the same text. The rows are right, but may come "
+            "slowly; a new run avoids it with data.lanes=%d",
+            *(plan.lanes, ranks, repeats, ranks),
+        )
+
+
+def _every(slots: range, period: int, remainder: int) -> range:
+    return slots[(remainder - slots.start) % period :: period]

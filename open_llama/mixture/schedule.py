@@ -14,23 +14,38 @@ class Schedule:
 
     def __init__(self, shares: Sequence[float], batch_size: int) -> None:
         cumulative = np.cumsum(shares, dtype=np.float64)
-        self._bounds = cumulative / cumulative[-1]
-        self._slots = np.arange(batch_size)
+        self._bounds: list[float] = (cumulative / cumulative[-1]).tolist()
+        self._size = batch_size
 
     def sources(self, step: int) -> list[int]:
         """The source's index for each row of the step."""
-        size = len(self._slots)
+        return [source for source, slots in self.spans(step) for _ in slots]
+
+    def spans(self, step: int) -> list[tuple[int, range]]:
+        """Each source with a run of its rows, in the order of the batch. The work does not grow with the batch.
+
+        Row j is the point ((j + step) % size + phase) / size. Without `+ step` a source would always fall on the same
+        lanes, and the rest of its data would go unread.
+        """
+        size, turn = self._size, step % self._size
         phase = ((step * GOLDEN_64 % 2**64) >> 32) / 2**32
-        # Without `+ step` a source would always fall on the same lanes, and the rest of its data would go unread.
-        points = ((self._slots + step) % size + phase) / size
-        return np.searchsorted(self._bounds, points, side="right").tolist()
+        ends = [0]
+        for bound in self._bounds:
+            end = max(0, int(bound * size) - 1)
+            while end < size and (end + phase) / size < bound:
+                end += 1
+            ends.append(end)
+        points = list(enumerate(itertools.pairwise(ends)))
+        spans = [(source, range(max(low, turn) - turn, high - turn)) for source, (low, high) in points]
+        spans += [(source, range(low + size - turn, min(high, turn) + size - turn)) for source, (low, high) in points]
+        return [span for span in spans if span[1]]
 
     def rows(self, start: int, stop: int) -> list[int]:
         """How many rows each source gets in these steps, in time that does not grow with their number."""
-        size, steps = len(self._slots), stop - start
+        size, steps = self._size, stop - start
         below = [0]
-        for bound in self._bounds.tolist():
-            # The first point, in units of the phase, that is not below the bound, by the arithmetic of `sources`.
+        for bound in self._bounds:
+            # The first point, in units of the phase, that is not below the bound, by the arithmetic of `spans`.
             point = bisect_left(range(size << 32), bound, key=lambda point: point / 2**32 / size)
             slots, phase = divmod(point, 2**32)
             # x mod m is t or more exactly where (x + m - t) // m exceeds x // m.

@@ -14,6 +14,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from open_llama.config.batch import micro_batches
 from open_llama.config.schema import Config
 from open_llama.errors import UserError, blame
+from open_llama.training import compiling
 from open_llama.training.sharding import prepare_environment
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ def training_arguments(fields: dict[str, Any], sharded: bool = True) -> Any:
         transformers.logging.disable_progress_bar()
     # `push_to_hub` is done by training.hub: the Trainer's would upload whatever lies in the run folder.
     fixed = {"remove_unused_columns": False, "push_to_hub": False}
-    given = {key: value for key, value in fields.items() if key != "num_train_epochs"}
+    given = {key: value for key, value in fields.items() if key not in ("num_train_epochs", *compiling.FIELDS)}
     with blame("training"):
         args = TrainingArguments(**{"logging_nan_inf_filter": False, **_machine_defaults(fields), **given, **fixed})
     unset_hf_deepspeed_config()  # or ZeRO-3 would shard the model while it loads, before the probes have run on it
@@ -45,6 +46,12 @@ def training_arguments(fields: dict[str, Any], sharded: bool = True) -> Any:
         logger.warning("one process uses one of the %d GPUs; to use all, launch with --multi_gpu", args.n_gpu)
         args._n_gpu = 1  # as the Trainer itself does to avoid DataParallel
     return args
+
+
+def product_dtype(args: Any) -> torch.dtype:
+    """Mixed precision may also come from the launcher."""
+    name = "bf16" if args.bf16 else "fp16" if args.fp16 else os.environ.get("ACCELERATE_MIXED_PRECISION")
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(name or "", torch.float32)
 
 
 def evaluation_arguments(config: Config) -> Any:

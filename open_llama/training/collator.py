@@ -14,11 +14,13 @@ _PADDING = {"input_ids": 0, "shift_labels": IGNORED, "position_ids": 0}
 
 def collate(rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
     """int64 throughout: `lang_code` is (batch, 1), and the others are (batch, longest row)."""
-    batch = {"lang_code": torch.tensor([[row["lang_code"]] for row in rows], dtype=torch.int64)}
+    batch = {"lang_code": torch.from_numpy(np.array([row["lang_code"] for row in rows], dtype=np.int64)[:, None])}
     length = max(len(row["input_ids"]) for row in rows)
     for key in _PADDING.keys() & rows[0].keys():
-        columns = np.full((len(rows), length), _PADDING[key], dtype=np.int64)
-        for line, row in zip(columns, rows, strict=True):
-            line[: len(row[key])] = row[key]
+        columns = np.empty((len(rows), length), dtype=np.int64)
+        for line, row in enumerate(rows):
+            columns[line, : len(row[key])] = row[key]
+            if len(row[key]) < length:
+                columns[line, len(row[key]) :] = _PADDING[key]
         batch[key] = torch.from_numpy(columns)
     return batch

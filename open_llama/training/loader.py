@@ -41,7 +41,7 @@ class RankLoader:
 
     def __init__(self, batches: Batches, start: Cursor, args: Any) -> None:
         self.plan = batches.plan
-        self._cursor = Cursor(start.step, dict(start.positions))
+        self._start, self._cursor = start, Cursor(start.step)  # the second holds the lanes that this rank has moved
         self._packed = self.plan.packs_documents
         self.sources_of_step: list[list[str]] = []  # of each micro-batch
         self._running: Any = None
@@ -86,11 +86,11 @@ class RankLoader:
     def gather_cursor(self) -> Cursor:
         """The whole run's cursor. Every rank must call this at the same step."""
         lanes = gather_object(list(self._cursor.positions.items()))
-        # A rank's entry for a lane that it does not compute is as old as the launch, so the furthest one counts.
-        return Cursor(self._cursor.step, dict(sorted(lanes, key=lambda lane: lane[1].tokens)))
+        return Cursor(self._cursor.step, self._start.positions | dict(lanes))
 
     def _features(self, placed: PlacedRow) -> dict[str, Any]:
-        features = {**placed.row._asdict(), "lang_code": self._codes[placed.source]}
-        if not self._packed:  # the default positions are right, and not every model takes others
-            del features["position_ids"]
+        inputs, targets, positions = placed.row
+        features = {"input_ids": inputs, "shift_labels": targets, "lang_code": self._codes[placed.source]}
+        if self._packed:  # else the default positions are right, and not every model takes others
+            features["position_ids"] = positions
         return features

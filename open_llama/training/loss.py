@@ -1,54 +1,70 @@
-"""Cross-entropy over the output layer, a few rows at a time, so that a batch's logits never exist all at once."""
+"""Cross-entropy over the output layer without a batch's logits, and the choice of the kernel that computes it.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+`hidden` is (tokens, width) throughout, and a target may be `IGNORED`.
+"""
+
+import importlib.util
+import logging
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-# Tokens whose logits are held at once. At a vocabulary of 250k, 128 take 128 MB. A GPU needs more to stay busy.
-_CPU_CHUNK = 128
-_ACCELERATOR_CHUNK = 1024
+from open_llama.data.packing import IGNORED
+from open_llama.training.logit_transform import LogitTransform
+from open_llama.training.row_loss import Gradients, nll_by_rows
+from open_llama.training.tile_loss import nll_by_tiles
+
+__all__ = ["KERNELS", "Kernel", "LogitTransform", "chosen_kernel", "summed_nll", "token_nll"]
+
+logger = logging.getLogger(__name__)
+
+Kernel = Literal["tiles", "rows", "liger"]
+KERNELS: dict[Kernel, str] = {
+    "tiles": "in tiles of tokens and vocabulary",
+    "rows": "in chunks of tokens",
+    "liger": "by Liger's fused kernel",
+}
+_OURS = {"tiles": nll_by_tiles, "rows": nll_by_rows}
+_LIGER_CHUNK = 1024  # tokens. By default it takes as few as 64, and rewrites the weight's gradient for each chunk.
 
 
-@dataclass(frozen=True)
-class LogitTransform:
-    """What a model does to the output layer's result: Cohere scales it, and Gemma 2 caps it softly."""
-
-    scale: float = 1.0
-    cap: float | None = None
-
-    def apply_(self, logits: Tensor) -> Tensor:
-        if self.cap is not None:
-            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
-        return logits if self.scale == 1 else logits.mul_(self.scale)
-
-    def slope(self, transformed: Tensor) -> Tensor | None:
-        """The derivative at each logit, or None where it is one throughout."""
-        if self.cap is not None:
-            return (transformed / self.cap).square_().neg_().add_(1).mul_(self.scale)
-        return None if self.scale == 1 else transformed.new_tensor(self.scale)
+def chosen_kernel(device: torch.device, dtype: torch.dtype, transform: LogitTransform) -> Kernel:
+    """For training. docs/performance.md compares them, and torch's own `linear_cross_entropy`."""
+    if device.type == "cuda" and importlib.util.find_spec("liger_kernel"):
+        try:
+            _check_liger(device, dtype, transform)
+            return "liger"
+        except Exception as error:  # Triton has no common class for what it cannot compile
+            logger.warning("Liger's loss is not used, because it fails here: %s", str(error).partition("\n")[0])
+    return _our_kernel(device, dtype)
 
 
 def token_nll(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
 ) -> Tensor:
-    """Each target's negative log-likelihood, without gradients. `hidden` is (tokens, width)."""
-    nll = hidden.new_empty(len(targets), dtype=torch.float32)
+    """Each target's negative log-likelihood, without gradients. Scores never depend on an optional library."""
     dtype = _product_dtype(weight)
     with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
-        for rows, logits in _logit_chunks(hidden.to(dtype), weight.to(dtype), bias, transform):
-            nll[rows] = _nll_(logits, targets[rows])
-    return nll
+        kernel = _OURS[_our_kernel(hidden.device, dtype)]
+        return kernel(hidden.to(dtype), weight.to(dtype), bias, targets, transform, Gradients())
 
 
 def summed_nll(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    transform: LogitTransform,
+    kernel: Kernel | None = None,
 ) -> Tensor:
     """The sum of `token_nll`, with gradients."""
-    return _SummedNll.apply(hidden, weight, bias, targets, transform)
+    kernel = kernel or _our_kernel(hidden.device, _product_dtype(weight))
+    # Liger gives no gradient at all if `hidden` needs none, as when only the output layer is trained.
+    if kernel == "liger" and hidden.requires_grad:
+        return _by_liger(hidden, weight, bias, targets, transform)
+    return _SummedNll.apply(hidden, weight, bias, targets, transform, _OURS.get(kernel, nll_by_rows))
 
 
 class _SummedNll(torch.autograd.Function):
@@ -56,40 +72,34 @@ class _SummedNll(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: LogitTransform,
+        kernel: Any,
     ) -> Tensor:
-        d_hidden, d_weight, d_bias = (
+        ctx.scale = transform.scale
+        ctx.sums = [
             torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and needed else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        )
-        nll = hidden.new_empty(len(targets), dtype=torch.float32)
+        ]
         dtype = _product_dtype(weight)
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows, logits in _logit_chunks(hidden, weight, bias, transform):
-                slope = transform.slope(logits)
-                nll[rows] = _nll_(logits, targets[rows])
-                d_logits = logits.exp_().scatter_add_(1, targets[rows, None], logits.new_full((len(logits), 1), -1))
-                if slope is not None:
-                    d_logits *= slope
-                if d_bias is not None:
-                    d_bias += d_logits.sum(0)
-                d_logits = d_logits.to(dtype)
-                if d_hidden is not None:
-                    d_hidden[rows] = d_logits @ weight
-                if d_weight is not None and dtype == d_weight.dtype:
-                    d_weight.addmm_(d_logits.T, hidden[rows])
-                elif d_weight is not None:
-                    d_weight += d_logits.T @ hidden[rows]
-        ctx.gradients = [d_hidden, d_weight, d_bias]
-        return nll.sum()
+            return kernel(hidden.to(dtype), weight.to(dtype), bias, targets, transform, Gradients(*ctx.sums)).sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_sum: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = ctx.gradients
-        del ctx.gradients  # autograd adopts a tensor that nothing else holds, and would copy this one
-        return *(None if gradient is None else gradient.mul_(d_sum) for gradient in gradients), None, None
+        sums = ctx.sums
+        del ctx.sums  # autograd adopts a tensor that nothing else holds, and would copy this one
+        return *(None if each is None else each.mul_(d_sum * ctx.scale) for each in sums), None, None, None
+
+
+def _our_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
+    """The factors of tiles are too small for fp16."""
+    return "tiles" if device.type == "cpu" and dtype != torch.float16 else "rows"
 
 
 def _product_dtype(weight: Tensor) -> torch.dtype:
@@ -97,25 +107,37 @@ def _product_dtype(weight: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
-def _logit_chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform
-) -> Iterator[tuple[slice, Tensor]]:
-    """Logits in fp32, each chunk in the memory of the one before."""
-    size = _CPU_CHUNK if hidden.device.type == "cpu" else _ACCELERATOR_CHUNK
-    buffer = hidden.new_empty(min(size, len(hidden)), len(weight), dtype=torch.float32)
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
-        logits = buffer[: len(hidden[rows])]
-        if hidden.dtype == logits.dtype:
-            torch.mm(hidden[rows], weight.T, out=logits)
-        else:
-            logits.copy_(hidden[rows] @ weight.T)
-        if bias is not None:
-            logits += bias
-        yield rows, transform.apply_(logits)
+def _by_liger(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+) -> Tensor:
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as fused
+
+    if transform.scale != 1:
+        hidden, bias = hidden * transform.scale, None if bias is None else bias * transform.scale
+    dtype = _product_dtype(weight)
+    with torch.autocast(hidden.device.type, enabled=False):
+        return fused(
+            hidden.to(dtype),
+            weight.to(dtype),
+            targets,
+            bias=None if bias is None else bias.to(dtype),
+            ignore_index=IGNORED,
+            reduction="sum",
+            softcap=transform.cap,
+            accum_dtype=torch.float32,
+            chunk_mem_const=max(1, _LIGER_CHUNK * len(weight) // hidden.numel()),
+        )
 
 
-def _nll_(logits: Tensor, targets: Tensor) -> Tensor:
-    """Leaves log-probabilities in `logits`."""
-    torch.log_softmax(logits, dim=1, out=logits)
-    return -logits.gather(1, targets[:, None])[:, 0]
+def _check_liger(device: torch.device, dtype: torch.dtype, transform: LogitTransform) -> None:
+    draw = torch.Generator().manual_seed(0)
+    hidden, weight = (torch.randn(rows, 16, generator=draw).div(2).to(device).requires_grad_() for rows in (8, 256))
+    targets = torch.tensor([IGNORED, *range(0, 252, 36)], device=device)
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        arguments = hidden, weight, None, targets, transform
+        losses = summed_nll(*arguments, "liger"), summed_nll(*arguments, "rows")
+    theirs, ours = ((loss, *torch.autograd.grad(loss, (hidden, weight))) for loss in losses)
+    if not all(
+        (given - expected).norm() <= 0.03 * expected.norm() for given, expected in zip(theirs, ours, strict=True)
+    ):
+        raise ArithmeticError("its loss or its gradients are wrong")

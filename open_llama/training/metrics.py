@@ -2,7 +2,6 @@
 
 import json
 import logging
-import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -19,38 +18,19 @@ from open_llama.storage import write_whole
 logger = logging.getLogger(__name__)
 
 
-class Counters(TrainerCallback):
-    """Tokens by language, which the cursor knows exactly, and their rate outside validation and saving."""
-
-    def __init__(self, plan: Plan, start: Cursor) -> None:
-        self._language_of = {source.name: source.language for source in plan.sources}
-        self._tokens = sum(position.tokens for position in start.positions.values())
-        self._seconds = 0.0
-        self._since = time.perf_counter()
-
-    def read(self, cursor: Cursor) -> dict[str, float]:
-        seen = Counter(dict.fromkeys(self._language_of.values(), 0))
-        for (source, _), position in cursor.positions.items():
-            seen[self._language_of[source]] += position.tokens
-        total = seen.total()
-        rate = (total - self._tokens) / self._seconds
-        self._tokens, self._seconds = total, 0.0
-        return {
-            "tokens_seen": total,
-            "tokens_per_second": rate,
-            "skipped_rows": sum(position.block.skipped for position in cursor.positions.values()),
-            **{f"tokens_seen_{language}": tokens for language, tokens in seen.items()},
-            **{f"share_{language}": tokens / total for language, tokens in seen.items()},
-        }
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        self._seconds += time.perf_counter() - self._since
-        self._restart_clock()
-
-    def _restart_clock(self, *_: Any, **__: Any) -> None:
-        self._since = time.perf_counter()
-
-    on_train_begin = on_evaluate = on_save = _restart_clock
+def token_counts(plan: Plan, cursor: Cursor) -> dict[str, float]:
+    """By language. The cursor knows them exactly, so nothing is counted on the device."""
+    language_of = {source.name: source.language for source in plan.sources}
+    seen = Counter(dict.fromkeys(language_of.values(), 0))
+    for (source, _), position in cursor.positions.items():
+        seen[language_of[source]] += position.tokens
+    total = seen.total()
+    return {
+        "tokens_seen": total,
+        "skipped_rows": sum(position.block.skipped for position in cursor.positions.values()),
+        **{f"tokens_seen_{language}": tokens for language, tokens in seen.items()},
+        **{f"share_{language}": tokens / total for language, tokens in seen.items()},
+    }
 
 
 class MetricsFile(TrainerCallback):
@@ -83,7 +63,7 @@ class Progress(TrainerCallback):
             self._bar = None
         step = f"step {state.global_step}/{state.max_steps}"
         if "loss" in logs:
-            rate = f"{logs['tokens_per_second']:,.0f} tokens/s"
+            rate = f"{logs['tokens_per_second']:,.0f} tokens/s  MFU {logs['mfu_over_runtime']:.0%}"
             logger.info("%s  loss %.4f  learning rate %.2e  %s", step, logs["loss"], logs["learning_rate"], rate)
         elif "eval_loss" in logs and state.max_steps:
             bits = f"  macro bpb {logs['eval_macro_bpb']:.4f}" if "eval_macro_bpb" in logs else ""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from open_llama.data.packing import IGNORED
 from open_llama.training.head import head_parameters
-from open_llama.training.loss import LogitTransform, summed_nll, token_nll
+from open_llama.training.loss import Kernel, LogitTransform, summed_nll, token_nll
 
 
 def takes_lang_code(model: nn.Module) -> bool:
@@ -27,8 +27,8 @@ class Objective:
     With a `transform` the loss is taken in chunks, in place of the output layer. With None it is taken from the logits.
     """
 
-    def __init__(self, model: Any, transform: LogitTransform | None) -> None:
-        self._transform = transform
+    def __init__(self, model: Any, transform: LogitTransform | None, kernel: Kernel | None = None) -> None:
+        self._transform, self._kernel = transform, kernel
         self._takes_lang_code = takes_lang_code(model)
         self._balance_weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0)
         self._targets: Tensor | None = None
@@ -57,11 +57,10 @@ class Objective:
         targets = self._targets
         if targets is None or self._transform is None or (parameters := head_parameters(self._head)) is None:
             return self._logits(hidden)
-        real = targets != IGNORED
-        arguments = hidden[real], *parameters, targets[real], self._transform
+        arguments = hidden.flatten(0, 1), *parameters, targets.flatten(), self._transform
         if torch.is_grad_enabled():
-            return summed_nll(*arguments)
-        return torch.zeros_like(targets, dtype=torch.float32).masked_scatter_(real, token_nll(*arguments)).sum(1)
+            return summed_nll(*arguments, self._kernel)
+        return token_nll(*arguments).view_as(targets).sum(1)
 
     def _take_nll(self, head: nn.Module, args: Any, nll: Tensor) -> Tensor | None:
         if self._targets is None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from open_llama.errors import UserError, blame
 from open_llama.training.head import head_parameters
-from open_llama.training.loss import LogitTransform
+from open_llama.training.logit_transform import LogitTransform
 from open_llama.training.objective import takes_lang_code
 
 logger = logging.getLogger(__name__)
@@ -21,16 +21,16 @@ _TOLERANCE = 1e-3
 def check_attention(model: Any, length: int, packed: bool) -> None:
     """Refuse a model that sees later tokens or, if rows are `packed`, the document before."""
     half = min(length // 2, 6)
-    first, second = _tokens(model, 2 * half).split(half)
-    alone = _logits(model, torch.cat([second, first]))[:half]
+    first, second = sample_tokens(model, 2 * half).split(half)
+    alone = logits_of(model, torch.cat([second, first]))[:half]
     name = model.config.model_type
-    if differ(alone, _logits(model, torch.cat([second, second]))[:half]):
+    if differ(alone, logits_of(model, torch.cat([second, second]))[:half]):
         raise UserError(f"model: this {name} model attends to later tokens, so it is not a causal language model")
     if not packed:
         return
     positions = torch.arange(half, device=model.device).repeat(1, 2)
     try:
-        leaks = differ(alone, _logits(model, torch.cat([first, second]), position_ids=positions)[half:])
+        leaks = differ(alone, logits_of(model, torch.cat([first, second]), position_ids=positions)[half:])
     except UserError:  # it ran without positions
         leaks = True
     if leaks:
@@ -52,7 +52,7 @@ def logit_transform(model: Any) -> LogitTransform | None:
 
 
 def sample_logits(model: Any) -> Tensor:
-    return _logits(model, _tokens(model, 8))
+    return logits_of(model, sample_tokens(model, 8))
 
 
 def _measured_transform(model: Any, head: nn.Module, size: int) -> LogitTransform | None:
@@ -62,7 +62,7 @@ def _measured_transform(model: Any, head: nn.Module, size: int) -> LogitTransfor
     hook = head.register_forward_hook(lambda *_: values[None].clone())
     try:
         with torch.enable_grad():
-            seen = _logits(model, _tokens(model, 2))
+            seen = logits_of(model, sample_tokens(model, 2))
     finally:
         hook.remove()
     if seen.requires_grad or seen.shape != values.shape:  # weights of the model's act after the layer, or around it
@@ -72,13 +72,13 @@ def _measured_transform(model: Any, head: nn.Module, size: int) -> LogitTransfor
     return transform if torch.allclose(transform.apply_(values), seen, rtol=1e-5, atol=1e-5) else None
 
 
-def _tokens(model: Any, count: int) -> Tensor:
+def sample_tokens(model: Any, count: int) -> Tensor:
     """Distinct ids, away from the control tokens at either end of a vocabulary."""
     size = len(model.get_input_embeddings().weight)
     return torch.linspace(size // 4, 3 * size // 4, count, device=model.device).long()
 
 
-def _logits(model: Any, tokens: Tensor, **inputs: Tensor) -> Tensor:
+def logits_of(model: Any, tokens: Tensor, **inputs: Any) -> Tensor:
     if takes_lang_code(model):
         inputs["lang_code"] = tokens.new_zeros(1, 1)
     with blame("model: its forward pass fails, so check that the sizes in its config fit together"):

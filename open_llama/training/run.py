@@ -10,6 +10,7 @@ from typing import Any
 from open_llama.config.batch import global_batch_size
 from open_llama.config.schema import Config
 from open_llama.config.training_fields import with_training_defaults
+from open_llama.data.batches import warn_of_repeated_work
 from open_llama.data.checkpoint_files import CheckpointRecord, Unreported
 from open_llama.data.cursor import Cursor
 from open_llama.data.metrics_file import read_metrics
@@ -20,6 +21,7 @@ from open_llama.data.run_lock import only_launch
 from open_llama.errors import UserError
 from open_llama.hub.restore import restore
 from open_llama.training.arguments import fit_to_batch, rehearse, training_arguments
+from open_llama.training.compiling import Compiling
 from open_llama.training.evaluation import score_unextended_base
 from open_llama.training.hub import HubPush
 from open_llama.training.model import check_architecture, initial_model, resumed_model
@@ -121,6 +123,7 @@ def _trainer(
         forecast = data.plan.forecast(args.max_steps)
         print(forecast.describe(), flush=True)
         forecast.warn()
+        warn_of_repeated_work(data.plan, args.world_size)
     logger.info(
         "%s parameters to train; a step is %d rows of %d tokens: ranks %d × micro-batches %d × rows %d",
         f"{model.num_parameters(only_trainable=True):,}",
@@ -130,7 +133,9 @@ def _trainer(
     if not saved:
         score_unextended_base(config, args, folder)
     start, rows_only_steps = saved.cursor if saved else Cursor(), config.lora.rows_only_steps if config.lora else 0
-    return MixtureTrainer(model, args, data, start, requests, unreported, rows_only_steps)
+    return MixtureTrainer(
+        model, args, data, start, requests, unreported, rows_only_steps, Compiling.of(config.training)
+    )
 
 
 def _fit_to_validation(args: Any, data: RunData) -> None:

@@ -1,6 +1,7 @@
 """The Trainer, with our rows, loss, scores and cursor. The training loop is the stock one."""
 
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -20,15 +21,20 @@ from open_llama.data.resolve import RunData
 from open_llama.data.validation import ValidationSet
 from open_llama.training import sharding
 from open_llama.training.adapters import all_but_rows, round_frozen_layers
+from open_llama.training.arguments import product_dtype
 from open_llama.training.collator import collate
+from open_llama.training.compiling import Compiling
+from open_llama.training.fast_path import FastPath
+from open_llama.training.flops import ModelFlops, peak_flops, tokens_and_pairs
 from open_llama.training.loader import RankLoader
-from open_llama.training.metrics import Counters, MetricsFile, Progress
+from open_llama.training.metrics import MetricsFile, Progress, token_counts
 from open_llama.training.objective import Objective
 from open_llama.training.probes import logit_transform
 from open_llama.training.saving import in_turn, save_final_model, staging, write_card
 from open_llama.training.scores import LanguageScores
 from open_llama.training.settings import ConfiguredSettings
 from open_llama.training.stops import Stopped, StopRequests
+from open_llama.training.throughput import Throughput
 from open_llama.training.wandb_log import WandbLog
 from open_llama.training.watch import EvaluationInterrupted, StepWatch
 
@@ -39,8 +45,10 @@ Batch = dict[str, Tensor]
 class ScoringTrainer(Trainer):
     """Evaluates by language. `lang_code` reaches any model whose `forward` names it."""
 
-    def __init__(self, model: Any, args: Any, validation: ValidationSet, languages: Sequence[str]) -> None:
-        Objective(model, logit_transform(model))
+    def __init__(
+        self, model: Any, args: Any, validation: ValidationSet, languages: Sequence[str], fast: FastPath | None = None
+    ) -> None:
+        Objective(model, *((fast.transform, fast.kernel) if fast else (logit_transform(model), None)))
         if hasattr(model, "adapter_base") and (args.bf16 or args.fp16):
             round_frozen_layers(model, torch.bfloat16 if args.bf16 else torch.float16)
         use_cache = getattr(model.config, "use_cache", True)
@@ -79,11 +87,14 @@ class MixtureTrainer(ScoringTrainer):
         requests: StopRequests,
         unreported: Unreported,
         rows_only_steps: int,
+        compiling: Compiling,
     ) -> None:
         # Padding has no gradient anyway, and where the pad token is EOS this would freeze the start token.
         model.get_input_embeddings().padding_idx = None
         sharding.allow_fsdp_on_cpu(args)
-        super().__init__(model, args, data.validation, data.plan.languages)
+        self._fast = FastPath(model, args, data.plan, compiling)
+        self._throughput = Throughput(data.plan, ModelFlops.of(model), peak_flops(args.device, product_dtype(args)))
+        super().__init__(model, args, data.validation, data.plan.languages, self._fast)
         if self.is_fsdp_enabled:
             sharding.configure_fsdp(self.accelerator.state.fsdp_plugin)
             logger.info("the model is sharded by FSDP")
@@ -92,10 +103,9 @@ class MixtureTrainer(ScoringTrainer):
         self._adapter_base, self._rows_only_steps = getattr(model, "adapter_base", None), rows_only_steps
         self._waiting = all_but_rows(model) if rows_only_steps else []
         self._loader = RankLoader(data.batches, start, args)
-        self._counters = Counters(data.plan, start)
         self._settings = ConfiguredSettings()
         self._watch = StepWatch(self._loader, requests, unreported)
-        for callback in (self._counters, self._settings, MetricsFile(self._run), _LogLastStep(), self._watch):
+        for callback in (self._throughput, self._settings, MetricsFile(self._run), _LogLastStep(), self._watch):
             self.add_callback(callback)
         self._wandb = None
         if "wandb" in args.report_to:
@@ -127,12 +137,15 @@ class MixtureTrainer(ScoringTrainer):
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: Any
     ) -> tuple[list[Batch], Any]:
         """A step's micro-batches, and the number of targets in the global batch."""
+        start = time.perf_counter()
         batches = [next(epoch_iterator) for _ in range(num_batches)]
-        plan = self._loader.plan
+        waited, plan = time.perf_counter() - start, self._loader.plan
+        tokens, pairs = map(sum, zip(*map(tokens_and_pairs, batches), strict=True))  # on the host
+        self._throughput.add(waited, tokens, pairs)
+        batches = list(map(self._fast.on_device, batches))
         if plan.packs_documents:
             return batches, plan.global_batch_size * plan.seq_length
-        targets = torch.stack([(batch["shift_labels"] != IGNORED).sum() for batch in batches]).sum()
-        return batches, self.accelerator.reduce(targets.to(device), reduction="sum")
+        return batches, self.accelerator.reduce(torch.tensor(tokens, device=device), reduction="sum")
 
     def compute_loss(self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = 1) -> Any:
         """The factor undoes the averaging over ranks, so a step's loss is the mean over all its targets."""
@@ -141,7 +154,8 @@ class MixtureTrainer(ScoringTrainer):
         return (loss, outputs) if return_outputs else loss
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        loss = super().training_step(*args, **kwargs)
+        with self._fast.step():
+            loss = super().training_step(*args, **kwargs)
         self._watch.add(loss)
         if self.state.global_step < self._rows_only_steps:
             for weight in self._waiting:  # clipping and the optimizer pass over a weight with no gradient
@@ -150,14 +164,14 @@ class MixtureTrainer(ScoringTrainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """Its loader draws a random seed. Dropout must not depend on whether a launch made this evaluation."""
-        with torch.random.fork_rng(devices=[]), suppress(EvaluationInterrupted):
+        with torch.random.fork_rng(devices=[]), self._fast.scoring(), suppress(EvaluationInterrupted):
             return super().evaluate(*args, **kwargs)
         return {}
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             logs["loss"] = self._watch.take_mean_loss()
-            logs |= self._counters.read(self._loader.gather_cursor())
+            logs |= token_counts(self._loader.plan, self._loader.gather_cursor()) | self._throughput.read(self.args)
         super().log(logs, start_time)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

@@ -1,0 +1,159 @@
+"""Attention by document and compiled layers. A naive kernel stands in for flash attention, which has none for a CPU."""
+
+import itertools
+import logging
+
+import pytest
+import torch
+import torch.nn.attention.varlen
+from torch._dynamo.utils import counters
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
+
+from open_llama.training import attention
+from open_llama.training.attention import BOUNDS, by_document, document_bounds
+from open_llama.training.attention_probe import Layout, check_flash, obstacle
+from open_llama.training.objective import Objective
+from open_llama.training.probes import logit_transform
+from tests.training.test_loss import build, packed_batch, stock_row_sums
+from tests.training.test_ranks import assert_same_run
+
+CPU = torch.device("cpu")
+WINDOWED = {"sliding_window": 9, "num_key_value_heads": 1}
+
+
+def naive_flash(query, key, value, bounds, scale, window):
+    """By the definition in the documentation of `varlen_attn`: a token sees window[0] before it and window[1] after."""
+    place = torch.arange(len(query))
+    document, ahead = torch.bucketize(place, bounds, right=True), place[None] - place[:, None]
+    seen = (document[None] == document[:, None]) & (ahead <= (window[1] if window[1] >= 0 else len(query)))
+    seen &= -ahead <= (window[0] if window[0] >= 0 else len(query))
+    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * (scale or query.shape[-1] ** -0.5)
+    weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, value).contiguous(), weights, key, value
+
+
+@torch.library.register_kernel("torch_attn::_varlen_attn", "cpu")
+def _(query, key, value, bounds, key_bounds, longest, longest_key, causal=False, scale=None, window=None, *_):
+    assert bounds.dtype == torch.int32 and bounds.diff().max() <= longest and causal == (window[0] == -1)
+    result = naive_flash(query, key, value, bounds, scale, window)[0]
+    return result, torch.zeros(query.shape[1], len(query)), torch.zeros(2, dtype=torch.uint64)
+
+
+@torch.library.register_kernel("torch_attn::_varlen_attn_backward", "cpu")
+def _(d_result, query, key, value, result, lse, bounds, key_bounds, longest, longest_key, causal, rng, scale, window):
+    _, weights, keys, values = naive_flash(query, key, value, bounds, scale, window)
+    d_weights = torch.einsum("qhd,khd->hqk", d_result, values)
+    d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdim=True)) * (scale or query.shape[-1] ** -0.5)
+    shared = torch.einsum("hqk,qhd->khd", d_scores, query), torch.einsum("hqk,qhd->khd", weights, d_result)
+    d_key, d_value = (each.unflatten(1, (key.shape[1], -1)).sum(2) for each in shared)
+    gradients = torch.einsum("hqk,khd->qhd", d_scores, keys), d_key, d_value
+    return tuple(torch.empty_like(like).copy_(each) for like, each in zip((query, key, value), gradients, strict=True))
+
+
+@pytest.fixture
+def flash(monkeypatch):
+    monkeypatch.setattr(attention, "kernel_for", lambda device: attention.by_flash)
+
+
+@pytest.mark.parametrize("kernel", [attention.in_a_loop, attention.by_flash])
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [("llama", {}), ("qwen3", {}), ("gpt_neox", {}), ("mistral", WINDOWED), ("gemma3_text", WINDOWED)],
+)
+def test_loss_and_gradients_equal_those_of_each_document_alone(model_type, fields, kernel, monkeypatch):
+    monkeypatch.setattr(attention, "kernel_for", lambda device: kernel)
+    model, stock, batch = build(model_type, **fields), build(model_type, **fields), packed_batch()
+    assert obstacle(model, 100, CPU, torch.float32) is None
+    Objective(model, logit_transform(model))
+    with by_document(model):
+        ours = model(**batch, **{BOUNDS: document_bounds(batch["position_ids"])})["nll"]
+    expected = stock_row_sums(stock, batch).sum()
+    torch.testing.assert_close(ours, expected)
+    gradients = (torch.autograd.grad(nll / 275, each.parameters()) for nll, each in ((ours, model), (expected, stock)))
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
+    assert model.config._attn_implementation == "sdpa"
+
+
+def test_no_tensor_is_as_large_as_a_mask():
+    shapes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            shapes.append(getattr(result, "shape", ())[-2:])
+            return result
+
+    model, positions = build("llama"), packed_batch()["position_ids"]
+    with Watch():
+        model(input_ids=positions, position_ids=positions, use_cache=False)
+        masked = len(shapes)
+        with by_document(model):
+            model(input_ids=positions, position_ids=positions, use_cache=False, **{BOUNDS: document_bounds(positions)})
+    assert (100, 100) in shapes[:masked] and (100, 100) not in shapes[masked:]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "reason"),
+    [
+        ("llama", {"attention_dropout": 0.1}, "dropout"),
+        ("llama", {"attn_implementation": "eager"}, "uses eager"),
+        ("llama", {"attention_chunk_size": 50}, "in chunks"),
+        ("llama", {"sliding_window": 50}, "only in the mask"),
+        ("gemma2", {}, "uses eager"),
+        ("falcon", {}, "no keywords"),
+    ],
+)
+def test_other_attention_keeps_the_mask(model_type, fields, reason):
+    model, state = build(model_type, **fields), torch.get_rng_state()
+    assert reason in obstacle(model, 100, CPU, torch.float32)
+    assert not model.training and torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_gpu_must_pass_a_trial_of_the_kernel(monkeypatch):
+    assert "mixed precision" in obstacle(build("llama"), 100, torch.device("cuda"), torch.float32)
+    assert "CUDA" in obstacle(build("llama"), 100, torch.device("cuda"), torch.bfloat16)  # there is none
+    layout = Layout(((4, 8), (2, 8), (2, 8)), window=512)
+    check_flash(layout, CPU, torch.bfloat16)
+    real = torch.nn.attention.varlen.varlen_attn
+    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", lambda *a, **k: real(*a, **k | {"scale": None}))
+    with pytest.raises(ArithmeticError):
+        check_flash(layout, CPU, torch.bfloat16)
+
+
+def test_layers_compile_once_however_documents_vary(trilingual, flash, caplog):
+    trilingual.training.update(max_steps=8, eval_steps=4, per_device_train_batch_size=4, learning_rate=1e-3)
+    trilingual.train()
+    torch._dynamo.reset()
+    counters.clear()
+    with caplog.at_level(logging.INFO):
+        trilingual.train("training.output_dir=compiled", "training.torch_compile_backend=aot_eager")
+    assert "loss in tiles of tokens and vocabulary; attention by document; 2 layers compiled" in caplog.text
+    assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
+    assert_same_run(trilingual, "compiled")
+    documents = [sum(row["position_ids"].count(0) for row in rows) for rows in by_step(trilingual.preview(8))]
+    assert len(set(documents)) > 2
+
+
+def by_step(rows):
+    return [list(group) for _, group in itertools.groupby(rows, key=lambda row: row["step"])]
+
+
+def test_200_steps_follow_the_curve_of_the_stock_loss(trilingual):
+    trilingual.train("training.max_steps=1", "training.learning_rate=0", "training.output_dir=start")
+    settings = {"max_steps": 200, "learning_rate": 1e-3, "lr_scheduler_type": "constant", "weight_decay": 0}
+    trilingual.training.update(settings, eval_strategy="no")
+    trilingual.train("model=start")
+    model, losses = AutoModelForCausalLM.from_pretrained("start"), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.95), weight_decay=0)
+    for rows in by_step(trilingual.preview(200)):
+        batch = {key: torch.tensor([row[key] for row in rows]) for key in ("input_ids", "shift_labels", "position_ids")}
+        loss = model(**batch, labels=batch["input_ids"], use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert [line["loss"] for line in trilingual.metrics("loss")] == pytest.approx(losses, abs=1e-4)
+    assert losses[-1] < losses[0] - 1
