@@ -53,11 +53,12 @@ def nll_by_rows(
     return (nll * real)[:, 0]
 
 
-def logits_into(out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform) -> Tensor:
-    if hidden.dtype == out.dtype:
-        torch.mm(hidden, weight.T, out=out)
+def logits_into(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None, transform: LogitTransform) -> Tensor:
+    """From hidden states and the weight, in either order."""
+    if left.dtype == out.dtype:
+        torch.mm(left, right.T, out=out)
     else:
-        out.copy_(hidden @ weight.T)
+        out.copy_(left @ right.T)
     if bias is not None:
         out += bias
     return transform.apply_(out)

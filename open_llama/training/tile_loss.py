@@ -1,7 +1,7 @@
 """Cross-entropy for a CPU, in tiles of logits that are small enough to stay in its cache.
 
-A tile holds exp(logit - its row's largest logit in that tile), and is never normalised: the factor that would do it is
-one number a row, so it is put on the small side of each product. The target's entry is kept apart in fp32, because
+A tile holds exp(logit - its token's largest logit in that tile), and is never normalised: the factor that would do it is
+one number a token, so it is put on the small side of each product. The target's entry is kept apart in fp32, because
 its gradient is a difference that rounding to bf16 would lose.
 """
 
@@ -12,7 +12,7 @@ from open_llama.data.packing import IGNORED
 from open_llama.training.logit_transform import LogitTransform
 from open_llama.training.row_loss import Gradients, add_product_, logits_into
 
-_TILE = 1 << 19  # logits
+_TILE = 1 << 20  # logits
 # With gradients a chunk's tiles are all kept, in the memory of this many fp32 rows. A wider output layer gets as many
 # rows as it is wide: they take no more than it does, and its gradient is rewritten less often.
 _KEPT_ROWS = 128
@@ -37,54 +37,55 @@ def nll_by_tiles(
 
 
 class _TiledLayer:
+    """A tile is (entries of the vocabulary, tokens): the products are a tenth faster that way round."""
+
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, transform: LogitTransform, rows: int, sums: Gradients
+        self, weight: Tensor, bias: Tensor | None, transform: LogitTransform, tokens: int, sums: Gradients
     ) -> None:
         self._weight, self._bias, self._transform, self._sums = weight, bias, transform, sums
-        self._width = min(len(weight), max(64, _TILE // rows // 64 * 64))
-        self._columns = [slice(first, first + self._width) for first in range(0, len(weight), self._width)]
-        self._scratch = weight.new_empty(rows * self._width, dtype=torch.float32)
-        self._kept = weight.new_empty(rows * len(weight)) if sums.wanted else None
+        self._height = min(len(weight), max(64, _TILE // tokens // 64 * 64))
+        self._parts = [slice(first, first + self._height) for first in range(0, len(weight), self._height)]
+        self._scratch = weight.new_empty(self._height * tokens, dtype=torch.float32)
+        self._kept = weight.new_empty(len(weight) * tokens) if sums.wanted else None
 
     def chunk(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's loss, and the gradient of `hidden`. The layer's own gradients are added to the sums."""
+        """Each token's loss, and the gradient of `hidden`. The layer's own gradients are added to the sums."""
         count, sums = len(hidden), self._sums
-        peaks, totals, picked = hidden.new_empty(3, len(self._columns), count, 1, dtype=torch.float32)
-        home, column = targets // self._width, (targets % self._width)[:, None]
+        peaks, totals, picked = hidden.new_empty(3, len(self._parts), count, dtype=torch.float32)
+        home, place, tokens = targets // self._height, targets % self._height, torch.arange(count)
         tiles = []
-        for number, columns in enumerate(self._columns):
-            weight, bias = self._weight[columns], None if self._bias is None else self._bias[columns]
-            kept = None if self._kept is None else self._kept[count * columns.start :][: count * len(weight)]
-            memory = kept if kept is not None and kept.dtype == torch.float32 else self._scratch
-            tile = memory[: count * len(weight)].view(count, -1)
-            logits_into(tile, hidden, weight, bias, self._transform)
-            torch.gather(tile, 1, column.clamp(max=len(weight) - 1), out=picked[number])
-            bend = None if kept is None else self._transform.bend(tile)
-            tile.sub_(torch.amax(tile, 1, keepdim=True, out=peaks[number])).exp_()
-            torch.sum(tile, 1, keepdim=True, out=totals[number])
-            if kept is not None:
+        for number, part in enumerate(self._parts):
+            weight, bias = self._weight[part], None if self._bias is None else self._bias[part, None]
+            tile = self._scratch[: len(weight) * count].view(-1, count)
+            logits_into(tile, weight, hidden, bias, self._transform)
+            picked[number] = tile[place.clamp(max=len(weight) - 1), tokens]
+            bend = self._transform.bend(tile) if sums.wanted else None
+            kept = tile if self._kept is None else self._kept[part.start * count :][: tile.numel()].view_as(tile)
+            tile.sub_(torch.amax(tile, 0, out=peaks[number]))
+            tile = torch.exp(tile, out=kept if kept.dtype == tile.dtype else tile)
+            torch.sum(tile, 0, out=totals[number])
+            if sums.wanted:
                 here = home == number
-                tile[here, column[here, 0]] = 0
-                tiles.append(kept.view_as(tile).copy_(tile if bend is None else tile.mul_(bend)))
+                tile[place[here], here] = 0
+                tiles.append(kept.copy_(tile if bend is None else tile.mul_(bend)))
 
-        normaliser = (peaks + totals.log()).logsumexp(0)
-        logit = picked[home, torch.arange(count)]
+        normaliser, logit = (peaks + totals.log()).logsumexp(0), picked[home, tokens]
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         if not tiles:
-            return (normaliser - logit)[:, 0], d_hidden
+            return normaliser - logit, d_hidden
 
-        for tile, factor, columns in zip(tiles, (peaks - normaliser).exp(), self._columns, strict=True):
+        for tile, factor, part in zip(tiles, (peaks - normaliser).exp(), self._parts, strict=True):
             if sums.hidden is not None:
-                d_hidden.addcmul_(tile @ self._weight[columns], factor)
+                d_hidden.addcmul_(tile.T @ self._weight[part], factor[:, None])
             if sums.weight is not None:
-                add_product_(sums.weight[columns], tile.T, (hidden * factor).to(tile.dtype))
+                add_product_(sums.weight[part], tile, (hidden * factor[:, None]).to(tile.dtype))
             if sums.bias is not None:
-                sums.bias[columns].addmv_(tile.T.float(), factor[:, 0])
+                sums.bias[part].addmv_(tile.float(), factor)
         d_logit = (logit - normaliser).expm1()
         if (bend := self._transform.bend(logit)) is not None:
             d_logit *= bend
         if sums.weight is not None:
-            sums.weight.index_add_(0, targets, d_logit * hidden)
+            sums.weight.index_add_(0, targets, d_logit[:, None] * hidden)
         if sums.bias is not None:
-            sums.bias.index_add_(0, targets, d_logit[:, 0])
-        return (normaliser - logit)[:, 0], d_hidden.addcmul_(d_logit, self._weight[targets])
+            sums.bias.index_add_(0, targets, d_logit)
+        return normaliser - logit, d_hidden.addcmul_(d_logit[:, None], self._weight[targets])
