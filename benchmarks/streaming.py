@@ -37,7 +37,7 @@ def taken(batches: Iterator[Any], count: int) -> int:
     return sum(batch["input_ids"].numel() for batch in itertools.islice(batches, count))
 
 
-def usual(tokenizer: Any, files: dict[str, list[Path]], tokens: int) -> int:
+def usual(tokenizer: Any, files: dict[str, list[Path]]) -> Iterator[Any]:
     """`interleave_datasets`, then a batched `map` that tokenizes and packs."""
 
     def pack(batch: dict[str, Any]) -> dict[str, Any]:
@@ -51,22 +51,21 @@ def usual(tokenizer: Any, files: dict[str, list[Path]], tokens: int) -> int:
     ]
     mixed = datasets.interleave_datasets(streams, stopping_strategy="all_exhausted").select_columns("text")
     # Tensors are made here: `with_format("torch")` would convert token by token, many times slower.
-    batches: Iterator[Any] = mixed.map(pack, batched=True, remove_columns="text").iter(BATCH)
-    return sum(
-        torch.tensor(batch["input_ids"]).numel() for batch in itertools.islice(batches, tokens // (LENGTH * BATCH))
-    )
+    packed = mixed.map(pack, batched=True, remove_columns="text")
+    while True:
+        yield from ({"input_ids": torch.tensor(batch["input_ids"])} for batch in packed.iter(BATCH))
 
 
 def measure(corpus: Path, name: str) -> Iterator[Ratio]:
     files, tokenizer = training_files(corpus), AutoTokenizer.from_pretrained(name)
-    texts = read_texts(itertools.chain(*files.values()))
-    tokens = bare(tokenizer, texts, 1000)  # so that a round is one pass over the corpus
+    texts = read_texts(itertools.chain(*files.values()))[::4]
+    count = bare(tokenizer, texts, 1000) // (LENGTH * BATCH)  # so that all do the same work in a round
     contenders = {
         **{str(size): partial(bare, tokenizer, texts, size) for size in (256, 2048)},
-        "ours": partial(taken, our_batches(sources(corpus), name), tokens // (LENGTH * BATCH)),
-        "usual": partial(usual, tokenizer, files, tokens),
+        "ours": partial(taken, our_batches(sources(corpus), name), count),
+        "usual": partial(taken, usual(tokenizer, files), count),
     }
-    rates = median_rates(contenders, rounds=3)
+    rates = median_rates(contenders, rounds=11)
     ours, theirs = rates.pop("ours"), rates.pop("usual")
     yield Ratio("streamed text", "encode_batch_fast", ours, max(rates.values()), "M/s", "0.85")
     yield Ratio("streamed text", "interleave_datasets and map", ours, theirs, "M/s")

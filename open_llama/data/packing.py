@@ -3,7 +3,10 @@
 A document's targets are its text tokens and EOS; its inputs are a start token and its text tokens.
 """
 
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +23,7 @@ IGNORED = -100  # the target of padding
 # hundreds of lanes from tokenizing megabytes for each before its first step. The rows do not depend on these.
 _FIRST_CHUNK = 1 << 14
 _LARGEST_CHUNK = 1 << 18
+_AHEAD_FROM = 1 << 18
 
 
 class Row(NamedTuple):
@@ -95,15 +99,29 @@ class Packer:
         return self._chunk
 
     def _tokenized(self, start: Position) -> Iterator[_Chunk]:
+        """A lane that is well under way has its next chunk tokenized in a thread, while this one is packed."""
+        ahead = None
+        for block, first, texts, done in self._texts(start):
+            if done < _AHEAD_FROM:
+                yield self._joined(block, first, self._encoder(texts))
+                continue
+            ready, ahead = ahead, (block, first, _threads(os.getpid()).submit(self._encoder, texts))
+            if ready:
+                yield self._joined(*ready[:2], ready[2].result())
+        if ahead:
+            yield self._joined(*ahead[:2], ahead[2].result())
+
+    def _texts(self, start: Position) -> Iterator[tuple[BlockStart, int, list[str], int]]:
+        """Each chunk's block, first document and texts, and the characters before it in this launch."""
         first, done = start.document, 0
         for block, texts in self._lane.blocks(start.block):
             while first < len(texts):
-                goal = done + min(max(_FIRST_CHUNK, done // 4), _LARGEST_CHUNK)
+                before, goal = done, done + min(max(_FIRST_CHUNK, done // 4), _LARGEST_CHUNK)
                 end = first
                 while end < len(texts) and done < goal:
                     done += len(texts[end])
                     end += 1
-                yield self._joined(block, first, self._encoder(texts[first:end]))
+                yield block, first, texts[first:end], before
                 first = end
             first = 0
 
@@ -130,3 +148,9 @@ class Packer:
     def _window_offset(self, block: BlockStart, document: int, targets: int) -> int:
         draw, quarter = divmod(self._lane.key("window", block.epoch, self._lane.index, block.number, document), 4)
         return 0 if quarter == 0 else draw % (targets - self._length + 1)
+
+
+@cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """A fork needs its own. With two, the tokenizer works on one chunk while Python takes the ids of another."""
+    return ThreadPoolExecutor(2)

@@ -37,7 +37,7 @@ def run(batches, cursor, steps, ranks=1, workers=1):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_rows_survive_resumes_on_any_ranks_and_workers(project, in_miniature, seed):
+def test_rows_survive_resumes_on_any_ranks_and_workers(project, in_miniature, monkeypatch, seed):
     draw = random.Random(seed)
     for name, size in (("large", 300), ("medium", 40), ("tiny", 3)):
         texts, shards = documents(name, size), draw.randint(1, 5)
@@ -52,6 +52,8 @@ def test_rows_survive_resumes_on_any_ranks_and_workers(project, in_miniature, se
     assert batches.plan.sources[0].lanes > 1
     unbroken, end = run(batches, Cursor(), 120)
 
+    if seed % 4 > 1:
+        monkeypatch.setattr("open_llama.data.packing._AHEAD_FROM", 1000)
     rows, cursor = {}, Cursor()
     while cursor.step < 120:
         steps = min(draw.randint(1, 25), 120 - cursor.step)
