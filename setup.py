@@ -9,7 +9,6 @@ WANDB = ["wandb>=0.32"]
 DEV = [
     "build",
     "ipykernel",
-    "matplotlib",
     "mypy",
     "nbclient",
     "nbformat",
@@ -38,6 +37,7 @@ setup(
         "filelock>=4.7",
         "fsspec[http]>=2026.1",
         "huggingface_hub>=2.8,<3",
+        "matplotlib>=3.8",
         "numpy>=2.0",
         "peft>=0.22,<1",
         "protobuf>=5",
@@ -45,6 +45,7 @@ setup(
         "pydantic>=2.11,<3",
         "ruamel.yaml>=0.18",
         "safetensors>=0.5",
+        "scipy>=1.15",
         "sentencepiece>=0.2",
         "tokenizers>=0.23",
         "torch>=2.6",

@@ -11,7 +11,7 @@ from open_llama.console import command
 
 _TOOLS = (
     *("demo", "preview", "plan", "prepare", "download", "budget", "sample", "tokenize", "stats", "verify"),
-    *("tokenizer", "export", "push"),
+    *("tokenizer", "export", "push", "report", "sweep", "fit"),
 )
 _GROUPS = {"tokenizer": ("audit", "train", "extend", "trim")}
 _MODULES = {"tokenize": "tokenize_text"}  # a file named tokenize.py would shadow the standard library's

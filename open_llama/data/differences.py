@@ -29,7 +29,7 @@ def differences(before: Config, now: Config, plan: Plan, step: int) -> Iterator[
     listed = now.data.languages or []
     if listed[: len(plan.languages)] != list(plan.languages[: len(listed)]):
         yield f"data.languages: is {listed}, and began with {list(plan.languages)}"
-    old, new = (dict(_leaves(_past(each, before, now, plan, step))) for each in (before, now))
+    old, new = (dict(leaves(_past(each, before, now, plan, step))) for each in (before, now))
     for key in new | old:
         if old.get(key) != new.get(key):
             hint = f" (only steps from {step} on can change)" if key.startswith(("data.stages", "data.mixture")) else ""
@@ -87,6 +87,6 @@ def _moved(old: str | None, new: str | None) -> bool:
     return not os.path.exists(old) or os.path.basename(old) == os.path.basename(new)
 
 
-def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
-        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+        yield from leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]

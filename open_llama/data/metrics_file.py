@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from open_llama.errors import blame
+from open_llama.errors import UserError
+from open_llama.storage import read_text
 
 METRICS_FILE = "metrics.jsonl"
 FORMAT_VERSION = 1  # of a line of it, and of the files that hold one set of scores
@@ -19,8 +20,25 @@ def metrics_up_to(folder: Path, step: int) -> str:
     return "".join(text for text, line in _lines(folder / METRICS_FILE) if line["step"] <= step)
 
 
+def by_language(line: dict[str, Any], prefix: str, suffix: str = "") -> dict[str, Any]:
+    """The values whose key is a language between these two."""
+    keys = (key for key in line if key.startswith(prefix) and key[len(prefix) :].endswith(suffix))
+    return {name: line[key] for key in keys if (name := key[len(prefix) :].removesuffix(suffix)) != "macro"}
+
+
 def _lines(path: Path) -> list[tuple[str, dict[str, Any]]]:
     """Each line as written and as parsed, less a last one that a kill cut short."""
-    with blame(f"cannot read {path}"):
-        texts = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-        return [(text, json.loads(text)) for text in texts if text.endswith("\n") and text.strip()]
+    texts, lines = read_text(path).rstrip().split("\n") if path.exists() else [], []
+    for number, text in enumerate(texts, 1):
+        try:
+            line = json.loads(text)
+        except (ValueError, RecursionError):
+            if number == len(texts) or not text.strip():
+                continue
+            line = None
+        if not (isinstance(line, dict) and isinstance(line.get("step"), int)):
+            raise UserError(f"{path}, line {number}: expected a JSON object with a step")
+        if line.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+            raise UserError(f"{path}, line {number}: has format version {line['format_version']}: upgrade open_llama")
+        lines.append((text + "\n", line))
+    return lines

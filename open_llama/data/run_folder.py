@@ -15,14 +15,16 @@ from open_llama.data.differences import differences, resolved
 from open_llama.data.metrics_file import FORMAT_VERSION, METRICS_FILE
 from open_llama.data.plan import PLAN_FILE, Plan
 from open_llama.errors import UserError, blame
-from open_llama.storage import read_versioned, write_whole
+from open_llama.storage import read_versioned, write_versioned, write_whole
 
 logger = logging.getLogger(__name__)
 
 CONFIG_FILE = "run_config.yaml"
 BASE_SCORES_FILE = "base_results.json"
+RESUMES_FILE = "resumes.json"
 WANDB_FILE = "wandb_run.json"
 _RUN_FILES = ("checkpoint-*", "config.json", "*.safetensors", "tokenizer.json", METRICS_FILE, CONFIG_FILE)
+_RESUMES_VERSION = 1
 _ELSEWHERE = "choose another training.output_dir"
 
 
@@ -48,6 +50,21 @@ class RunFolder:
         self.create()
         plan.save(self.path)
         write_whole(self.path / CONFIG_FILE, dump_yaml(resolved(config, plan)))
+
+    def resumes(self) -> list[int]:
+        """The steps from which the run went on. The metrics do not show them, being those of an unbroken run."""
+        path = self.path / RESUMES_FILE
+        return read_versioned(path, _RESUMES_VERSION).get("steps", []) if path.exists() else []
+
+    def note_launch(self, step: int) -> None:
+        try:
+            earlier = [each for each in self.resumes() if each < step]
+        except UserError:  # marks in a report are no reason to stop a run
+            earlier = []
+        if step:
+            write_versioned(self.path / RESUMES_FILE, _RESUMES_VERSION, {"steps": [*earlier, step]})
+        else:
+            (self.path / RESUMES_FILE).unlink(missing_ok=True)
 
     def check_writable(self) -> None:
         nearest = next(folder for folder in (self.path, *self.path.absolute().parents) if os.path.exists(folder))

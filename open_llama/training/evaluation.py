@@ -45,7 +45,7 @@ def evaluate(config: Config) -> None:
 
 
 def score_unextended_base(config: Config, args: Any, folder: RunFolder) -> None:
-    """For the closing table. At step 0, the untrained rows of an extended model make it worse than its base."""
+    """For the closing table. At step 0 an extended model already differs from its base, by its untrained rows."""
     base = isinstance(config.model, str) and saved_fields(config.model).get(EXTENSION_FIELD, {}).get("base")
     if args.process_index == 0:
         (folder.path / BASE_SCORES_FILE).unlink(missing_ok=True)

@@ -120,6 +120,7 @@ def _trainer(
 
     if args.process_index == 0:
         folder.save(config, data.plan)
+        folder.note_launch(saved.cursor.step if saved else 0)
         forecast = data.plan.forecast(args.max_steps)
         print(forecast.describe(), flush=True)
         forecast.warn()

@@ -1,7 +1,7 @@
 """Cross-entropy for a CPU, in tiles of logits that are small enough to stay in its cache.
 
-A tile holds exp(logit - its token's largest logit in that tile), and is never normalised: the factor that would do it is
-one number a token, so it is put on the small side of each product. The target's entry is kept apart in fp32, because
+A tile holds exp(logit - its token's largest logit in that tile), and is never normalised: the factor that would do it
+is one number a token, so it is put on the small side of each product. The target's entry is kept apart in fp32, because
 its gradient is a difference that rounding to bf16 would lose.
 """
 

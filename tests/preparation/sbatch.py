@@ -16,7 +16,8 @@ options = dict(word.removeprefix("--").partition("=")[::2] for word in words)
 earlier = json.loads(record.read_text()) if record.exists() else []
 job = len(earlier) + 1
 options["ok"] = "dependency" not in options or earlier[int(options["dependency"].removeprefix("afterok:")) - 1]["ok"]
-for task in range(int(options["array"].split("-")[1]) + 1) if options["ok"] else ():
+spans = [[int(end) for end in span.split("-")] for span in options["array"].split(",")]
+for task in [task for span in spans for task in range(span[0], span[-1] + 1)] if options["ok"] else ():
     environment = os.environ | {"SLURM_ARRAY_TASK_ID": str(task), "SLURM_NODELIST": "localhost", "RUN_OFFSET": "0"}
     with open(options["output"].replace("%A_%a", f"{job}_{task}").replace("%%", "%"), "w") as log:
         options["ok"] &= subprocess.run(["bash", script], env=environment, stdout=log, stderr=log).returncode == 0

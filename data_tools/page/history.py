@@ -1,0 +1,114 @@
+"""What a run has done so far, from whichever of its files are there. It may still be writing them."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from open_llama.data.metrics_file import by_language, read_metrics
+from open_llama.data.plan import PLAN_FILE, Plan
+from open_llama.data.run_folder import CONFIG_FILE, RunFolder
+from open_llama.mixture.stages import stage_lengths
+
+
+@dataclass(frozen=True)
+class History:
+    name: str
+    lines: list[dict[str, Any]]
+    plan: Plan | None
+    max_steps: int | None
+    resumes: list[int]
+
+    @cached_property
+    def languages(self) -> list[str]:
+        planned = [source.language for source in self.plan.sources] if self.plan else []
+        logged = [*by_language(self._last, "tokens_seen_"), *by_language(self._last, "eval_", "_loss")]
+        return list(dict.fromkeys([*planned, *logged]))
+
+    @property
+    def step(self) -> int:
+        return self._last.get("step", 0)
+
+    @property
+    def stages(self) -> list[int]:
+        """The steps at which later ones began."""
+        return (
+            [stage.start_step for stage in self.plan.stages if 0 < stage.start_step <= self.step] if self.plan else []
+        )
+
+    def last(self, key: str) -> float:
+        return _number(self._last.get(key))
+
+    def series(self, key: str) -> tuple[list[int], list[float]]:
+        lines = [line for line in self.lines if key in line]
+        return [line["step"] for line in lines], [_number(line[key]) for line in lines]
+
+    def tokens_at(self, steps: Sequence[int]) -> Any:
+        """Steps between logs, and just after the last, are taken to be like their neighbours."""
+        logged, tokens = self._tokens
+        if not logged:
+            return np.array(steps, dtype=float) * (
+                self.plan.global_batch_size * self.plan.seq_length if self.plan else 1
+            )
+        return np.array(steps) * np.interp(steps, logged, np.array(tokens) / np.maximum(logged, 1))
+
+    def realised(self, language: str) -> tuple[list[int], list[float]]:
+        """The language's share of all tokens up to each log."""
+        steps, tokens = self.series(f"tokens_seen_{language}")
+        return steps, (np.array(tokens) / np.maximum(self.tokens_at(steps), 1)).tolist()
+
+    def asked(self, language: str, step: int) -> float:
+        """Its share of the rows up to that step, over all stages."""
+        if not (self.plan and language in self.languages):
+            return math.nan
+        names = [source.name for source in self.plan.sources if source.language == language]
+        lengths = stage_lengths([stage.start_step for stage in self.plan.stages], max(1, step))
+        shares = (sum(stage.shares.get(name, 0) for name in names) for stage in self.plan.stages)
+        return sum(share * length for share, length in zip(shares, lengths, strict=True)) / max(1, step)
+
+    def figures(self, language: str) -> dict[str, float]:
+        """The latest ones. NaN stands for what is not known."""
+        steps, shares = self.realised(language)
+        sources = self.plan.sources if self.plan else ()
+        size = sum(source.size.pass_tokens for source in sources if source.language == language)
+        tokens = self.last(f"tokens_seen_{language}")
+        return {
+            "asked": self.asked(language, steps[-1] if steps else 0),
+            "realised": shares[-1] if shares else math.nan,
+            "tokens": tokens,
+            "epochs": tokens / (size or math.nan),
+            **{kind: self.last(f"eval_{language}_{kind}") for kind in ("loss", "bpb")},
+        }
+
+    @cached_property
+    def _last(self) -> dict[str, Any]:
+        return {key: value for line in self.lines for key, value in line.items()}
+
+    @cached_property
+    def _tokens(self) -> tuple[list[int], list[float]]:
+        return self.series("tokens_seen")
+
+
+def histories(folders: Sequence[Path]) -> list[History]:
+    """Each is named by as much of its path as tells it from the others."""
+    paths = [Path(os.path.abspath(folder)) for folder in folders]
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [
+        History(
+            str(path.relative_to(shared)),
+            read_metrics(path),
+            Plan.load(path) if (path / PLAN_FILE).exists() else None,
+            RunFolder(path).saved_config().training.get("max_steps") if (path / CONFIG_FILE).exists() else None,
+            RunFolder(path).resumes(),
+        )
+        for path in paths
+    ]
+
+
+def _number(value: Any) -> float:
+    return value if isinstance(value, int | float) and math.isfinite(value) else math.nan

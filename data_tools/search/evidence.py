@@ -1,0 +1,117 @@
+"""The shares and scores of finished runs, from their `metrics.jsonl`, if they can be compared."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data_tools.search.laws import FEWEST_RUNS, Array
+from open_llama.data.metrics_file import by_language, read_metrics
+from open_llama.data.run_folder import CONFIG_FILE, RunFolder
+from open_llama.errors import UserError
+
+logger = logging.getLogger("open_llama.fit")
+
+_BUDGET_TOLERANCE = 0.01
+_LEAST_SPREAD = 1.2  # a language's highest share over its lowest, or that of all others together
+
+
+@dataclass(frozen=True)
+class Evidence:
+    languages: list[str]
+    shares: Array  # (runs, languages)
+    scores: Array
+    tokens: float  # of a run
+
+
+@dataclass(frozen=True)
+class _Result:
+    folder: Path
+    trained: dict[str, float]  # tokens by language
+    scores: dict[str, Any]
+
+    def validation(self, language: str) -> tuple[float | None, float | None]:
+        """Its tokens, and its bytes as they follow from the scores."""
+        loss, bpb, tokens = (self.scores.get(f"eval_{language}_{kind}") for kind in ("loss", "bpb", "tokens"))
+        return tokens, loss * tokens / math.log(2) / bpb if loss and bpb and tokens else None
+
+
+def gathered(folders: Sequence[Path], metric: str) -> Evidence:
+    if len(folders) < FEWEST_RUNS:
+        raise UserError(f"too few runs: a law and its error need at least {FEWEST_RUNS}, and there are {len(folders)}")
+    results = list(map(_result, folders))
+    languages = list(dict.fromkeys(name for each in results for name, tokens in each.trained.items() if tokens))
+    if len(languages) < 2:
+        raise UserError("there is no mixture to fit: the runs trained fewer than two languages")
+    for result in results:
+        _check_scores(result, languages, metric)
+    for result in results[1:]:
+        _check_comparable(results[0], result, languages)
+    _warn_of_other_models(folders)
+    if untrained := [name for name in by_language(results[0].scores, "eval_", f"_{metric}") if name not in languages]:
+        logger.warning("no run trained %s, so the fit leaves that out", ", ".join(untrained))
+
+    tokens = np.array([[each.trained.get(name, 0) for name in languages] for each in results], dtype=float)
+    shares = tokens / tokens.sum(1, keepdims=True)
+    for name, column in zip(languages, shares.T, strict=True):
+        if len(seen := column[column > 0]) < FEWEST_RUNS:
+            raise UserError(f"too few runs trained {name}: {len(seen)}, and its law needs {FEWEST_RUNS}")
+        if seen.max() < _LEAST_SPREAD * seen.min() and 1 - seen.min() < _LEAST_SPREAD * (1 - seen.max()):
+            raise UserError(
+                f"the mixtures do not differ enough: the share of {name} is from {seen.min():.2%} to {seen.max():.2%} "
+                "in every run. `open-llama sweep` designs runs that differ"
+            )
+    scores = np.array([[each.scores[f"eval_{name}_{metric}"] for name in languages] for each in results], dtype=float)
+    return Evidence(languages, shares, scores, tokens.sum(1).mean())
+
+
+def _result(folder: Path) -> _Result:
+    lines = read_metrics(folder)
+    scored = [line for line in lines if by_language(line, "eval_", "_loss") or by_language(line, "eval_", "_bpb")]
+    logs = [line for line in lines if by_language(line, "tokens_seen_")]
+    if not (scored and logs):
+        raise UserError(f"{folder} has no {'token counts' if scored else 'validation scores'} yet")
+    if scored[-1]["step"] < logs[-1]["step"]:
+        step = logs[-1]["step"]
+        raise UserError(f"{folder} is unfinished: it has trained to step {step}, and has no scores of that step")
+    trained = by_language(logs[-1], "tokens_seen_")
+    if not all(isinstance(tokens, int | float) and 0 <= tokens < math.inf for tokens in trained.values()):
+        raise UserError(f"{folder}: its last token counts are not all numbers")
+    return _Result(folder, trained, scored[-1])
+
+
+def _check_scores(result: _Result, languages: Sequence[str], metric: str) -> None:
+    for name in languages:
+        score = result.scores.get(f"eval_{name}_{metric}")
+        if score is None and f"eval_{name}_loss" in result.scores:
+            raise UserError(f"{result.folder} has no bits per byte for {name}; fit its loss with --metric loss")
+        if score is None:
+            raise UserError(f"{result.folder} has no validation set for {name}, and every language needs the same one")
+        if not (isinstance(score, int | float) and 0 < score < math.inf):
+            raise UserError(f"{result.folder}: eval_{name}_{metric} is {score}; leave that run out")
+
+
+def _check_comparable(first: _Result, other: _Result, languages: Sequence[str]) -> None:
+    pair = f"{first.folder} and {other.folder}"
+    for name in languages:
+        (tokens, size), (other_tokens, other_size) = first.validation(name), other.validation(name)
+        if tokens != other_tokens:
+            same_text = size and other_size and math.isclose(size, other_size, rel_tol=1e-5)
+            cause = "tokenizers" if same_text else "validation sets, and perhaps tokenizers"
+            raise UserError(f"{pair} have different {cause}: {name} is scored on {tokens} and {other_tokens} tokens")
+    budgets = sum(first.trained.values()), sum(other.trained.values())
+    if not math.isclose(*budgets, rel_tol=_BUDGET_TOLERANCE):
+        raise UserError(
+            f"{pair} have different budgets, or one is unfinished: {budgets[0]:,} and {budgets[1]:,} tokens"
+        )
+
+
+def _warn_of_other_models(folders: Sequence[Path]) -> None:
+    models = {each: RunFolder(each).saved_config().model for each in folders if (each / CONFIG_FILE).exists()}
+    first = next(iter(models), None)
+    if first and (other := next((each for each in models if models[each] != models[first]), None)):
+        logger.warning("%s and %s trained different models, which the fit puts down to their mixtures", first, other)
