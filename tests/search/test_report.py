@@ -49,6 +49,7 @@ def in_a_browser(*runs):
 def test_a_live_run_beside_a_resumed_one_with_a_stage(trilingual):
     trilingual.data |= {"mixture": {"weights": {"en": 2, "fr": 1, "om": 1}}}
     trilingual.data["stages"] = [{"start_step": 2, "weights": {"om": 1}}]
+    trilingual.training["eval_on_start"] = False
     for output in ("out", "live"):
         trilingual.train("time_limit=0.001", f"training.output_dir={output}")
     trilingual.train()
