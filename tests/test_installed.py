@@ -97,6 +97,7 @@ def test_the_notebook_installs_from_git_trains_plots_and_generates(checkout, use
     first, *_, last = scores(user.work / "runs/colab")
     assert all(last[f"eval_{language}_loss"] < first[f"eval_{language}_loss"] for language in ("en", "es", "fr"))
     assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert any("<h3>fr</h3><svg" in output.get("data", {}).get("text/html", "") for output in outputs)
     assert "> Le" in "".join(output.get("text", "") for output in outputs)
     assert "/venv/" in user("python", "-c", "import open_llama; print(open_llama.__file__)")
 
