@@ -36,7 +36,7 @@ def _lines(path: Path) -> list[tuple[str, dict[str, Any]]]:
             if number == len(texts) or not text.strip():
                 continue
             line = None
-        if not (isinstance(line, dict) and isinstance(line.get("step"), int)):
+        if not (isinstance(line, dict) and isinstance(line.get("step"), int | float)):
             raise UserError(f"{path}, line {number}: expected a JSON object with a step")
         if line.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
             raise UserError(f"{path}, line {number}: has format version {line['format_version']}: upgrade open_llama")

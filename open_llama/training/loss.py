@@ -32,7 +32,8 @@ _LIGER_CHUNK = 1024  # tokens. By default it takes as few as 64, and rewrites th
 
 def chosen_kernel(device: torch.device, dtype: torch.dtype, transform: LogitTransform) -> Kernel:
     """For training. docs/performance.md compares them, and torch's own `linear_cross_entropy`."""
-    if device.type == "cuda" and importlib.util.find_spec("liger_kernel"):
+    # Liger rounds the weight's gradient before any loss scale is applied, so in fp16 no scale could stop an overflow.
+    if device.type == "cuda" and dtype != torch.float16 and importlib.util.find_spec("liger_kernel"):
         try:
             _check_liger(device, dtype, transform)
             return "liger"

@@ -105,7 +105,8 @@ class MixtureTrainer(ScoringTrainer):
         self._loader = RankLoader(data.batches, start, args)
         self._settings = ConfiguredSettings()
         self._watch = StepWatch(self._loader, requests, unreported)
-        for callback in (self._throughput, self._settings, MetricsFile(self._run), _LogLastStep(), self._watch):
+        # The watch waits for the device, so the clock is read after it.
+        for callback in (self._settings, MetricsFile(self._run), _LogLastStep(), self._watch, self._throughput):
             self.add_callback(callback)
         self._wandb = None
         if "wandb" in args.report_to:

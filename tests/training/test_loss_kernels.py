@@ -114,6 +114,7 @@ def test_the_choice_of_a_kernel(monkeypatch, caplog):
     assert "Liger's loss is not used" in caplog.text
     monkeypatch.setattr(loss, "_check_liger", lambda *_: None)
     assert chosen_kernel(gpu, torch.bfloat16, plain) == "liger"
+    assert chosen_kernel(gpu, torch.float16, plain) == "rows"
 
 
 def test_ligers_kernel_under_tritons_interpreter():
