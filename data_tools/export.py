@@ -42,6 +42,8 @@ def run(args: argparse.Namespace) -> None:
         logger.warning("%s holds no adapter, so its model is written as it is", args.run)
     tokenizer = load_tokenizer(args.run, args.trust_remote_code, "RUN_DIR")
     model = load_plain_model(args.run, args.trust_remote_code, args.base).to(getattr(torch, args.dtype))
+    if base:
+        logger.info("the merged model gives the logits of the adapter")
     with written_whole(output) as partial:
         model.save_pretrained(partial)
         tokenizer.save_pretrained(partial)

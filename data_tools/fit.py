@@ -4,6 +4,8 @@ import argparse
 import json
 import logging
 import math
+import os
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +20,10 @@ from data_tools.search.laws import Array, Law
 from data_tools.search.optimum import Objective, best_shares
 from data_tools.search.real_run import RealRun
 from data_tools.sizes import non_negative, positive
+from open_llama.command_line import config_at
 from open_llama.config.loading import dump_yaml
 from open_llama.console import table
-from open_llama.errors import UserError, unknown_key
+from open_llama.errors import UserError, under_key
 from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS
 
 logger = logging.getLogger("open_llama.fit")
@@ -29,7 +32,7 @@ _LOWEST_SHARE = 1e-3  # or a tenth of the lowest that was seen, if that is less
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN_DIR", type=Path, help=RUNS_HELP)
+    parser.add_argument("runs", nargs="+", metavar="RUN_DIR", help=f"{RUNS_HELP}; or key.path=value, for CONFIG")
     parser.add_argument("--config", type=Path, help="the real run, whose size sets a cap on each share")
     cap = f"that cap (default: the config's max_epochs, or {DEFAULT_MAX_EPOCHS})"
     parser.add_argument("--max-epochs", type=positive, metavar="E", help=cap)
@@ -50,16 +53,19 @@ class Answer:
     shares: Array
     scores: dict[str, Array]  # predicted, by mixture
     epochs: Array | None
+    over_cap: list[str]  # mixtures
 
 
 def run(args: argparse.Namespace) -> None:
     if args.max_epochs and not args.config:
         raise UserError("--max-epochs needs --config, which gives the sizes")
-    folders = run_folders(args.runs)
+    overrides = [word for word in args.runs if args.config and "=" in word and not os.path.exists(word)]
+    folders = run_folders([Path(word) for word in args.runs if word not in overrides])
     evidence = gathered(folders, args.metric)
     objective, languages = _objective(args, evidence), evidence.languages
     if args.config:
-        real: RealRun | None = RealRun.of_config(args.config, languages, args.max_epochs)
+        with under_key("--config"):
+            real: RealRun | None = RealRun.of_config(config_at(args.config, overrides), languages, args.max_epochs)
     else:
         real = RealRun.like(folders[0], languages, evidence.tokens)
     answer = _answer(evidence, objective, real, capped=bool(args.config))
@@ -80,7 +86,8 @@ def _answer(evidence: Evidence, objective: Objective, real: RealRun | None, capp
     shares = best_shares(curves, objective, low, high, np.array([uniform, evidence.shares[best_run]]))
     mixtures = {"fitted": shares, **(real.heuristics() if real else {}), "uniform": uniform}
     scores = {label: laws.predicted(curves, mixture) for label, mixture in mixtures.items()}
-    return Answer(evidence, errors, law, objective, shares, scores, real.epochs(shares) if real else None)
+    over_cap = [label for label, mixture in mixtures.items() if (mixture > high * (1 + 1e-6)).any()]
+    return Answer(evidence, errors, law, objective, shares, scores, real.epochs(shares) if real else None, over_cap)
 
 
 def _weight(text: str) -> tuple[str, float]:
@@ -97,7 +104,7 @@ def _objective(args: argparse.Namespace, evidence: Evidence) -> Objective:
             raise UserError("--weight goes with the mean, not with --objective worst")
         return Objective("worst / its best", 1 / evidence.scores.min(0), worst=True)
     for name in given.keys() - evidence.languages:
-        raise UserError(f"--weight {unknown_key('', name, evidence.languages)}")
+        raise UserError(f"--weight: the runs have no language {name}, only {', '.join(evidence.languages)}")
     weights = np.array([given.get(name, 1.0) for name in evidence.languages])
     if not weights.any():
         raise UserError("--weight: every weight is zero")
@@ -148,11 +155,13 @@ def _as_text(answer: Answer, metric: str) -> str:
         **{label: [f"{x:.4f}" for x in (*each, answer.objective(each))] for label, each in answer.scores.items()},
     }
     weights = {name: float(f"{share:.5g}") for name, share in zip(languages, answer.shares, strict=True)}
+    block = dump_yaml({"mixture": {"policy": "weights", "weights": weights}}).rstrip()
     return "\n\n".join(
         [
             table(("law", "of share s", "leave-one-run-out error"), tried, labels=2),
             f"Predicted {metric}, for the model and the tokens of these {len(answer.evidence.shares)} runs:",
             table(list(columns), list(zip(*columns.values(), strict=True))),
-            dump_yaml({"data": {"mixture": {"policy": "weights", "weights": weights}}}).rstrip(),
+            *([f"Over the cap on epochs: {', '.join(answer.over_cap)}."] if answer.over_cap else []),
+            "# Under data, in place of its mixture:\n" + textwrap.indent(block, "  "),
         ]
     )

@@ -105,10 +105,8 @@ def _curves(
                 panel.axvline(place, color=colour(number), linestyle=dashes, linewidth=1, gid=f"{kind}-mark")
     # An untrained model's score would flatten the rest, so it may lie above the chart.
     later = [value for steps, values in series for step, value in zip(steps, values, strict=True) if step and value > 0]
-    if scores and len(set(later)) > 2:
-        margin = (max(later) - min(later)) / 8
-        first = [values[0] for _, values in series if values and values[0] > 0]
-        panel.set_ylim(min(later + first) - margin, max(later) + margin)
+    if scores and len(set(later)) > 2 and panel.get_ylim()[1] > max(later) + 2 * (span := max(later) - min(later)):
+        panel.set_ylim(panel.dataLim.ymin - span / 8, max(later) + span / 8)
     panel.set_title(title, y=1)
     panel.set_xlim(0, 1.02 * max(1, *(run.tokens_at([run.step])[0] for run in runs)))
     panel.xaxis.set(major_locator=MaxNLocator(4), major_formatter=EngFormatter(sep=""))

@@ -23,6 +23,8 @@ _RUN_COLUMNS = {
     "tokens": ("tokens_seen", ",.0f"),
     "validation loss": ("eval_loss", ".4f"),
     "mean bits per byte": ("eval_macro_bpb", ".4f"),
+}
+_SPEED_COLUMNS = {
     "tokens a second": ("tokens_per_second", ",.0f"),
     "MFU": ("mfu_over_runtime", ".0%"),
     "waiting for data": ("data_wait_over_runtime", ".1%"),
@@ -43,9 +45,9 @@ def page(runs: Sequence[History]) -> str:
     with charts.drawing():
         parts = [
             f"<h1>{title}</h1>",
-            _table(runs, ["step", "resumes", *_RUN_COLUMNS], map(_run_cells, runs)),
+            _table(runs, ["step", "resumes", *_RUN_COLUMNS, *_SPEED_COLUMNS], map(_run_cells, runs)),
             charts.overview(runs),
-            "<p>A dashed line marks a new stage, and a dotted one a resume. Tables hold the latest figures.</p>",
+            "<p>Dashes mark a new stage, and dots a resume. Scores are the latest, and speeds medians.</p>",
             *(["<h2>Mixture</h2>", charts.comparison(runs, languages), "<h2>Languages</h2>"] if languages else []),
             f"<nav>{' '.join(map(_link, range(len(languages)), languages))}</nav>",
             *(_section(runs, number, language) for number, language in enumerate(languages)),
@@ -60,13 +62,18 @@ def _link(number: int, language: str) -> str:
 
 def _run_cells(run: History) -> list[str]:
     step = f"{run.step:,}" + (f" of {run.max_steps:,}" if run.max_steps else "")
-    return [step, str(len(run.resumes)), *(_cell(run.last(key), style) for key, style in _RUN_COLUMNS.values())]
+    latest = (_cell(run.last(key), style) for key, style in _RUN_COLUMNS.values())
+    speeds = (_cell(run.median(key), style) for key, style in _SPEED_COLUMNS.values())
+    return [step, str(len(run.resumes)), *latest, *speeds]
 
 
 def _section(runs: Sequence[History], number: int, language: str) -> str:
     figures = (run.figures(language) for run in runs)
-    rows = ([_cell(each[key], style) for key, style in _LANGUAGE_COLUMNS.values()] for each in figures)
-    body = charts.of_language(runs, language) + _table(runs, _LANGUAGE_COLUMNS, rows)
+    columns = _LANGUAGE_COLUMNS | (
+        {"of the base model": ("base", ".4f")} if any(run.base_scores for run in runs) else {}
+    )
+    rows = ([_cell(each[key], style) for key, style in columns.values()] for each in figures)
+    body = charts.of_language(runs, language) + _table(runs, columns, rows)
     return f'<section id="language-{number}"><h3>{escape(language)}</h3>{body}</section>'
 
 

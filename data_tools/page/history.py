@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +24,7 @@ class History:
     plan: Plan | None
     max_steps: int | None
     resumes: list[int]
+    base_scores: dict[str, float]  # of the model whose tokenizer was extended for this run
 
     @cached_property
     def languages(self) -> list[str]:
@@ -43,6 +45,10 @@ class History:
 
     def last(self, key: str) -> float:
         return _number(self._last.get(key))
+
+    def median(self, key: str) -> float:
+        known = [value for value in self.series(key)[1] if not math.isnan(value)]
+        return statistics.median(known) if known else math.nan
 
     def series(self, key: str) -> tuple[list[int], list[float]]:
         lines = [line for line in self.lines if key in line]
@@ -83,6 +89,7 @@ class History:
             "tokens": tokens,
             "epochs": tokens / (size or math.nan),
             **{kind: self.last(f"eval_{language}_{kind}") for kind in ("loss", "bpb")},
+            "base": _number(self.base_scores.get(f"eval_{language}_bpb")),
         }
 
     @cached_property
@@ -105,6 +112,7 @@ def histories(folders: Sequence[Path]) -> list[History]:
             Plan.load(path) if (path / PLAN_FILE).exists() else None,
             RunFolder(path).saved_config().training.get("max_steps") if (path / CONFIG_FILE).exists() else None,
             RunFolder(path).resumes(),
+            RunFolder(path).base_scores(),
         )
         for path in paths
     ]

@@ -16,6 +16,7 @@ from open_llama.errors import UserError
 
 logger = logging.getLogger("open_llama.fit")
 
+_GO_ON = ". A stopped run or sweep continues with the command that began it"
 _BUDGET_TOLERANCE = 0.01
 _LEAST_SPREAD = 1.2  # a language's highest share over its lowest, or that of all others together
 
@@ -42,7 +43,9 @@ class _Result:
 
 def gathered(folders: Sequence[Path], metric: str) -> Evidence:
     if len(folders) < FEWEST_RUNS:
-        raise UserError(f"too few runs: a law and its error need at least {FEWEST_RUNS}, and there are {len(folders)}")
+        raise UserError(
+            f"too few runs: a law and its error need at least {FEWEST_RUNS}, and there are {len(folders)}{_GO_ON}"
+        )
     results = list(map(_result, folders))
     languages = list(dict.fromkeys(name for each in results for name, tokens in each.trained.items() if tokens))
     if len(languages) < 2:
@@ -74,10 +77,12 @@ def _result(folder: Path) -> _Result:
     scored = [line for line in lines if by_language(line, "eval_", "_loss") or by_language(line, "eval_", "_bpb")]
     logs = [line for line in lines if by_language(line, "tokens_seen_")]
     if not (scored and logs):
-        raise UserError(f"{folder} has no {'token counts' if scored else 'validation scores'} yet")
+        raise UserError(f"{folder} has no {'token counts' if scored else 'validation scores'} yet{_GO_ON}")
     if scored[-1]["step"] < logs[-1]["step"]:
         step = logs[-1]["step"]
-        raise UserError(f"{folder} is unfinished: it has trained to step {step}, and has no scores of that step")
+        raise UserError(
+            f"{folder} is unfinished: it has trained to step {step}, and has no scores of that step{_GO_ON}"
+        )
     trained = by_language(logs[-1], "tokens_seen_")
     if not all(isinstance(tokens, int | float) and 0 <= tokens < math.inf for tokens in trained.values()):
         raise UserError(f"{folder}: its last token counts are not all numbers")

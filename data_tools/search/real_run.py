@@ -1,5 +1,7 @@
 """The run that a mixture is chosen for: how much of each language it has, and how much it trains."""
 
+import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,12 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from data_tools.search.laws import Array
-from open_llama.command_line import config_at
+from open_llama.config.schema import Config, FromScratch, TrainedTokenizer
 from open_llama.data.outlook import forecasts
 from open_llama.data.plan import PLAN_FILE, Plan
-from open_llama.errors import UserError, under_key
+from open_llama.errors import UserError
 from open_llama.mixture.forecast import Forecast
 from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, alpha_shares, unimax_shares
+
+logger = logging.getLogger("open_llama.fit")
 
 
 @dataclass(frozen=True)
@@ -23,19 +27,28 @@ class RealRun:
     max_epochs: float
 
     @classmethod
-    def of_config(cls, path: Path, languages: Sequence[str], max_epochs: float | None) -> "RealRun":
-        with under_key("--config"):
-            config = config_at(path, [])
-            if other := set(languages) ^ set(config.data.source_languages):
-                raise UserError(
-                    f"it and the runs must have the same languages, but only one has {', '.join(sorted(other))}"
-                )
-            if "max_steps" not in config.training:
-                raise UserError("training.max_steps: required, because it decides the epochs")
-            [forecast] = forecasts(config, None).values()
-            rows = config.training["max_steps"] * forecast.batch_size
-            run = cls._of(forecast, languages, rows, max_epochs or config.data.mixture.max_epochs)
-            unimax_shares(run.pass_rows, rows, run.max_epochs, unit=" rows")  # refuses a cap that cannot be kept
+    def of_config(cls, config: Config, languages: Sequence[str], max_epochs: float | None) -> "RealRun":
+        own = config.data.source_languages
+        if missing := [name for name in languages if name not in own]:
+            raise UserError(f"it lacks {', '.join(missing)}, which the runs trained")
+        if missing := [name for name in own if name not in languages]:
+            raise UserError(f"it has {', '.join(missing)}, which no run trained")
+        if not (steps := config.training.get("max_steps")):
+            raise UserError("training.max_steps: required, because it decides the epochs")
+        if config.data.stages:
+            logger.warning("data.stages: the answer and its epochs are for a run with one mixture, so remove them")
+        if isinstance(config.tokenizer, TrainedTokenizer) and isinstance(config.model, FromScratch):
+            logger.warning(
+                "tokenizer.train: a new mixture trains another tokenizer, which changes the sizes and may break the "
+                "cap. Name a fixed one, such as the sweep's DIR/tokenizer, both here and in the run"
+            )
+        [forecast] = forecasts(config, None).values()
+        run = cls._of(forecast, languages, steps * forecast.batch_size, max_epochs or config.data.mixture.max_epochs)
+        if (needed := run.rows / sum(run.pass_rows.values())) > run.max_epochs * (1 + 1e-9):
+            raise UserError(
+                f"training.max_steps: {steps:,} steps need more than {run.max_epochs:g} epochs of every language; "
+                f"lower it, or allow {math.ceil(100 * needed) / 100:g} epochs with --max-epochs"
+            )
         return run
 
     @classmethod

@@ -9,9 +9,9 @@ from open_llama.errors import UserError
 
 
 def count(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be 1 or more")
-    return int(text)
+    if not (float(text) >= 1 and float(text).is_integer()):
+        raise argparse.ArgumentTypeError("must be a whole number, 1 or more")
+    return int(float(text))
 
 
 def add_config(parser: argparse.ArgumentParser, languages_help: str) -> None:

@@ -32,7 +32,7 @@ def load_tokenizer(name: str, trust_remote_code: bool = False, key: str = "token
     empty = UserError(f"{key}: {name} holds no tokenizer vocabulary; name one with the tokenizer key")
     if os.path.isdir(path) and not any(re.search("token|vocab|tekken|.model$", file) for file in os.listdir(path)):
         raise empty
-    with blame(f"{key}: cannot load a tokenizer from {name}"):
+    with blame(f"{key}: cannot load a tokenizer from {name}" + ("" if os.path.isdir(path) else ", which is no folder")):
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
     # From a folder with a model config and no vocabulary, transformers builds an empty tokenizer without a word.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:

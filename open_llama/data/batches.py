@@ -141,8 +141,8 @@ def warn_of_repeated_work(plan: Plan, ranks: int) -> None:
     repeats = ranks // math.gcd(ranks, plan.lanes)
     if repeats > 1 and any(isinstance(source.texts, Texts) and source.lanes == plan.lanes for source in plan.sources):
         logger.warning(
-            "with %d lanes on %d ranks, %d ranks read and tokenize the same text. The rows are right, but may come "
-            "slowly; a new run avoids it with data.lanes=%d",
+            "with data.lanes at %d on %d ranks, %d ranks read the same text. The rows are right, but may "
+            "come slowly; a new run avoids it with data.lanes=%d",
             *(plan.lanes, ranks, repeats, ranks),
         )
 

@@ -101,6 +101,8 @@ def _trainer(
     fit_to_batch(args, config, saved.plan.global_batch_size if saved else global_batch_size(config, args.world_size))
     if config.lora:
         check_lora(args, config.lora.rows_only_steps)
+        if config.lora.rows_only_steps >= args.max_steps and args.process_index == 0:
+            logger.warning("lora.rows_only_steps: covers the whole run, so only the new rows are trained")
     if saved:
         check_resumable(saved.folder, args)
         data = from_first_rank(args, lambda: reopen(config, saved))

@@ -120,12 +120,22 @@ def test_the_cap_of_the_real_run_holds_and_the_block_can_be_pasted(project, refu
     ):
         assert list(answer["predicted"][label].values()) == pytest.approx(power(shares), rel=1e-3)
         assert label in printed and f"{power(shares).mean():.3f}"[:-1] in printed
-    project.data |= YAML(typ="safe").load(printed.rpartition("\n\n")[2])["data"]
+    project.data |= YAML(typ="safe").load(printed.rpartition("\n\n")[2])
     assert json.loads(tool("plan", project.path, "--json"))["shares"] == pytest.approx(answer["shares"], abs=1e-4)
 
+    assert "Over the cap on epochs: uniform." in printed
+    assert fit(*runs, "training.max_steps=250")["shares"]["sw"] == pytest.approx(0.1)
     assert "allow 0.1 epochs" in refusal(fit, *runs[:-1], project.path, "--max-epochs=0.05")
     project.source("km", documents("km", 3))
-    assert "only one has km" in refusal(fit, *runs[:-1], project.path)
+    assert "it has km, which no run trained" in refusal(fit, *runs[:-1], project.path)
+
+
+@pytest.mark.parametrize("override", ["tokenizer={train: {}}", "data.stages=[{start_step: 2, weights: {sw: 1}}]"])
+def test_a_real_run_that_would_not_keep_the_cap_gets_a_warning(project, capsys, override):
+    for name in LANGUAGES:
+        project.source(name, documents(name, 3), size=10**6)
+    fit(*runs_of(power, 3), "--config", project.path, override)
+    assert f"warning: {override.partition('=')[0]}" in capsys.readouterr().err
 
 
 def test_an_answer_outside_the_shares_seen_gets_a_warning(capsys):
@@ -155,7 +165,7 @@ def test_too_little_to_fit_is_refused(refusal):
     assert "too few runs" in refusal(fit, first, second, f"./{second}")
     assert "do not differ" in refusal(fit, first, shutil.copytree(first, "a"), shutil.copytree(first, "b"))
     assert "there is no folder gone" in refusal(fit, first, second, "gone")
-    assert "did you mean en?" in refusal(fit, first, second, third, "--weight=eng=2")
+    assert "no language eng, only en, no" in refusal(fit, first, second, third, "--weight=eng=2")
     path = Path(third, "metrics.jsonl")
     path.write_text("".join(path.read_text().splitlines(keepends=True)[:2]))
     assert "r2 is unfinished" in refusal(fit, first, second, third)
