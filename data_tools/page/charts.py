@@ -68,7 +68,8 @@ def comparison(runs: Sequence[History], languages: Sequence[str]) -> str:
     """A line for each language, so it grows in height and never in density."""
     height = 0.6 + len(languages) * min(0.5, 0.15 + 0.05 * len(runs))
     figure = Figure((_WIDTH, height))
-    margins = {"left": 0.15, "right": 0.98, "bottom": 0.3 / height, "top": 1 - 0.3 / height, "wspace": 0.1}
+    left = 0.03 + 0.007 * max(len(_label(name)) for name in languages)
+    margins = {"left": left, "right": 0.98, "bottom": 0.3 / height, "top": 1 - 0.3 / height, "wspace": 0.1}
     panels = figure.subplots(1, 3, gridspec_kw=margins)
     titles = {"realised": "share: realised, and asked (mark)", "epochs": "epochs", "bpb": "bits per byte"}
     thickness = 0.75 / len(runs)
@@ -81,6 +82,7 @@ def comparison(runs: Sequence[History], languages: Sequence[str]) -> str:
     for panel, title in zip(panels, titles.values(), strict=True):
         panel.set(title=title, ylim=(len(languages) - 0.5, -0.5), yticks=[])
         panel.set_xlim(left=0)
+        panel.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     panels[0].set_yticks(range(len(languages)), map(_label, languages))
     panels[0].yaxis.grid(False)
     panels[0].xaxis.set_major_formatter(PercentFormatter(1))
