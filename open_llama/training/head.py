@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 def head_parameters(head: Any) -> tuple[Tensor, Tensor | None] | None:
     """With gradients to whatever is trained. None for a layer that is no such map, as under dropout."""
-    if type(head) is nn.Linear:
+    if getattr(type(head), "forward", None) is nn.Linear.forward:  # FSDP gives the layer a subclass
         return head.weight, head.bias
     if not type(head).__module__.startswith("peft."):
         return None

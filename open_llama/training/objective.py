@@ -55,8 +55,10 @@ class Objective:
     @torch.compiler.disable
     def _head_forward(self, hidden: Tensor) -> Tensor:
         targets = self._targets
-        if targets is None or self._transform is None or (parameters := head_parameters(self._head)) is None:
+        if targets is None or self._transform is None:
             return self._logits(hidden)
+        parameters = head_parameters(self._head)
+        assert parameters is not None, "the output layer has changed since its transform was measured"
         arguments = hidden.flatten(0, 1), *parameters, targets.flatten(), self._transform
         if torch.is_grad_enabled():
             return summed_nll(*arguments, self._kernel)
