@@ -1,8 +1,8 @@
 """Cross-entropy for a CPU, in tiles of logits that are small enough to stay in its cache.
 
-A tile holds exp(logit - its token's largest logit in that tile), and is never normalised: the factor that would do it
-is one number a token, so it is put on the small side of each product. The target's entry is kept apart in fp32, because
-its gradient is a difference that rounding to bf16 would lose.
+A tile holds exp(logit), and is never normalised: the factor that would do it is one number a token, so it is put on
+the small side of each product. The target's entry is kept apart in fp32, because its gradient is a difference that
+rounding to bf16 would lose.
 """
 
 import torch
@@ -17,6 +17,9 @@ _TILE = 1 << 20  # logits
 # rows as it is wide: they take no more than it does, and its gradient is rewritten less often.
 _KEPT_ROWS = 128
 _SCORED_ROWS = 512
+# Up to this log-sum-exp, exp neither overflows nor loses anything that counts. Beyond it, as in GPT-2, each token's
+# largest logit in a tile is subtracted first, which takes two more passes.
+_SAFE = 40
 
 
 def nll_by_tiles(
@@ -47,31 +50,16 @@ class _TiledLayer:
         self._parts = [slice(first, first + self._height) for first in range(0, len(weight), self._height)]
         self._scratch = weight.new_empty(self._height * tokens, dtype=torch.float32)
         self._kept = weight.new_empty(len(weight) * tokens) if sums.wanted else None
+        self._shifted = False
 
     def chunk(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's loss, and the gradient of `hidden`. The layer's own gradients are added to the sums."""
-        count, sums = len(hidden), self._sums
-        peaks, totals, picked = hidden.new_empty(3, len(self._parts), count, dtype=torch.float32)
-        home, place, tokens = targets // self._height, targets % self._height, torch.arange(count)
-        tiles = []
-        for number, part in enumerate(self._parts):
-            weight, bias = self._weight[part], None if self._bias is None else self._bias[part, None]
-            tile = self._scratch[: len(weight) * count].view(-1, count)
-            logits_into(tile, weight, hidden, bias, self._transform)
-            picked[number] = tile[place.clamp(max=len(weight) - 1), tokens]
-            bend = self._transform.bend(tile) if sums.wanted else None
-            kept = tile if self._kept is None else self._kept[part.start * count :][: tile.numel()].view_as(tile)
-            tile.sub_(torch.amax(tile, 0, out=peaks[number]))
-            tile = torch.exp(tile, out=kept if kept.dtype == tile.dtype else tile)
-            torch.sum(tile, 0, out=totals[number])
-            if sums.wanted:
-                here = home == number
-                tile[place[here], here] = 0
-                tiles.append(kept.copy_(tile if bend is None else tile.mul_(bend)))
-
-        normaliser, logit = (peaks + totals.log()).logsumexp(0), picked[home, tokens]
-        d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        if not tiles:
+        tiles, peaks, normaliser, logit = self._exponentials(hidden, targets)
+        if not (self._shifted or (normaliser.abs() < _SAFE).all()):
+            self._shifted = True
+            tiles, peaks, normaliser, logit = self._exponentials(hidden, targets)
+        sums, d_hidden = self._sums, torch.zeros_like(hidden, dtype=torch.float32)
+        if not sums.wanted:
             return normaliser - logit, d_hidden
 
         for tile, factor, part in zip(tiles, (peaks - normaliser).exp(), self._parts, strict=True):
@@ -89,3 +77,26 @@ class _TiledLayer:
         if sums.bias is not None:
             sums.bias.index_add_(0, targets, d_logit)
         return normaliser - logit, d_hidden.addcmul_(d_logit[:, None], self._weight[targets])
+
+    def _exponentials(self, hidden: Tensor, targets: Tensor) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
+        """The tiles, what was taken from their logits, each token's log-sum-exp, and the logit of its target."""
+        count, wanted = len(hidden), self._sums.wanted
+        peaks, totals, picked = hidden.new_zeros(3, len(self._parts), count, dtype=torch.float32)
+        home, place, tokens = targets // self._height, targets % self._height, torch.arange(count)
+        tiles = []
+        for number, part in enumerate(self._parts):
+            weight, bias = self._weight[part], None if self._bias is None else self._bias[part, None]
+            tile = self._scratch[: len(weight) * count].view(-1, count)
+            logits_into(tile, weight, hidden, bias, self._transform)
+            picked[number] = tile[place.clamp(max=len(weight) - 1), tokens]
+            bend = self._transform.bend(tile) if wanted else None
+            if self._shifted:
+                tile -= torch.amax(tile, 0, out=peaks[number])
+            kept = tile if self._kept is None else self._kept[part.start * count :][: tile.numel()].view_as(tile)
+            tile = torch.exp(tile, out=kept if kept.dtype == tile.dtype else tile)
+            torch.sum(tile, 0, out=totals[number])
+            if wanted:
+                here = home == number
+                tile[place[here], here] = 0
+                tiles.append(kept.copy_(tile if bend is None else tile.mul_(bend)))
+        return tiles, peaks, (peaks + totals.log()).logsumexp(0), picked[home, tokens]

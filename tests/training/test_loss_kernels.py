@@ -90,6 +90,19 @@ def test_extreme_logits_and_a_batch_of_padding(kernel, monkeypatch):
     assert total == 0 and not torch.autograd.grad(total, hidden)[0].any()
 
 
+@pytest.mark.parametrize("offset", [-120, -44, 33, 120])
+def test_tiles_are_exact_however_far_all_logits_lie_from_zero(offset, monkeypatch):
+    monkeypatch.setattr(tile_loss, "_TILE", 1)
+    torch.manual_seed(0)
+    layer = [
+        each.requires_grad_() for each in (torch.randn(200, 8), torch.randn(200, 8) / 3, torch.randn(200) + offset)
+    ]
+    arguments = *layer, torch.arange(200), LogitTransform()
+    torch.testing.assert_close(token_nll(*arguments), stock_nll(*arguments).float(), atol=1e-4, rtol=0)
+    gradients = (torch.autograd.grad(each, layer) for each in (summed_nll(*arguments), stock_nll(*arguments).sum()))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
 def test_in_bf16_a_token_that_is_nearly_certain_keeps_its_small_gradient():
     weight, targets = torch.eye(100).mul(3).bfloat16().float(), torch.arange(100)
     hidden = torch.eye(100).mul(4).requires_grad_()
