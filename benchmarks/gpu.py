@@ -26,6 +26,7 @@ _WARM_UP = 5
 
 def measure(corpus: Path, rows: int = 4, rehearsal: bool = False) -> Iterator[Ratio]:
     model, length, steps = (SMALL_LLAMA, 64, 8) if rehearsal else (LLAMA_1B, 2048, 30)
+    case = "rehearsal" if rehearsal else "1B on a GPU"
     with tempfile.TemporaryDirectory() as folder:
         settings = {"bf16": not rehearsal}
         contest = Contest(
@@ -37,8 +38,8 @@ def measure(corpus: Path, rows: int = 4, rehearsal: bool = False) -> Iterator[Ra
             yield Ratio(work, "the whole", 100 * mean, 100, "%", target)
         for peer, (tuning, target) in list(PEERS.items())[: 2 if rehearsal else None]:
             stock = contest.stock(**tuning)
-            yield Ratio("a step, 1B on a GPU", peer, ours.step(_WARM_UP), stock.step(_WARM_UP), "s", target)
-            yield Ratio("peak memory, 1B on a GPU", peer, ours.peak / 1e9, stock.peak / 1e9, "GB")
+            yield Ratio(f"a step, {case}", peer, ours.step(_WARM_UP), stock.step(_WARM_UP), "s", target)
+            yield Ratio(f"peak memory, {case}", peer, ours.peak / 1e9, stock.peak / 1e9, "GB")
 
 
 def main() -> None:

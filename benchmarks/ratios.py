@@ -23,7 +23,7 @@ class Ratio(NamedTuple):
 
 def ratio_table(ratios: Iterable[Ratio]) -> str:
     rows = [
-        (each.work, each.peer, f"{each.ours:.3g} {each.unit}", f"{each.theirs:.3g}", f"{each.value:.2f}", each.target)
+        (each.work, each.peer, f"{each.ours:.3g} {each.unit}", f"{each.theirs:.3g}", f"{each.value:#.3g}", each.target)
         for each in ratios
     ]
     return table(("work", "peer", "ours", "peer's", "ratio", "target"), rows, labels=2)
