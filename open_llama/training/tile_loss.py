@@ -12,7 +12,8 @@ from open_llama.data.packing import IGNORED
 from open_llama.training.logit_transform import LogitTransform
 from open_llama.training.row_loss import Gradients, add_product_, logits_into
 
-_TILE = 1 << 20  # logits
+# Logits in a tile. With gradients a tile costs several more small operations, and four times as many are faster.
+_TILE = 1 << 20
 # With gradients a chunk's tiles are all kept, in the memory of this many fp32 rows. A wider output layer gets as many
 # rows as it is wide: they take no more than it does, and its gradient is rewritten less often.
 _KEPT_ROWS = 128
@@ -46,7 +47,8 @@ class _TiledLayer:
         self, weight: Tensor, bias: Tensor | None, transform: LogitTransform, tokens: int, sums: Gradients
     ) -> None:
         self._weight, self._bias, self._transform, self._sums = weight, bias, transform, sums
-        self._height = min(len(weight), max(64, _TILE // tokens // 64 * 64))
+        logits = 4 * _TILE if sums.wanted else _TILE
+        self._height = min(len(weight), max(64, logits // tokens // 64 * 64))
         self._parts = [slice(first, first + self._height) for first in range(0, len(weight), self._height)]
         self._scratch = weight.new_empty(self._height * tokens, dtype=torch.float32)
         self._kept = weight.new_empty(len(weight) * tokens) if sums.wanted else None

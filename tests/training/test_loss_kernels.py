@@ -67,7 +67,7 @@ def check_model(kernel, model_type, lora=False):
     ("kernel", "dtype"), [*itertools.product(["rows"], TOLERANCES), ("tiles", torch.float32), ("tiles", torch.bfloat16)]
 )
 def test_loss_and_gradients_at_any_size(kernel, dtype, transform, monkeypatch):
-    monkeypatch.setattr(tile_loss, "_TILE", 1 << 13)
+    monkeypatch.setattr(tile_loss, "_TILE", 1 << 11)
     draw = random.Random(f"{kernel} {dtype} {transform}")
     for tokens, vocabulary in [(1, 65), (320, 128), *((draw.randint(2, 700), draw.randint(2, 700)) for _ in range(4))]:
         check_kernel(kernel, dtype, transform, tokens, vocabulary, draw.random() < 0.5)
