@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from open_llama.config.schema import Config, Mixture, global_batch_size, in_steps
+from open_llama.config.schema import Config, Mixture, global_batch_size, in_steps, with_data
 from open_llama.data.run_data import new_run_data
 from open_llama.mixture.plan import MixturePlan, planned_stages
 from open_llama.mixture.policies import Size
@@ -22,7 +22,7 @@ def mixture_plans(config: Config, alphas: Sequence[float] | None) -> dict[str, M
     """Return by label a plan for each of `alphas` in place of `data.mixture`, or without any the config's own plan."""
     if not alphas:
         return {"": mixture_plan(config)}
-    configs = {f"alpha {alpha:g}": _with_mixture(config, Mixture(alpha=alpha)) for alpha in alphas}
+    configs = {f"alpha {alpha:g}": with_data(config, mixture=Mixture(alpha=alpha)) for alpha in alphas}
     first = mixture_plan(next(iter(configs.values())))
     return {label: _from_sizes(each, dict(first.sizes), first.batch_size) for label, each in configs.items()}
 
@@ -50,10 +50,6 @@ def _from_sizes(config: Config, sizes: dict[str, Size], batch_size: int) -> Mixt
     return MixturePlan(
         sizes, languages, planned_stages(data.configured_stages, sizes, batch_size, steps), batch_size, steps
     )
-
-
-def _with_mixture(config: Config, mixture: Mixture) -> Config:
-    return config.model_copy(update={"data": config.data.model_copy(update={"mixture": mixture})})
 
 
 class PlacedRow(NamedTuple):

@@ -4,8 +4,10 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 from open_llama.credentials import masked
 from open_llama.errors import UserError
@@ -13,6 +15,11 @@ from open_llama.errors import UserError
 # torch reads these as it loads. By default a thread that waits for another keeps its core busy for milliseconds, which
 # is ruinous where processes share the cores. And a large tensor gets its memory in pages of 4 kB, at a fault for each.
 CPU_SETTINGS = {"GOMP_SPINCOUNT": "200", "THP_MEM_ALLOC_ENABLE": "1"}
+MANY = 50  # sources or languages. With more, a run prints and draws only some of them.
+_LISTED = 10
+_PROGRESS_SECONDS = 3
+
+Item = TypeVar("Item")
 
 
 class _Formatter(logging.Formatter):
@@ -52,6 +59,31 @@ def progress_on_stderr() -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
+
+
+def with_progress(items: Collection[Item], work: str) -> Iterator[Item]:
+    """Yield the items, and log how far the `work` on them has come if it takes a while."""
+    last = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - last > _PROGRESS_SECONDS:
+            last = time.monotonic()
+            logging.getLogger(__name__).info("%s: %d of %d", work, done, len(items))
+        yield item
+
+
+def listed(names: Sequence[str]) -> str:
+    """Return the names for a message, without most of them if they are hundreds."""
+    rest = f" and {len(names) - _LISTED:,} more" if len(names) > MANY else ""
+    return ", ".join(names[:_LISTED] if rest else names) + rest
+
+
+def abridged(lines: Sequence[Sequence[str]], sizes: Sequence[float]) -> list[Sequence[str]]:
+    """Return the lines of a table or, if they are `MANY`, only those with the largest and the smallest sizes."""
+    if len(lines) <= MANY:
+        return list(lines)
+    ranked = [lines[index] for index in sorted(range(len(lines)), key=lambda index: -sizes[index])]
+    gap = (f"({len(lines) - 2 * _LISTED:,} more)", *[""] * (len(lines[0]) - 1))
+    return [*ranked[:_LISTED], gap, *ranked[-_LISTED:]]
 
 
 def table(header: Sequence[str], lines: Sequence[Sequence[str]], labels: int = 1) -> str:

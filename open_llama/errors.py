@@ -4,6 +4,7 @@ import difflib
 import errno
 import logging
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ Result = TypeVar("Result")
 
 PAUSES = (1, 2, 4, 8, 16)  # seconds between tries. The Hub's client has made its own tries before each.
 STREAM_PAUSES = (*PAUSES, 30, 60, 60, 60, 60)  # five minutes in all, while the other ranks wait for up to thirty
+_LONGEST_PAUSE = 900  # that a server can ask for. The Hub counts requests in windows of 300 seconds.
 _NETWORK_LIBRARIES = ("httpx", "httpcore", "aiohttp", "botocore", "urllib3", "requests", "ssl", "socket")
 _MAX_LISTED_KEYS = 16
 
@@ -130,28 +132,48 @@ def _why_not_on_hub(error: BaseException) -> str | None:
     return None
 
 
-def retried(work: Callable[[], Result]) -> Result:
-    """Return the result of `work`, trying it again after each of `PAUSES` while its `UserError` is transient."""
+def retried(work: Callable[[], Result], only_if_asked: bool = False) -> Result:
+    """Return the result of `work`, trying it again after each of `PAUSES` while its `UserError` is transient.
+
+    With `only_if_asked`, it waits only for a server that says how long to wait.
+    """
     for pause in PAUSES:
         try:
             return work()
         except UserError as error:
-            if not is_transient(error):
+            if not is_transient(error) or (only_if_asked and _asked_pause(error) is None):
                 raise
             pause_after(error, pause)
     return work()
 
 
 def pause_after(error: UserError, seconds: float) -> None:
+    """Wait so many seconds, or as long as the server has asked if that is longer."""
+    if asked := _asked_pause(error):
+        seconds = max(seconds, min(asked, _LONGEST_PAUSE) + 1)
     logger.warning("%s; trying again in %g s", error, seconds)
     time.sleep(seconds)
+
+
+def _asked_pause(error: BaseException) -> int | None:
+    """Return the seconds that the headers of a 429 ask for: the Hub's `RateLimit`, or else `Retry-After`."""
+    for cause in _causes(error):
+        if _status(cause) == 429:
+            headers = getattr(getattr(cause, "response", cause), "headers", None) or {}
+            found = re.search(r";\s*t=(\d+)", headers.get("RateLimit", ""))
+            found = found or re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+            return int(found[1]) if found else 0
+    return None
+
+
+def _status(error: BaseException) -> object:
+    return getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
 
 
 def is_transient(error: BaseException) -> bool:
     """Return whether a dropped connection or a busy server caused `error`, so that another try may succeed."""
     for cause in _causes(error):
-        status = getattr(getattr(cause, "response", None), "status_code", None) or getattr(cause, "status", None)
-        if isinstance(status, int):
+        if isinstance(status := _status(cause), int):
             return status in (408, 429) or status >= 500
         if type(cause).__name__ == "OfflineModeIsEnabled" or getattr(cause, "errno", None) == errno.ENOSPC:
             return False

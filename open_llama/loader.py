@@ -11,10 +11,11 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import torch
 
-from open_llama.config.schema import Config
+from open_llama.config.schema import Config, with_data
 from open_llama.data.batches import BatchPart, PlacedRow, warn_of_repeated_work
 from open_llama.data.cursor import Cursor, Positions
 from open_llama.data.plan import DataPlan, checksum
+from open_llama.data.run_data import RunData
 from open_llama.errors import UserError, as_user_error
 from open_llama.run.folder import saved_or_new_data
 from open_llama.sources.rows import IGNORED
@@ -24,7 +25,7 @@ Batch = dict[str, torch.Tensor]
 # Padding is on the right, where causal attention hides it from every real token. So no batch has an attention mask.
 _PADDING = {"input_ids": 0, "shift_labels": IGNORED, "position_ids": 0}
 _STEPS_AHEAD = 4
-_STATE_VERSION = 1
+_STATE_VERSION = 2
 _ONE_PROCESS = (
     "a MixtureLoader stays in the process that made it, and needs no DataLoader around it. Make one on each rank, and "
     "keep its place with state_dict()"
@@ -35,7 +36,7 @@ _FIXED_TOKENIZER = (
 
 
 class MixtureLoader:
-    """An iterator over one rank's batches of a config's mixture. It needs no model, and writes no file.
+    """An iterator over one rank's batches of a config's mixture. It needs no model, and no run folder.
 
     An item is one step: the rows `rank::world_size` of the global batch that `open-llama preview` shows. It is a dict
     of int64 tensors. `input_ids`, `shift_labels` and `position_ids` have the shape (rows, seq_length), and `lang_code`
@@ -111,9 +112,10 @@ class MixtureLoader:
         """Return this rank's place after the last batch that it gave, as plain JSON. Save that of every rank."""
         return {
             "format_version": _STATE_VERSION,
+            "data_version": self._data.plan.version,
             "rank": self._rank,
             "world_size": self._world_size,
-            "settings": self._settings(self._cursor.step),
+            "settings": self._lasting_settings | _mixture_setting(self._data.plan, self._cursor.step),
             **self._cursor.to_json(),
         }
 
@@ -125,17 +127,24 @@ class MixtureLoader:
         """
         with as_user_error("load_state_dict: expected what state_dict() returns, or a list of those"):
             states = [state] if isinstance(state, Mapping) else list(state)
-            if other := {each["format_version"] for each in states} - {_STATE_VERSION}:
+            if other := {each["format_version"] for each in states} - {1, _STATE_VERSION}:
                 raise UserError(f"load_state_dict: the state has format version {other.pop()}: upgrade open_llama")
             cursors = [Cursor.from_json(each) for each in states]
             self._check_ranks([(each["rank"], each["world_size"]) for each in states])
             if len(steps := {cursor.step for cursor in cursors}) > 1:
                 raise UserError(f"load_state_dict: the states are of different steps: {sorted(steps)}")
-            now = self._settings(step := steps.pop())
+            data = self._data
+            if (version := states[0].get("data_version", 2)) != data.plan.version and not self._config.data.version:
+                data = saved_or_new_data(with_data(self._config, version=version))  # it goes on in its own order
+            lasting = self._lasting_settings if data is self._data else _lasting_settings(data)
+            now = lasting | _mixture_setting(data.plan, step := steps.pop())
             for key, value in (item for each in states for item in each["settings"].items()):
                 if now.get(key) != value:
                     hint = _FIXED_TOKENIZER if key == "tokenizer" else ""
                     raise UserError(f"{key}: has changed since the state was saved, and with it the rows{hint}")
+        if data is not self._data:
+            self._data, self._lasting_settings = data, lasting
+            vars(self).pop("tokenizer", None)
         # A rank keeps the old positions of lanes that others read. Of each lane, the one that is furthest on counts.
         lanes = itertools.chain.from_iterable(cursor.positions.items() for cursor in cursors)
         self._start_at(Cursor(step, dict(sorted(lanes, key=lambda lane: lane[1].tokens))))
@@ -155,27 +164,33 @@ class MixtureLoader:
         parts = self._data.batches.parts(Cursor(cursor.step, dict(cursor.positions)), self._rank, self._world_size)
         self._steps = _collated(parts, self._data.plan)
 
-    def _settings(self, step: int) -> dict[str, Any]:
-        """Return what has decided the rows before `step`, by the config key that a user would look at."""
-        stages = [stage for stage in self._data.plan.stages if stage.start_step < step]
-        shares = [[stage.start_step, {k: f"{v:.12g}" for k, v in stage.shares.items() if v}] for stage in stages]
-        return self._lasting_settings | {"data.mixture": checksum(shares)}
-
     @cached_property
     def _lasting_settings(self) -> dict[str, Any]:
-        plan, tokenizer = self._data.plan, self._data.tokenizer
-        return {
-            "training.seed": plan.seed,
-            "data.seq_length": plan.seq_length,
-            "data.packing": plan.packing,
-            "data.global_batch_size": plan.global_batch_size,
-            "data.lanes": plan.lanes,
-            "data.language_tokens": plan.language_tokens,
-            "tokenizer": tokenizer.encode.checksum(tokenizer.eos),
-            **{f"data.languages.{code}": language for code, language in enumerate(plan.languages)},
-            **{f"data.sources.{source.name}": source.checksum for source in plan.sources},
-            "data.validation": checksum(sorted(plan.withheld)),
-        }
+        return _lasting_settings(self._data)
+
+
+def _lasting_settings(data: RunData) -> dict[str, Any]:
+    """Return what decides the rows besides the mixture, by the config key that a user would look at."""
+    plan, tokenizer = data.plan, data.tokenizer
+    return {
+        "training.seed": plan.seed,
+        "data.seq_length": plan.seq_length,
+        "data.packing": plan.packing,
+        "data.global_batch_size": plan.global_batch_size,
+        "data.lanes": plan.lanes,
+        "data.language_tokens": plan.language_tokens,
+        "tokenizer": tokenizer.encode.checksum(tokenizer.eos),
+        **{f"data.languages.{code}": language for code, language in enumerate(plan.languages)},
+        **{f"data.sources.{source.name}": source.checksum for source in plan.sources},
+        "data.validation": checksum(sorted(plan.withheld)),
+    }
+
+
+def _mixture_setting(plan: DataPlan, step: int) -> dict[str, str]:
+    """Return a checksum of the shares before `step`."""
+    stages = [stage for stage in plan.stages if stage.start_step < step]
+    shares = [[stage.start_step, {k: f"{v:.12g}" for k, v in stage.shares.items() if v}] for stage in stages]
+    return {"data.mixture": checksum(shares)}
 
 
 def _collated(parts: Iterator[BatchPart], plan: DataPlan) -> Iterator[tuple[Batch, Positions]]:

@@ -6,12 +6,12 @@ import tempfile
 _HOME = tempfile.TemporaryDirectory(prefix="open_llama_tests_")
 os.environ.update(HF_HOME=_HOME.name, HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
-for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "WANDB_API_KEY", "SLURM_JOB_ID"):
+for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_ASSETS_CACHE", "WANDB_API_KEY", "SLURM_JOB_ID"):
     os.environ.pop(name, None)
 
 import pytest  # noqa: E402
 
-from tests.support import Project, documents, save_tokenizer  # noqa: E402
+from tests.support import Project, documents, save_tokenizer, use_small_lanes  # noqa: E402
 from tests.support.forks import Forks  # noqa: E402
 from tests.support.hub_server import Hub  # noqa: E402
 
@@ -88,6 +88,15 @@ def trilingual(project):
     for language, size, validation in (("en", 120, 7), ("fr", 60, 4), ("om", 20, 1)):
         project.source(language, documents(language, size), validation=documents(f"{language} validation", validation))
     return project
+
+
+@pytest.fixture
+def small_lanes(project):
+    """Sources of over 4 kB are streamed, in several lanes."""
+    project.data["max_cached_bytes"] = 4000
+    patch = use_small_lanes()
+    yield
+    patch.undo()
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def test_a_format_a_kind_and_a_policy_are_each_added_in_one_file(project, tokeni
     treebank = "".join(f"# sent_id = 1\n# text = {text}\n1\tword\t_\n\n" for text in texts["fi"])
     project.file("list.txt", project.file("sw.jsonl", jsonl(texts["sw"])).encode())
     sources = {"fi": {"files": project.file("fi.conllu.zst", zstd(treebank.encode()))}, "sw": {"file_list": "list.txt"}}
-    project.data.update(sources=sources, mixture={"policy": "log"})
+    project.data.update(sources=sources, mixture={"policy": "log"}, packing="pad", seq_length=256)
     output = python("-m", "data_tools", "preview", project.path, "--jsonl", "--steps=50", cwd=project.folder).stdout
     rows = [json.loads(line) for line in output.splitlines()]
     sizes = {

@@ -22,10 +22,8 @@ STEPS = 12
 
 
 @pytest.fixture
-def mixed(project, tokenizer_folder, monkeypatch):
-    """A stream with several lanes, a small one, and a token folder that only a later stage trains."""
-    for name in ("ROWS", "DOCUMENTS", "TOKENS"):
-        monkeypatch.setattr(f"open_llama.sources.order._MIN_LANE_{name}", 10)
+def mixed(project, tokenizer_folder, small_lanes):
+    """A stream with several lanes, a cached source, and a token folder that only a later stage trains."""
     project.source("en", documents("en", 150), documents("more", 50, words=(100, 200)), validation=documents("v", 2))
     project.source("om", documents("om", 4))
     project.data["sources"]["fr"] = {"tokens": datatrove("tokens", tokenizer_folder, documents("fr", 30))}
@@ -89,7 +87,9 @@ def test_a_state_of_format_version_1_goes_on(mixed):
     ranks = loaders(mixed, 3)
     for loader in ranks:
         loader.load_state_dict(json.loads((ROOT / "tests/data/format_1/loader_states.json").read_text()))
-    assert rows(ranks) == previewed(mixed)[5 * 12 :]
+    seen, [again] = rows(ranks, 2), loaders(mixed, 1)
+    again.load_state_dict(states(ranks))
+    assert seen + rows([again]) == previewed(mixed, "data.version=2")[5 * 12 :] != previewed(mixed)[5 * 12 :]
 
 
 def test_files_may_move_and_the_future_may_change(mixed):
@@ -119,7 +119,7 @@ def test_a_state_that_would_give_other_rows_is_refused(mixed):
         (saved[1], "rank 0 of 2 needs its own state"),
         ([saved[0], saved[0]], "or a list with that of every rank"),
         (states(ranks), r"different steps: \[5, 6\]"),
-        (saved[0] | {"format_version": 2}, "format version 2"),
+        (saved[0] | {"format_version": 99}, "format version 99"),
         ({"step": 3}, "expected what state_dict"),
         ([], "expected what state_dict"),
     ]:
@@ -165,7 +165,7 @@ def test_a_step_that_failed_is_tried_again(mixed):
 def test_it_tokenizes_ahead_on_a_thread_that_ends_with_it(mixed, monkeypatch):
     del mixed.training["max_steps"]
     mixed.data["stages"] = [{"start_step": 2, "weights": {"om": 1}}]
-    mixed.data["mixture"] = {"weights": {"en": 1}}
+    mixed.data.update(mixture={"weights": {"en": 1}}, max_cached_bytes=0)
     [loader], threads, reached, encode = loaders(mixed, 1), [], threading.Event(), Encoder.__call__
 
     def watched(self, texts):
@@ -192,7 +192,7 @@ def test_the_examples_in_the_docs_run_and_the_loop_has_the_recipes_loss(project,
 
     tool("demo", "runs/demo")
     Path("tiny.yaml").write_text(
-        blocks("docs/config.md", "yaml")[0].replace("steps: 100", "steps: 40, logging_steps: 1")
+        blocks("docs/config.md", "yaml")[0].replace("steps: 100", "steps: 60, logging_steps: 1")
     )
     first, extended, loop, open_llamas = blocks("docs/python.md", "python")
     assert len(loop.splitlines()) <= 25
@@ -200,7 +200,7 @@ def test_the_examples_in_the_docs_run_and_the_loop_has_the_recipes_loss(project,
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
     exec(first.replace("seq_length=128", "seq_length=64"), {})
     assert losses == pytest.approx([line["loss"] for line in project.metrics("loss", "runs/mine")], abs=2e-4)
-    assert len(losses) == 40 and losses[-1] < losses[0] - 1
+    assert len(losses) == 60 and losses[-1] < losses[0] - 1
     exec(extended, {})
     assert project.metrics("eval_loss", "runs/own")[-1]["eval_sw_bpb"] < 3.3
     exec(open_llamas, {})

@@ -119,9 +119,12 @@ def _plan_figures(planned: MixturePlan) -> dict[str, Any]:
         return {key: {name: amount[index] for name, amount in amounts.items()} for index, key in enumerate(keys)}
 
     def period(part: Period) -> dict[str, Any]:
-        return {"start_step": part.start_step, **figures(part.sources), "languages": figures(part.languages)}
+        of_sources = figures(part.sources) | {"token_shares": planned.token_shares(part.sources)}
+        return {"start_step": part.start_step, **of_sources, "languages": figures(part.languages)}
 
-    return period(planned.whole) | {"stages": list(map(period, planned.periods))}
+    sizes = {name: size.tokens for name, size in planned.sizes.items()}
+    measured = {"sizes": sizes, "tokens_cut": planned.cut, "rough": [n for n, s in planned.sizes.items() if s.rough]}
+    return period(planned.whole) | measured | {"stages": list(map(period, planned.periods))}
 
 
 def _plans_json(results: Mapping[str, dict[str, Any]]) -> str:

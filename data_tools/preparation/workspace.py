@@ -80,8 +80,8 @@ class Workspace:
 
     def validation_documents(self, name: str) -> Iterator[str]:
         texts = self.original(name, "validation") or TextSource(name, ())
-        documents = texts.in_order(Skipped(quiet=texts.held_out))
-        return itertools.islice(documents, self.config.data.max_validation_documents)
+        count = self.config.data.max_validation_documents
+        return itertools.islice(texts.scored_documents(count, Skipped(quiet=texts.held_out)), count)
 
     def downloaded(self, name: str, split: str, shards: list[Shard]) -> TextSource:
         """Return the documents in downloaded shards. Under `max_documents` the shards are in our own format."""
@@ -95,7 +95,8 @@ class Workspace:
     def _written(self, name: str, shards: list[Shard]) -> TextSource:
         """Return the documents in shards that `write_documents` made."""
         source = self.config.data.source(name)
-        return TextSource(name, tuple(shards), skip_bad_rows=source.skip_bad_rows, version=source.version)
+        texts = TextSource(name, tuple(shards), skip_bad_rows=source.skip_bad_rows, version=source.version)
+        return texts.cached_if_small(source.max_cached_bytes)
 
     def final_texts(self, name: str) -> TextSource:
         """Return the training documents that are tokenized: the sample, or all if the corpus is not sampled."""

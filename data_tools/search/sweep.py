@@ -34,7 +34,7 @@ from open_llama.storage import read_versioned, write_versioned, write_whole
 
 logger = logging.getLogger("open_llama.sweep")
 
-_VERSION = 2
+_VERSION = 3
 _TOKENIZER = "tokenizer"
 _FEWEST_STEPS = 10
 _SBATCH_HEADER = (
@@ -61,6 +61,7 @@ class Design:
     batch_size: int
     mixtures: list[dict[str, float]]
     optimizer: dict[str, Any] | None = None  # the defaults when the sweep began, which version 1 does not store
+    data_version: int = 2  # so that all runs have the same order of rows, and the same holdout
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ class Sweep:
         tree["data"].pop("stages", None)
         tree["training"].pop("max_tokens", None)
         tree["data"] |= {"global_batch_size": design.batch_size, "mixture": {"weights": design.mixtures[number]}}
+        tree["data"]["version"] = self.config.data.version or design.data_version
         defaults = {"eval_steps": design.steps, "eval_on_start": False, "save_total_limit": 1}
         fixed = {"output_dir": str(self.run_folder(number)), "max_steps": design.steps, "eval_strategy": "steps"}
         tree["training"] = defaults | (design.optimizer or {}) | tree["training"] | fixed
@@ -176,7 +178,7 @@ def _create(folder: Path, config: Config, settings: dict[str, Any], runs: int, b
     if missing := [language for language in sizes if scored[language] == 0]:
         raise UserError(f"data.validation: a sweep needs scores of every language, and lacks {', '.join(missing)}")
     mixtures = designed_mixtures(sizes, runs, steps * batch_size, config.seed)
-    design = Design(settings, steps, batch_size, mixtures, optimizer)
+    design = Design(settings, steps, batch_size, mixtures, optimizer, data.plan.version)
     with new_output(folder) as new:
         # If each run trained a tokenizer on its own mixture, their scores could not be compared.
         if isinstance(config.tokenizer, TrainedTokenizer) and isinstance(config.model, FromScratch):

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from open_llama.config.schema import Config, Data, TokenizerTraining, TrainedTokenizer, global_batch_size
+from open_llama.config.schema import Config, Data, TokenizerTraining, TrainedTokenizer, global_batch_size, with_data
 from open_llama.data.run_data import in_short_pieces, mixture_tokenizer, rough_shares
 from open_llama.data.validation import validation_documents
 from open_llama.errors import UserError
 from open_llama.mixture.policies import normalised
-from open_llama.sources.order import Lane
 from open_llama.sources.records import Skipped
 from open_llama.sources.text import TextSource, as_text
 
@@ -41,7 +40,7 @@ def restricted(config: Config, languages: Sequence[str]) -> Config:
     for stage in data.configured_stages:
         if stage.policy == "weights" and not (stage.mixture.weights or any(s.weight for s in sources.values())):
             raise UserError(f"--languages: {stage.key} gives {', '.join(languages)} no weight")
-    return config.model_copy(update={"data": data.model_copy(update={"sources": sources})})
+    return with_data(config, sources=sources)
 
 
 def trained_tokenizer(config: Config, size: int | None, max_bytes: int | None) -> Any:
@@ -73,8 +72,8 @@ def mixture_sample(config: Config, languages: Sequence[str], max_bytes: int) -> 
     if not any(shares.values()):
         raise UserError(f"--languages: the mixture gives {', '.join(languages)} no weight")
     for name, share in normalised(shares).items():
-        documents = Lane(sources[name].as_measured, config.seed, epochs=1).documents()
-        texts = list(_up_to(in_short_pieces(documents), max_bytes * (share + 1 / len(shares)) / 2))
+        wanted = max_bytes * (share + 1 / len(shares)) / 2
+        texts = list(_up_to(in_short_pieces(sources[name].mixed(config.seed, wanted, epochs=1)), wanted))
         portions.append(Portion(config.data.language_of(name), texts, share / sum(len(t.encode()) for t in texts)))
     return portions
 

@@ -5,12 +5,14 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import fsspec
 
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub, near_matches
-from open_llama.sources.dataset import BUILDERS
+from open_llama.sources.dataset import BUILDERS, card_configurations
+from open_llama.sources.hub_files import HubPath, Repository, within_rate_limit
 
 _LANG = "{lang}"
 _KEYS = ("files", "tokens", "name", "data_dir")
@@ -83,6 +85,8 @@ def _languages(pattern: str, key: str, keys: dict[str, Any], path: str) -> set[s
     if key in ("name", "data_dir") and not keys.get("path"):
         raise UserError(f"{path}: needs a source with path")
     if key == "name":
+        if configurations := card_configurations(dataset, revision):
+            return _matches(pattern, configurations, path)
         import datasets
 
         with from_folder_or_hub(path, dataset, "cannot list the configurations of"):
@@ -91,6 +95,10 @@ def _languages(pattern: str, key: str, keys: dict[str, Any], path: str) -> set[s
         on_hub = f"hf://datasets/{dataset}" + (f"@{revision}" if revision else "")
         pattern = f"{glob.escape(dataset) if os.path.isdir(dataset) else on_hub}/{pattern}"
     kind = "file" if key == "files" else "directory"
+    wide = partial(re.sub, r"(?:(?<!\*)\*)?\{lang\}(?:\*(?!\*))?", "*")  # without making a `**`
+    if kind == "file" and (where := HubPath.of(pattern)):
+        find = partial(_paths_on_hub, where._replace(path=wide(where.path)))
+        return _matches(where.path, within_rate_limit(f"{path}: cannot list {pattern}", find), path)
     with as_user_error(f"{path}: cannot list {pattern}"):
         if "://" in pattern:
             filesystem, pattern = fsspec.url_to_fs(pattern)
@@ -98,9 +106,13 @@ def _languages(pattern: str, key: str, keys: dict[str, Any], path: str) -> set[s
             names = [name for name, info in listing.items() if info["type"] == kind]
         else:
             pattern = os.path.normpath(os.path.expanduser(pattern))
-            wide = re.sub(r"(?:(?<!\*)\*)?\{lang\}(?:\*(?!\*))?", "*", pattern)  # without making a `**`
-            names = [name for name in glob.glob(wide, recursive=True) if os.path.isdir(name) == (kind != "file")]
+            found = glob.glob(wide(pattern), recursive=True)
+            names = [name for name in found if os.path.isdir(name) == (kind != "file")]
     return _matches(pattern.rstrip("/"), names, path)
+
+
+def _paths_on_hub(where: HubPath) -> list[str]:
+    return [found.path for url in Repository.at(*where[:3]).matches(where.path) if (found := HubPath.of(url))]
 
 
 def _matches(pattern: str, names: Iterable[str], path: str) -> set[str]:

@@ -12,7 +12,7 @@ from open_llama.errors import UserError
 from open_llama.mixture.policies import POLICIES, ConfiguredStage, Mixture
 from open_llama.sections import Count, Duration, Name, Packing, Section, Step, StepOrFraction, Weight
 from open_llama.sources.order import largest_divisor
-from open_llama.sources.source import CommonKeys, SourceConfig, Validation, kind_of, source_kinds
+from open_llama.sources.source import DATA_VERSION, CommonKeys, SourceConfig, Validation, kind_of, source_kinds
 
 _DEFAULT_DEVICE_BATCH = 8
 _DEFAULT_LANES = 8
@@ -74,6 +74,8 @@ class Data(Section):
     max_validation_documents: Count | None = 1000  # per language
     skip_bad_rows: bool = False
     lanes: Count | None = None
+    max_cached_bytes: Step | None = None  # of a source as it is stored. A larger one is streamed.
+    version: Annotated[Count, Field(le=DATA_VERSION)] | None = None  # for a new run, the newest
 
     def language_of(self, name: str) -> str:
         return self.sources[name].lang or name
@@ -81,7 +83,8 @@ class Data(Section):
     def source(self, name: str) -> SourceConfig:
         """Return all that this config says about one source."""
         validation = self.sources[name].validation or self.validation or Validation(holdout=0)
-        return SourceConfig(name, self.sources[name], validation, self.skip_bad_rows)
+        version = self.version or DATA_VERSION
+        return SourceConfig(name, self.sources[name], validation, self.skip_bad_rows, version, self.max_cached_bytes)
 
     @property
     def source_languages(self) -> list[str]:
@@ -197,6 +200,11 @@ class Config(Section):
     @property
     def output_dir(self) -> str:
         return self.training.get("output_dir") or "trainer_output"
+
+
+def with_data(config: Config, **keys: Any) -> Config:
+    """Return the config with these keys of its `data` section replaced, unchecked."""
+    return config.model_copy(update={"data": config.data.model_copy(update=keys)})
 
 
 def global_batch_size(config: Config, ranks: int) -> int:

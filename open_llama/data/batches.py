@@ -12,7 +12,6 @@ from open_llama.data.cursor import Cursor, Positions
 from open_llama.data.plan import DataPlan
 from open_llama.mixture.schedule import Schedule
 from open_llama.sources.rows import Position, Row, RowReader, RowRequest
-from open_llama.sources.text import TextSource
 from open_llama.tokenizer.encoding import Encoder
 from open_llama.tokenizer.loading import Delimiters
 
@@ -68,7 +67,7 @@ class Batches:
         for source, rows in zip(plan.sources, map(sum, zip(*by_stage, strict=True)), strict=True):
             if not rows:
                 continue
-            position = source.training.position_after(rows, plan.seq_length)
+            position = source.training.position_after(rows, plan.seq_length, plan.packing)
             if position is None:
                 return self._cursor_by_reading(step)
             cursor.positions[source.name, 0] = position
@@ -114,8 +113,7 @@ class Batches:
 def warn_of_repeated_work(plan: DataPlan, ranks: int) -> None:
     """Warn if several ranks read the same lanes of a large source. A small one has fewer lanes, and costs little."""
     repeats = ranks // math.gcd(ranks, plan.lanes)
-    large = (isinstance(source.training, TextSource) and source.lanes == plan.lanes for source in plan.sources)
-    if repeats > 1 and any(large):
+    if repeats > 1 and any(source.lanes == plan.lanes for source in plan.streams):
         logger.warning(
             "with data.lanes at %d on %d ranks, %d ranks read the same text. The rows are right, but may "
             "come slowly; a new run avoids it with data.lanes=%d",

@@ -11,7 +11,7 @@ from open_llama.sources.rows import Position
 from open_llama.storage import read_versioned, write_versioned
 
 CURSOR_FILE = "cursor.json"
-CURSOR_VERSION = 1
+CURSOR_VERSION = 2
 
 Positions = dict[tuple[str, int], Position]  # by source and lane
 
@@ -32,7 +32,7 @@ class Cursor:
     def from_json(cls, saved: Mapping[str, Any]) -> "Cursor":
         positions = {
             (lane["source"], lane["lane"]): Position(
-                BlockStart(**lane["block"]), lane["document"], lane["offset"], lane["tokens"]
+                BlockStart(**lane["block"]), lane["document"], lane["offset"], lane["tokens"], lane.get("row", 0)
             )
             for lane in saved["lanes"]
         }

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import datasets
@@ -13,8 +13,9 @@ from open_llama.config.loading import validated
 from open_llama.errors import UserError
 from open_llama.mixture.schedule import Schedule
 from open_llama.sections import Count, Globs, Name, Packing, Section
+from open_llama.sources.earlier_rules import source_lanes
 from open_llama.sources.files import file_shards
-from open_llama.sources.order import Lane, source_lanes
+from open_llama.sources.order import Lane
 from open_llama.sources.rows import IGNORED, Packer, Position
 from open_llama.sources.text import TextSource
 from open_llama.tokenizer.encoding import Encoder
@@ -92,7 +93,7 @@ def construct_dataset(
     arguments = {
         "lanes": list(range(count)),
         "count": count,
-        "sources": tuple(source.as_measured for source in sources),
+        "sources": tuple(replace(source, shards=source.measurement.shards) for source in sources),
         "rows": rows,
     }
     dataset = datasets.IterableDataset.from_generator(_mixed, gen_kwargs=arguments)

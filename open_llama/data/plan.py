@@ -17,14 +17,15 @@ from open_llama.mixture.plan import MixturePlan, PlannedStage
 from open_llama.mixture.policies import Size
 from open_llama.sections import Packing
 from open_llama.sources.source import Source, source_kinds
+from open_llama.sources.text import TextSource
 from open_llama.storage import read_versioned, write_versioned
 
 PLAN_FILE = "data_plan.json"
-_PLAN_VERSION = 2
+_PLAN_VERSION = 3
 # These fields of a source and of its shards can change without changing a row. Where another `version` reads other
 # text, the bytes of text that were measured differ too.
 _NOT_CONTENT: Any = dict.fromkeys(("folder", "tokenizer", "skip_bad_rows", "version"), True)
-_NOT_CONTENT |= {"shards": {"__all__": {"url"}}}
+_NOT_CONTENT |= {"shards": {"__all__": {"url"}}, "counted": {"tokenizer"}}
 
 if TYPE_CHECKING:
     StoredSource = Source
@@ -75,6 +76,12 @@ class DataPlan:
     stages: tuple[PlannedStage, ...]  # each has shares only for the sources that the run had when it began
     withheld: frozenset[int]  # hashes of held-out documents that a source with a smaller holdout could also hold
     fixed_fractions: dict[float, int] = field(default_factory=dict)  # the step of each stage that starts at a fraction
+    version: int = 2  # `data.version`. A plan that lacks it may have sources of version 1 too.
+
+    @property
+    def streams(self) -> list[PlannedSource]:
+        """The sources that are tokenized as they are read."""
+        return [each for each in self.sources if isinstance(each.training, TextSource) and not each.training.is_cached]
 
     @property
     def packs_documents(self) -> bool:
@@ -84,7 +91,8 @@ class DataPlan:
     @cached_property
     def language_codes(self) -> list[int]:
         """The `lang_code` of each source."""
-        return [self.languages.index(source.language) for source in self.sources]
+        codes = {language: code for code, language in enumerate(self.languages)}
+        return [codes[source.language] for source in self.sources]
 
     def sources_before(self, step: int) -> list[str]:
         """Return the names of the sources that the run had in the last step before `step`."""

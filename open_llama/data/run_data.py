@@ -1,4 +1,4 @@
-"""From a config to the data of a new run: its plan, its tokenizer and its validation set. No file is written."""
+"""From a config to the data of a new run: its plan, its tokenizer and its validation set."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,15 +7,16 @@ from typing import Any
 
 from open_llama.config.base_model import language_list, tokenizer_choice
 from open_llama.config.schema import Config, Data, TrainedTokenizer, global_batch_size, in_steps, lane_count
+from open_llama.console import with_progress
 from open_llama.data.batches import Batches
 from open_llama.data.plan import DataPlan, PlannedSource
 from open_llama.data.validation import ValidationDocuments, ValidationSet, validation_documents
 from open_llama.errors import UserError
 from open_llama.mixture.plan import planned_stages, stage_lengths
 from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, Size, ignored_keys
-from open_llama.sources.order import Lane
-from open_llama.sources.source import Source
-from open_llama.sources.text import TextSource, content_hash, text_sources
+from open_llama.sources.holdout import content_hash
+from open_llama.sources.source import DATA_VERSION, SizeRequest, Source
+from open_llama.sources.text import TextSource, text_sources
 from open_llama.tokenizer.encoding import Encoder
 from open_llama.tokenizer.loading import (
     NamedTokenizer,
@@ -28,6 +29,9 @@ from open_llama.tokenizer.loading import (
 logger = logging.getLogger(__name__)
 
 _BYTES_PER_TOKEN = 4  # a guess for sizes, until there is a tokenizer
+# Text that is tokenized before the first step, in equal parts for all sources. Those that fit have exact sizes.
+_MEASURED_BYTES = 64_000_000
+_FEWEST_MEASURED_BYTES = 32_000
 _PIECE_CHARACTERS = 1 << 16
 
 SourcePair = tuple[Source, Source | None]  # the training and the validation documents
@@ -55,7 +59,7 @@ def new_run_data(config: Config, ranks: int) -> RunData:
         logger.warning("%s is ignored: the policy does not read it", key)
     lanes = lane_count(config, batch_size)
     key, choice = tokenizer_choice(config)  # refuses a missing one before any data is read
-    found = {name: data.source(name).both_sources() for name in data.sources}
+    found = {name: data.source(name).both_sources() for name in with_progress(data.sources, "finding sources")}
     languages = language_list(config)
     if isinstance(choice, str):
         tokenizer, new_tokens = _run_tokenizer(load_tokenizer(choice, config.trust_remote_code, key), data, languages)
@@ -69,7 +73,8 @@ def new_run_data(config: Config, ranks: int) -> RunData:
         trained = mixture_tokenizer(config, choice, text_sources(training), batch_size)
         tokenizer, new_tokens = _run_tokenizer(trained, data, languages)
 
-    sources = tuple(planned_source(data, (training[name], found[name][1]), tokenizer.encode, lanes) for name in found)
+    pairs = [(training[name], validation) for name, (_, validation) in found.items()]
+    sources = planned_sources(config, pairs, tokenizer.encode, lanes)
     sizes = {source.name: source.size for source in sources}
     plan = DataPlan(
         seed=config.seed,
@@ -84,6 +89,7 @@ def new_run_data(config: Config, ranks: int) -> RunData:
         stages=planned_stages(data.configured_stages, sizes, batch_size, steps),
         withheld=withheld,
         fixed_fractions=data.fixed_fractions,
+        version=data.version or DATA_VERSION,
     )
     return RunData(plan, tokenizer, ValidationSet.build(data, documents, languages, tokenizer), steps, new_tokens)
 
@@ -96,12 +102,18 @@ def checked_against(found: Mapping[str, SourcePair], tokenizer: NamedTokenizer) 
     }
 
 
-def planned_source(data: Data, found: SourcePair, encoder: Encoder, run_lanes: int) -> PlannedSource:
-    """Measure a source, and take the checksums of its files."""
-    training, size, lanes = found[0].measured(encoder, data.packing, data.seq_length, run_lanes)
-    name, validation = training.name, found[1] and found[1].with_checksums()
-    size = size.scaled_to(data.sources[name].size)
-    return PlannedSource(data.language_of(name), training.with_checksums(), validation, size, lanes)
+def planned_sources(
+    config: Config, found: Sequence[SourcePair], encoder: Encoder, run_lanes: int
+) -> tuple[PlannedSource, ...]:
+    """Measure the sources, and take the checksums of their files."""
+    data, planned = config.data, []
+    tokenized = max(_FEWEST_MEASURED_BYTES, _MEASURED_BYTES / len(data.sources))
+    request = SizeRequest(encoder, data.packing, data.seq_length, run_lanes, config.seed, tokenized)
+    for source, validation in with_progress(found, "measuring sources"):
+        training, size, lanes = source.measured(request)
+        size, validation = size.scaled_to(data.sources[source.name].size), validation and validation.with_checksums()
+        planned.append(PlannedSource(data.language_of(source.name), training.with_checksums(), validation, size, lanes))
+    return tuple(planned)
 
 
 def _run_tokenizer(tokenizer: Any, data: Data, languages: Sequence[str]) -> tuple[RunTokenizer, int]:
@@ -139,7 +151,7 @@ def mixture_tokenizer(
     def mixed_text() -> Iterator[str]:
         for name, share in rough_shares(config, sources, batch_size).items():
             left = share * total
-            pieces = in_short_pieces(Lane(sources[name].as_measured, config.seed).documents())
+            pieces = in_short_pieces(sources[name].mixed(config.seed, left))
             while left > 0:
                 piece = next(pieces)
                 left -= len(piece.encode())

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from open_llama.config.schema import Data
+from open_llama.console import listed, with_progress
 from open_llama.sources.source import Source, TokenDocument
 from open_llama.tokenizer.encoding import Ids
 from open_llama.tokenizer.loading import RunTokenizer
@@ -17,29 +18,41 @@ from open_llama.tokenizer.loading import RunTokenizer
 logger = logging.getLogger(__name__)
 
 ValidationDocuments = dict[str, list[str | TokenDocument]]  # by source
+_Drawn = tuple[Source, str | TokenDocument]
 
 
 def validation_documents(data: Data, sources: Mapping[str, Source | None], quiet: bool = False) -> ValidationDocuments:
-    """Return the first documents of each language, up to `max_validation_documents`, from its sources in turn."""
+    """Return the documents of each language, up to `max_validation_documents`, from its sources in turn."""
     chosen: ValidationDocuments = {name: [] for name in sources}
     # Sources of one language that name the same validation files must not have them scored twice.
     distinct: dict[str, dict[object, Source]] = {language: {} for language in data.source_languages}
     for name, source in sources.items():
         if source:
             distinct[data.language_of(name)][source.identity] = source
-    for of_language in distinct.values():
+    most = data.max_validation_documents
+    for of_language in with_progress(distinct.values(), "reading the validation of languages"):
         with ExitStack() as opened:
             streams = [
-                zip(itertools.repeat(source.name), opened.enter_context(closing(source.validation_documents())))
+                zip(itertools.repeat(source), opened.enter_context(closing(source.validation_documents(most))))
                 for source in of_language.values()
             ]
             documents = (document for turn in itertools.zip_longest(*streams) for document in turn if document)
-            for name, document in itertools.islice(documents, data.max_validation_documents):
-                chosen[name].append(document)
+            for source, document in itertools.islice(_without_copies(documents), most):
+                chosen[source.name].append(document)
     scored = {data.language_of(name) for name, documents in chosen.items() if documents}
     if not quiet and (unscored := [language for language in distinct if language not in scored]):
-        logger.warning("no validation documents, so no scores, for: %s (see data.validation)", ", ".join(unscored))
+        logger.warning("no validation documents, so no scores, for: %s (see data.validation)", listed(unscored))
     return chosen
+
+
+def _without_copies(documents: Iterable[_Drawn]) -> Iterator[_Drawn]:
+    """Leave out a held-out text that another source has given already."""
+    seen = set()
+    for source, document in documents:
+        if not (source.scores_each_text_once and document in seen):
+            yield source, document
+        if isinstance(document, str):
+            seen.add(document)
 
 
 @dataclass(frozen=True)
@@ -59,7 +72,7 @@ class ValidationSet:
     ) -> "ValidationSet":
         windows = []
         sizes: list[list[int | None]] = [[] for _ in languages]
-        for name, chosen in documents.items():
+        for name, chosen in with_progress(documents.items(), "tokenizing the validation of sources"):
             language = data.language_of(name)
             code, ids = languages.index(language), tokenizer.delimiters[language]
             for tokens, size in _tokenized(chosen, tokenizer):

@@ -4,13 +4,17 @@ import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
-from open_llama.console import table
+from open_llama.console import MANY, abridged, listed, table
 from open_llama.errors import UserError
-from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, POLICIES, ConfiguredStage, Size, Sizes
+from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, POLICIES, ConfiguredStage, Size, Sizes, normalised
 
 logger = logging.getLogger(__name__)
+
+_NOTABLE_CUT = 0.001  # of a source's tokens
+_NOTABLE_SKEW = 0.01  # of its share
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ class MixturePlan:
         lengths = stage_lengths([stage.start_step for stage in self.stages], self.steps or 0)
         return [self._period(stage.start_step, n, stage.shares) for stage, n in zip(self.stages, lengths, strict=True)]
 
-    @property
+    @cached_property
     def whole(self) -> Period:
         periods, steps = self.periods, self.steps
         if not steps:
@@ -93,32 +97,81 @@ class MixturePlan:
         shares = {name: sum(part.sources[name].share * (part.steps / steps) for part in periods) for name in self.sizes}
         return self._period(0, steps, shares)
 
-    def describe(self) -> str:
-        """Return a table of the whole run, with a column of shares for each stage if there are several."""
+    @cached_property
+    def cut(self) -> dict[str, float]:
+        """The tokens of each source that an epoch leaves out, as `pad` and `window` do of a long document."""
+        return {name: max(0, size.tokens - size.epoch_tokens) for name, size in self.sizes.items()}
+
+    def token_shares(self, amounts: Mapping[str, Amount]) -> dict[str, float]:
+        """Return each source's share of the tokens. Under `pad` that is not its share of the rows."""
+        sizes = self.sizes
+        return normalised(
+            {name: each.share * sizes[name].epoch_tokens / sizes[name].epoch_rows for name, each in amounts.items()}
+        )
+
+    def describe(self, whole: bool = True) -> str:
+        """Return a table of the run, with a column of shares for each stage if there are several.
+
+        Unless it is to be `whole`, a table of many sources has only those with the largest and smallest shares.
+        """
         reached = [stage for stage in self.stages if not self.steps or stage.start_step < self.steps]
-        stages, whole = reached if len(reached) > 1 else (), self.whole
-        header = ("source", "language", "shards", "size", *(f"from step {stage.start_step}" for stage in stages))
-        rows = [
-            (
-                name,
-                self.language_of[name],
-                str(size.shards or "-"),
-                f"{'~' if size.estimated else ''}{size.tokens:,.0f}",
-                *(f"{stage.shares[name]:.2%}" for stage in stages),
-                *cells(whole.sources[name], counted=bool(self.steps)),
+        sizes, amounts = self.sizes.values(), self.whole.sources
+        columns = {
+            "source": list(self.sizes),
+            "language": [self.language_of[name] for name in self.sizes],
+            "shards": [str(size.shards or "-") for size in sizes],
+            "size": [f"{'~' if size.estimated else ''}{size.tokens:,.0f}" for size in sizes],
+        }
+        for stage in reached if len(reached) > 1 else ():
+            columns[f"from step {stage.start_step}"] = [f"{stage.shares[name]:.2%}" for name in self.sizes]
+        figures = zip(*(cells(amount, bool(self.steps)) for amount in amounts.values()), strict=True)
+        columns |= dict(zip(Amount._fields, map(list, figures), strict=True))
+        notes = []
+        if self._skewed or self._cut_sources:
+            columns["token share"] = [f"{share:.2%}" for share in self.token_shares(amounts).values()]
+            columns["tokens cut"] = [f"{cut:,.0f}" for cut in self.cut.values()]
+            notes.append("share is of the rows, and token share of what they hold; tokens cut is of each epoch")
+        if any(size.estimated for size in sizes):
+            notes.append("~ an estimate, from a sample")
+        if rough := [name for name, size in self.sizes.items() if size.rough]:
+            notes.append(
+                f"~ is only rough for {listed(rough)}. To count a source, raise data.max_cached_bytes above its size "
+                "as stored, or tokenize it with `open-llama prepare`; if you know its tokens, give them as its size"
             )
-            for name, size in self.sizes.items()
-        ]
-        estimated = any(size.estimated for size in self.sizes.values())
-        note = "\n~ an estimate, from file sizes and a sample" if estimated else ""
-        return table((*header, *Amount._fields), rows, labels=2) + note
+        lines: Sequence[Sequence[str]] = list(zip(*columns.values(), strict=True))
+        if not whole and len(lines) > MANY:
+            lines = abridged(lines, [amount.share for amount in amounts.values()])
+            notes.append(f"`open-llama plan` lists all {len(amounts):,} sources")
+        return "\n".join([table(list(columns), lines, labels=2), *notes])
 
     def warn(self, context: str = "") -> None:
-        """Warn of stages that the run never reaches, and of sources that it repeats often."""
+        """Warn of stages that the run never reaches, of sources that it repeats often, and of what packing does."""
         for stage in self.stages[1:]:
             if self.steps and stage.start_step >= self.steps:
                 logger.warning("data.stages: the run ends before the stage at step %d", stage.start_step)
         warn_of_repeats({name: amount.epochs for name, amount in self.whole.sources.items()}, context)
+        if cut := self._cut_sources:
+            logger.warning("%stokens that fit no row are cut from each epoch: %s", context, listed(cut))
+        if skewed := self._skewed:
+            logger.warning(
+                "%sdata.packing: under pad the shares are of rows, and the true shares of the tokens differ: %s. "
+                "Under concat they are the same",
+                *(context, listed(skewed)),
+            )
+
+    @cached_property
+    def _cut_sources(self) -> list[str]:
+        parts = {name: cut / self.sizes[name].tokens for name, cut in self.cut.items()}
+        return [f"{name} ({self.cut[name]:,.0f}, or {part:.1%})" for name, part in parts.items() if part > _NOTABLE_CUT]
+
+    @cached_property
+    def _skewed(self) -> list[str]:
+        amounts = self.whole.sources
+        return [
+            f"{name} ({share:.2%}, not {amounts[name].share:.2%})"
+            for name, share in self.token_shares(amounts).items()
+            if abs(share - amounts[name].share) > _NOTABLE_SKEW * amounts[name].share
+        ]
 
     def _period(self, start: int, steps: int, shares: Mapping[str, float]) -> Period:
         def amount(names: Sequence[str]) -> Amount:
@@ -144,5 +197,5 @@ def warn_of_repeats(epochs: Mapping[str, float], context: str = "") -> None:
     repeated = [f"{name} ({count:.1f})" for name, count in epochs.items() if round(count, 1) > DEFAULT_MAX_EPOCHS]
     if repeated:
         logger.warning(
-            "%sover %d epochs, where repeats begin to teach less: %s", context, DEFAULT_MAX_EPOCHS, ", ".join(repeated)
+            "%sover %d epochs, where repeats begin to teach less: %s", context, DEFAULT_MAX_EPOCHS, listed(repeated)
         )

@@ -28,6 +28,7 @@ class Size:
     epoch_rows: Annotated[float, Field(alias="pass_rows")]
     shards: int | None = None  # None where the files were not looked at
     estimated: bool = False
+    rough: bool = False  # whether even its bytes of text are only estimated
 
     def scaled_to(self, tokens: float | None) -> "Size":
         """Return this size with the number of tokens that the config states, if it states one."""

@@ -193,8 +193,7 @@ def checkpoint_fault(folder: Path, verify_checksums: bool) -> str | None:
     for path in sorted({folder / CURSOR_FILE, folder / config_file, folder / STATE_FILE, *folder.iterdir()}):
         if not _is_whole(path):
             return f"{path.name} is missing or damaged"
-    if (version := json.loads((folder / CURSOR_FILE).read_bytes()).get("format_version")) != CURSOR_VERSION:
-        raise UserError(f"{folder / CURSOR_FILE} has format version {version}: upgrade open_llama")
+    read_versioned(folder / CURSOR_FILE, CURSOR_VERSION)  # one from a later release is refused, and not passed over
     # The model card is left out, because people may edit it.
     recorded = {name: entry for name, entry in CheckpointRecord.load(folder).files.items() if name != "README.md"}
     for name, (size, checksum) in recorded.items():

@@ -11,16 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from open_llama.config.base_model import tokenizer_choice
-from open_llama.config.schema import Config, Data, FromScratch, in_steps
+from open_llama.config.schema import Config, Data, FromScratch, in_steps, with_data
+from open_llama.console import with_progress
 from open_llama.credentials import has_credentials
 from open_llama.data.cursor import Cursor
 from open_llama.data.plan import DataPlan, PlannedSource
-from open_llama.data.run_data import RunData, checked_against, planned_source
+from open_llama.data.run_data import RunData, checked_against, planned_sources
 from open_llama.data.validation import ValidationSet, validation_documents
 from open_llama.errors import UserError
 from open_llama.mixture.plan import planned_stages, stages_from
+from open_llama.sources.holdout import content_hash
 from open_llama.sources.source import Source, source_kinds
-from open_llama.sources.text import content_hash, text_sources
+from open_llama.sources.text import text_sources
 from open_llama.tokenizer.loading import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
 
 logger = logging.getLogger(__name__)
@@ -42,11 +44,11 @@ class SavedRun:
 def in_steps_of(config: Config, plan: DataPlan) -> Config:
     """Return the config with its length and its stages in steps, as they count in the run that has this plan.
 
-    Sources that `{lang}` matches only now are left out.
+    It has the plan's `data.version`, and lacks the sources that `{lang}` matches only now.
     """
-    if late := config.data.late_matches({source.name for source in plan.sources}):
-        sources = {name: source for name, source in config.data.sources.items() if name not in late}
-        config = config.model_copy(update={"data": config.data.model_copy(update={"sources": sources})})
+    late = set(config.data.late_matches({source.name for source in plan.sources}))
+    sources = {name: source for name, source in config.data.sources.items() if name not in late}
+    config = with_data(config, sources=sources, version=plan.version)
     return in_steps(config, plan.global_batch_size, plan.fixed_fractions)
 
 
@@ -54,6 +56,7 @@ def resolved(config: Config, plan: DataPlan) -> dict[str, Any]:
     """Return the config with its defaults and derived values filled in. The result is a valid config itself."""
     tree = config.model_dump(mode="json", exclude_none=True)
     derived = {"global_batch_size": plan.global_batch_size, "lanes": plan.lanes, "languages": list(plan.languages)}
+    derived["version"] = plan.version
     tree["data"] = derived | tree["data"] | {"max_validation_documents": config.data.max_validation_documents}
     tree["data"]["mixture"]["policy"] = config.data.policy_of(config.data.mixture)
     return tree
@@ -64,6 +67,8 @@ def differences(before: Config, now: Config, plan: DataPlan, step: int) -> Itera
 
     Local files and the tokenizer are left out, because they are compared by content when they are read.
     """
+    if now.data.version not in (None, plan.version):
+        yield f"data.version: is {now.data.version}, and was {plan.version}"
     now = in_steps_of(now, plan)
     for name in plan.sources_before(step):
         if name not in now.data.sources:
@@ -108,7 +113,8 @@ def _past(config: Config, before: Config, now: Config, plan: DataPlan, step: int
     data = tree["data"]
     for key in ("trust_remote_code", "attn_implementation", "time_limit", "branch_from"):
         tree.pop(key, None)
-    del data["skip_bad_rows"], data["languages"]
+    for key in ("skip_bad_rows", "languages", "version", "max_cached_bytes"):  # the plan says which sources are cached
+        data.pop(key, None)
     tree["training"] = {"seed": config.seed}
 
     data["sources"] = {name: data["sources"][name] for name in known}
@@ -156,8 +162,9 @@ def resumed_run_data(config: Config, saved: SavedRun) -> RunData:
     config = in_steps_of(config, saved.plan)
     data, plan, step = config.data, saved.plan, saved.cursor.step
     replanned = future_differs(saved.config, config, plan, step)
-    kept = [source for source in plan.sources if not replanned or source.name in plan.sources_before(step)]
-    sources = tuple(relocated(source, data, saved.config.data) for source in kept)
+    known = set(plan.sources_before(step))
+    kept = [source for source in plan.sources if not replanned or source.name in known]
+    sources = tuple(relocated(source, data, saved.config.data) for source in with_progress(kept, "checking sources"))
     languages = tuple(dict.fromkeys([*plan.languages, *(data.languages or data.source_languages)]))
     plan = replace(plan, sources=sources, languages=languages)
     plan = replace(plan, fixed_fractions=plan.fixed_fractions | data.fixed_fractions)
@@ -216,10 +223,9 @@ def _with_new_sources(config: Config, plan: DataPlan, tokenizer: RunTokenizer) -
     found = {name: data.source(name).both_sources() for name in data.sources if name not in old}
     found = checked_against(found, NamedTokenizer(tokenizer, str(tokenizer_choice(config)[1])))
     withheld = _held_out_hashes(data, plan) if found else frozenset()
-    added = [
-        planned_source(data, (training.withholding(withheld), validation), tokenizer.encode, plan.lanes)
-        for training, validation in found.values()
-    ]
+    withheld |= plan.withheld if plan.version >= 3 else frozenset()  # so that it is measured just as it will be read
+    pairs = [(training.withholding(withheld), validation) for training, validation in found.values()]
+    added = planned_sources(config, pairs, tokenizer.encode, plan.lanes)
     return replace(plan, sources=(*plan.sources, *added))
 
 

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import posixpath
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,9 +14,10 @@ from typing import Any, NamedTuple
 
 import fsspec
 
-from open_llama.errors import UserError, as_user_error, from_folder_or_hub
+from open_llama.errors import UserError, as_user_error, from_folder_or_hub, retried
 from open_llama.sections import Globs, Name, Section
 from open_llama.sources.formats import FORMATS, chosen_format, format_and_compression
+from open_llama.sources.hub_files import Repository, within_rate_limit
 from open_llama.sources.shards import Shard
 from open_llama.sources.source import SourceConfig
 from open_llama.sources.text import TextKind
@@ -25,6 +27,9 @@ logger = logging.getLogger(__name__)
 
 BUILDERS = ("json", "parquet", "text", "csv", "arrow")  # as a `path`, these read `data_files` or `data_dir`
 _ARCHIVES = (".zip", ".tar", ".lz4")
+_PLAIN_KEYS = {"config_name", "data_files", "default", "description", "features", "version"}
+# Files that `datasets` would neither pass over nor read as anything but Parquet or JSON.
+_PLAIN_FILE = re.compile(r"(?!.*/(\.|__)).*\.(parquet|(jsonl|ndjson)(\.\w+)?|json\.\w+)")
 _FAILURE = "cannot open the dataset"
 
 
@@ -47,11 +52,12 @@ class DatasetKind(TextKind):
         if config.version > 1 and keys.path in BUILDERS and not (keys.data_files or keys.data_dir):
             advice = f"give data_files or data_dir, or write ./{keys.path} for a folder"
             raise UserError(f"{key}: {keys.path} names a format, and no files; {advice}")
-        builder, options, splits = found or _resolved(keys, key)
+        if not found and (listed := _listed_in_card(keys, name)):
+            return listed
+        builder, options, splits = found or retried(partial(_resolved, keys, key), only_if_asked=True)
         if name not in splits:
             raise UserError(f"{key}: {keys.path} has no split {name}, only {', '.join(map(str, splits))}")
-        with as_user_error(f"{key}: {_FAILURE} {keys.path}"):
-            sizes = _sizes(splits[name])
+        sizes = within_rate_limit(f"{key}: {_FAILURE} {keys.path}", partial(_sizes, splits[name]))
         return [_shard(url, size, builder, options, keys.format) for url, size in sizes.items() if size]
 
     def is_remote(self, config: SourceConfig, split: str) -> bool:
@@ -83,6 +89,46 @@ def _saved_to_disk(source: DatasetKind.Keys, key: str) -> _Files | None:
             return None
         listed = {name: json.loads(read_text(folder / "state.json"))["_data_files"] for name, folder in folders.items()}
         return _Files("arrow", {}, {n: [str(folders[n] / file["filename"]) for file in listed[n]] for n in listed})
+
+
+def card_configurations(path: str, revision: str | None) -> dict[str, dict[str, Any]]:
+    """Return the configurations that the card of a dataset on the Hub lists, or none if that cannot be had."""
+    if path in BUILDERS or path.count("/") != 1 or os.path.exists(os.path.expanduser(path)):
+        return {}
+    try:
+        return within_rate_limit(path, lambda: Repository.at("dataset", path, revision).configurations)
+    except UserError:  # `datasets` may find it in its cache, and otherwise says what is wrong
+        return {}
+
+
+def _listed_in_card(source: Any, split: str) -> list[Shard] | None:
+    """Return a split's shards if the card lists them plainly, as the large multilingual datasets do.
+
+    `datasets` finds the same, but reads the card and calls the API several times for each language.
+    """
+    if not source.name or source.data_dir or source.data_files:
+        return None
+    entry = card_configurations(source.path or "", source.revision).get(source.name, {})
+    listed = entry.get("data_files")
+    if entry.keys() - _PLAIN_KEYS or not (isinstance(listed, list) and all(isinstance(each, dict) for each in listed)):
+        return None
+    paths = next((each.get("path") for each in listed if each.get("split") == split), None) or []
+    shards = []
+    for pattern in [paths] if isinstance(paths, str) else paths:
+        repository = Repository.at("dataset", source.path or "", source.revision)
+        sizes = within_rate_limit(f"{_FAILURE} {source.path}", partial(repository.matches, pattern))
+        if not (sizes and all(map(_PLAIN_FILE.fullmatch, sizes))):
+            return None
+        shards += [
+            _shard(url, size, format_and_compression(url)[0] or "", {}, source.format)
+            for url, size in sizes.items()
+            if size
+        ]
+    return (
+        shards
+        if len({shard.format for shard in shards}) == 1 and all(shard.options is None for shard in shards)
+        else None
+    )
 
 
 def _resolved(source: DatasetKind.Keys, key: str) -> _Files:

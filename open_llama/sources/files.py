@@ -4,13 +4,14 @@ import fnmatch
 import glob
 import os
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import fsspec
 
-from open_llama.errors import UserError, as_user_error
+from open_llama.errors import UserError
 from open_llama.sections import Globs, Section
 from open_llama.sources.formats import COMPRESSIONS, FORMATS, chosen_format, format_and_compression
+from open_llama.sources.hub_files import HubPath, Repository, within_rate_limit
 from open_llama.sources.shards import Shard
 from open_llama.sources.source import SourceConfig
 from open_llama.sources.text import TextKind
@@ -45,8 +46,8 @@ def file_shards(patterns: Sequence[str], key: str, named_format: str | None = No
     """Return each non-empty file that matches once: in the order of the patterns, and by name within one."""
     sizes: dict[str, int] = {}
     for pattern in patterns:
-        with as_user_error(f"{key}: cannot list {pattern}"):
-            matches = _remote_matches(pattern) if "://" in pattern else _local_matches(pattern)
+        find = partial(remote_matches if "://" in pattern else _local_matches, pattern)
+        matches = within_rate_limit(f"{key}: cannot list {pattern}", find)
         if not matches:
             hint = f"; it is a folder, so try {os.path.join(pattern, '*.jsonl')}" if os.path.isdir(pattern) else ""
             raise UserError(f"{key}: no file matches {pattern}{hint}")
@@ -74,10 +75,11 @@ def _local_matches(pattern: str) -> dict[str, int]:
     return {os.path.abspath(path): os.path.getsize(path) for path in paths if not os.path.isdir(path)}
 
 
-def _remote_matches(pattern: str) -> dict[str, int]:
+def remote_matches(pattern: str) -> dict[str, int]:
+    """Return the URL and the size of each file. On the Hub the URLs name a commit, so that the files cannot change."""
+    if where := HubPath.of(pattern):
+        return Repository.at(*where[:3]).matches(where.path)
     filesystem, path = fsspec.url_to_fs(pattern)
-    if pattern.startswith("hf://"):
-        path = _at_commit(filesystem, path)
     archive = pattern[pattern.index("::") :] if "::" in pattern else ""  # as in zip://*.jsonl::texts.zip
     found = filesystem.glob(path, detail=True)
     return {
@@ -85,15 +87,3 @@ def _remote_matches(pattern: str) -> dict[str, int]:
         for name, info in found.items()
         if info["type"] == "file"
     }
-
-
-def _at_commit(filesystem: Any, path: str) -> str:
-    """Return a path on the Hub with its revision resolved to a commit, so that its files cannot change."""
-    from huggingface_hub import HfApi
-
-    if path.startswith("buckets/"):
-        return path
-    where = filesystem.resolve_path(path)
-    commit = HfApi().repo_info(where.repo_id, repo_type=where.repo_type, revision=where.revision).sha
-    prefix = "" if where.repo_type == "model" else f"{where.repo_type}s/"
-    return f"{prefix}{where.repo_id}@{commit}/{where.path_in_repo}"

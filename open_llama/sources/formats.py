@@ -12,13 +12,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 from open_llama.errors import UserError
+from open_llama.sources.parquet import read_parquet
 from open_llama.sources.records import MAX_DOCUMENT_CHARACTERS, TOO_LONG, Malformed, Record, ShardReader
 from open_llama.sources.shards import Shard, confirmed_stamp
 
 MAX_ARRAY_CHARACTERS = 100_000_000
 _BATCH_RECORDS = 64
 _REMOTE_RECORDS_PER_CHECK = 1024  # a check is a request
-_ROW_GROUPS_PER_LANE = 32
 _ARROW_FILE = b"ARROW1\0\0"  # opens Arrow's file format. What follows is its stream format.
 
 
@@ -73,33 +73,6 @@ def _array_records(reader: ShardReader, text: str) -> list[Record]:
         raise UserError(f"{url}, line {error.lineno}: not a valid JSON array ({error.msg})") from None
     reader.count = reader.count or len(items)
     return [(index, "item", index + 1, _object(item)) for index, item in reader.wanted_items(items)]
-
-
-def _read_parquet(reader: ShardReader) -> Iterator[Record]:
-    """Read the needed columns of a Parquet file."""
-    import pyarrow.parquet
-
-    with reader.open() as binary:
-        file = pyarrow.parquet.ParquetFile(binary, buffer_size=1 << 20, pre_buffer=False)
-        names = file.schema_arrow.names
-        reader.count = reader.count or file.metadata.num_rows
-        # Lanes take whole row groups where there are enough to balance them, and so fetch nothing twice.
-        groups = None
-        if reader.part and not reader.shard.limit and file.num_row_groups >= _ROW_GROUPS_PER_LANE * reader.part.lanes:
-            groups, reader.part = reader.part, None
-        columns = list(filter(reader.layout.needs, names))
-        others = dict.fromkeys(names)  # so that an error can list every field
-        end = 0
-        for group in range(file.num_row_groups):
-            first, end = end, end + file.metadata.row_group(group).num_rows
-            if end <= reader.start or (groups and group not in groups):
-                continue
-            batches = file.iter_batches(_BATCH_RECORDS, row_groups=[group], columns=columns, use_threads=False)
-            for index, row in enumerate((row for batch in batches for row in batch.to_pylist()), first):
-                if index >= reader.count:
-                    return
-                if reader.wants(index):
-                    yield index, "row", index + 1, others | row
 
 
 def _read_arrow(reader: ShardReader) -> Iterator[Record]:
@@ -184,7 +157,7 @@ FORMATS = {
     "arrow": Format(("arrow",), _read_arrow),
     "csv": Format(("csv",), _read_csv),
     "json": Format(("jsonl", "ndjson", "json"), _read_json),
-    "parquet": Format(("parquet",), _read_parquet),
+    "parquet": Format(("parquet",), read_parquet),
     "text": Format(("txt", "text"), _read_text),
     "tsv": Format(("tsv",), _read_tsv),
 }

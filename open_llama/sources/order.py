@@ -1,9 +1,7 @@
 """The order in which documents and rows are read. Stored cursors point into it, so nothing here may ever change.
 
-A text source is divided into lanes, which are read independently. In each epoch its shards are laid end to end in a new
-order, every one as long as its bytes. That line is cut into equal stretches, which are dealt to the lanes in turn. A
-shard that spans several stretches spreads its records evenly over them. So many small shards are each read by one lane,
-a single large one is read by all, and the lanes end together. A lane then shuffles its documents in blocks.
+A streamed source is divided into lanes, which are read independently. Each epoch deals its shards, or parts of them, to
+the lanes anew. A lane then shuffles its documents in blocks.
 
 All randomness comes from hashes, because NumPy's generators may change between releases.
 """
@@ -16,10 +14,11 @@ from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from open_llama.errors import UserError
 from open_llama.mixture.schedule import GOLDEN_64
-from open_llama.sources.records import Part, Skipped
+from open_llama.sources.records import Part, ShardReader, Skipped
 from open_llama.sources.shards import Shard
 
 # A process holds one block in memory for each lane of each source.
@@ -27,20 +26,16 @@ _BLOCK_CHARACTERS = 1 << 20
 _BLOCK_DOCUMENTS = 1 << 14
 # Each epoch deals the documents anew, so a lane that gets none in one epoch may get some in the next.
 _MAX_EMPTY_EPOCHS = 32
-# More stretches even out shards of unlike content, and make more lanes open the same shard.
-_STRETCHES_PER_LANE = 8
-# The schedule lets a source's lanes drift some tens of rows apart. A lane must be long beside that, or it would start
-# its second epoch while others are early in their first.
-_MIN_LANE_ROWS = 512
-_MIN_LANE_DOCUMENTS = 512
-_MIN_LANE_TOKENS = 1_000_000
 _MASK = 2**64 - 1
 _FEISTEL_ROUNDS = 6
 _FEISTEL_STEP = _FEISTEL_ROUNDS * GOLDEN_64 & _MASK
 
 
+Piece = tuple[Shard, Part | None]  # with None, the whole shard
+
+
 class ShardedText(Protocol):
-    """What a lane needs of its source."""
+    """What lanes, measuring and the token cache need of a source."""
 
     @property
     def name(self) -> str: ...
@@ -48,7 +43,11 @@ class ShardedText(Protocol):
     @property
     def shards(self) -> Sequence[Shard]: ...
 
-    def read(self, shard: Shard, skipped: Skipped, start: int, part: Part | None) -> Iterator[tuple[int, str]]: ...
+    def pieces(self, lane: int, lanes: int, seed: int) -> list[Piece]: ...
+
+    def reader(self, shard: Shard, start: int = 0, part: Part | None = None) -> ShardReader: ...
+
+    def documents(self, reader: ShardReader, skipped: Skipped) -> Iterator[tuple[int, str]]: ...
 
 
 class BlockStart(NamedTuple):
@@ -86,11 +85,11 @@ class Lane:
             block: list[str] = []
             characters = 0
             empty_epochs += 1
-            for piece, record, text in self._rest_of_epoch(start, skipped):
+            for piece, record, text, last in self._rest_of_epoch(start, skipped):
                 block.append(text)
                 characters += len(text)
                 empty_epochs = 0
-                if characters >= _BLOCK_CHARACTERS or len(block) >= _BLOCK_DOCUMENTS:
+                if last or characters >= _BLOCK_CHARACTERS or len(block) >= _BLOCK_DOCUMENTS:
                     yield start, self._shuffled(block, start)
                     start = BlockStart(start.epoch, start.number + 1, piece, record + 1, skipped_before + skipped.total)
                     block, characters = [], 0
@@ -102,69 +101,28 @@ class Lane:
                 )
             start = BlockStart(epoch=start.epoch + 1, skipped=skipped_before + skipped.total)
 
-    def _rest_of_epoch(self, start: BlockStart, skipped: Skipped) -> Iterator[tuple[int, int, str]]:
-        pieces = lane_pieces(self.source.shards, self.index, self.count, self.hash("pass", start.epoch))
+    def pieces(self, epoch: int) -> list[Piece]:
+        return self.source.pieces(self.index, self.count, self.hash("pass", epoch))
+
+    def _rest_of_epoch(self, start: BlockStart, skipped: Skipped) -> Iterator[tuple[int, int, str, bool]]:
+        """Yield each document's piece, record and text, and whether it must end a block."""
+        pieces = self.pieces(start.epoch)
         for piece in range(start.piece, len(pieces)):
-            shard, stride = pieces[piece]
-            for record, text in self.source.read(shard, skipped, start.record if piece == start.piece else 0, stride):
-                yield piece, record, text
+            shard, part = pieces[piece]
+            reader = self.source.reader(shard, start.record if piece == start.piece else 0, part)
+            for record, text in self.source.documents(reader, skipped):
+                yield piece, record, text, reader.ends_block
 
     def _shuffled(self, block: list[str], start: BlockStart) -> list[str]:
         order = permutation(len(block), self.hash("block", start.epoch, self.index, start.number))
         return [block[index] for index in order]
 
 
-@dataclass(frozen=True)
-class Stride:
-    """The records of a shard that fall to one lane, where the shard spans the stretches of several.
-
-    With all shards laid end to end, this one covers `length` from `start`. Each record gets an evenly spread point in
-    that range, and belongs to the lane whose stretch holds the point.
-    """
-
-    lane: int
-    lanes: int
-    start: int
-    length: int
-    stretch: int
-    phase: int
-
-    def __contains__(self, index: int) -> bool:
-        position = self.start + ((index * GOLDEN_64 + self.phase) % 2**64 * self.length >> 64)
-        return position // self.stretch % self.lanes == self.lane
-
-
-Piece = tuple[Shard, Stride | None]  # with None, the whole shard
-
-
-def lane_pieces(shards: Sequence[Shard], lane: int, lanes: int, seed: int) -> list[Piece]:
-    """Return the shards, or parts of shards, that `lane` reads in the epoch with this `seed`, in order."""
+def shards_in_line(shards: Sequence[Shard], lanes: int, seed: int) -> list[Shard]:
+    """Return the shards in the order in which the epoch with this `seed` lays them end to end."""
     line = [shards[index] for index in permutation(len(shards), seed)]
-    if lanes == 1:
-        return [(shard, None) for shard in line]
     # A byte holds more text in some formats. With each format together, every lane gets its part of each.
-    line.sort(key=lambda shard: (shard.format, shard.compression or ""))
-    # To keep to whole numbers, all lengths are multiplied by the number of stretches. One is then as long as the total.
-    stretch = sum(shard.weight for shard in line)
-    pieces: list[Piece] = []
-    start = 0
-    for place, shard in enumerate(line):
-        length = shard.weight * lanes * _STRETCHES_PER_LANE
-        first, last = start // stretch, (start + length - 1) // stretch
-        if (lane - first) % lanes <= last - first:
-            stride = None if first == last else Stride(lane, lanes, start, length, stretch, hash64(seed, place))
-            pieces.append((shard, stride))
-        start += length
-    return [pieces[index] for index in permutation(len(pieces), hash64(seed, "lane", lane))]
-
-
-def source_lanes(run_lanes: int, rows: float, documents: float, tokens: float) -> int:
-    """Return how many lanes a source of this size fills, which is a divisor of the run's.
-
-    A small source has one, which makes its epochs exact. Every rank then computes all its rows, which costs little.
-    """
-    lanes = min(rows / _MIN_LANE_ROWS, documents / _MIN_LANE_DOCUMENTS, tokens / _MIN_LANE_TOKENS, rows**0.5 / 2)
-    return largest_divisor(run_lanes, int(lanes))
+    return line if lanes == 1 else sorted(line, key=lambda shard: (shard.format, shard.compression or ""))
 
 
 def largest_divisor(number: int, at_most: int) -> int:
@@ -177,11 +135,15 @@ def hash64(*parts: int | str) -> int:
 
 
 def permutation(size: int, seed: int) -> list[int]:
+    return shuffled_range(size, seed).tolist()
+
+
+def shuffled_range(size: int, seed: int) -> NDArray[np.intp]:
     """Return a permutation of `range(size)`: the order that sorts as many outputs of the SplitMix64 generator."""
     bits = np.arange(1, size + 1, dtype=np.uint64) * np.uint64(GOLDEN_64) + np.uint64(seed)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.argsort(bits ^ (bits >> np.uint64(31))).tolist()
+    return np.argsort(bits ^ (bits >> np.uint64(31)))
 
 
 def permuted(index: int, size: int, seed: int) -> int:

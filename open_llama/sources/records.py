@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, Any, Literal, NamedTuple, Protocol, cast
+from typing import IO, Any, Literal, NamedTuple, cast
 
 import fsspec
 
 from open_llama import errors
 from open_llama.errors import UserError, as_user_error
-from open_llama.sources.shards import Shard, open_shard
+from open_llama.sources.shards import Shard, line_start, open_shard
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -54,13 +54,28 @@ class Skipped:
         return f"skipped {self.total} rows ({self.blank} blank, {self.bad} bad)"
 
 
-class Part(Protocol):
-    """The records of a shard that fall to one of several lanes."""
+class RowGroup(NamedTuple):
+    """Rows of a Parquet file, which can be read without the others."""
 
-    @property
-    def lanes(self) -> int: ...
+    number: int
+    row: int  # its first, counted through the file
+    rows: int
+    size: int  # bytes of the columns that are needed, uncompressed
+    record: int  # the index of its first. Records are numbered in the order in which they are read.
 
-    def __contains__(self, index: int) -> bool: ...
+
+class Part:
+    """Some of a shard's records, such as those that fall to one of several lanes. This class has them all."""
+
+    span = (0.0, 1.0)  # of a file's bytes. Only an uncompressed file with a record on each line may have another.
+    groups_end_blocks = False  # whether a lane's block of documents ends with each row group
+
+    def __contains__(self, number: int) -> bool:
+        return True
+
+    def row_groups(self, groups: list[RowGroup]) -> tuple[list[RowGroup], bool]:
+        """Return the row groups to read, in order, and whether they are taken whole and not row by row."""
+        return groups, True
 
 
 class Layout(NamedTuple):
@@ -89,10 +104,13 @@ class ShardReader:
         self.count = shard.limit  # the number of records, which a format sets if it knows
         self._raw: IO[bytes] | None = None
         self._index = -1
+        self._groups: list[RowGroup] = []
+        self._group_bytes = 0  # of all row groups
+        self._block_ends: set[int] = set()
 
     def __iter__(self) -> Iterator[Record]:
         """If the connection to a remote shard drops, open it again and go on after the last record."""
-        part, failures, pauses = self.part, 0, errors.STREAM_PAUSES
+        failures, pauses = 0, errors.STREAM_PAUSES
         while True:
             before = self._index
             try:
@@ -103,22 +121,31 @@ class ShardReader:
                 if "://" not in self.shard.url or not errors.is_transient(error) or failures == len(pauses):
                     raise
                 errors.pause_after(error, pauses[failures])
-            self.start, self.part, failures = max(self.start, self._index + 1), part, failures + 1
+            self.start, failures = max(self.start, self._index + 1), failures + 1
 
     def _records(self) -> Iterator[Record]:
-        shard = self.shard
-        with as_user_error(f"cannot read {shard.url}"):
-            try:
-                for record in self._read(self):
-                    self._index = record[0]
-                    yield record
-            except UnicodeDecodeError:
-                raise UserError(f"{shard.url}: this file is not UTF-8") from None
-            except EOFError:
-                raise UserError(f"{shard.url}: this file is truncated") from None
+        with self.reporting_faults():
+            for record in self._read(self):
+                self._index = record[0]
+                yield record
+
+    def place(self, unit: str, number: int) -> str:
+        """Return where a record is, for a message."""
+        skipped = line_start(self.shard, (self.part or Part).span[0])
+        return f"{self.shard.url}, {unit} {number}" + (f" after byte {skipped:,}" if skipped else "")
+
+    @property
+    def ends_block(self) -> bool:
+        """Whether the last record should end a block of documents, because the next would have to be downloaded."""
+        return self._index in self._block_ends
 
     def fraction_read(self) -> float | None:
-        """Return how far into the shard the last record lay, if that can be told."""
+        """Return how much of the shard the records so far take up, if that can be told."""
+        if self.part and self._groups:
+            read = (
+                min(1, max(0, self._index + 1 - each.record) / (each.rows or 1)) * each.size for each in self._groups
+            )
+            return sum(read) / self._group_bytes
         if self.count:
             return (self._index + 1) / self.count
         return self._raw.tell() / self.shard.size if self._raw else None
@@ -126,10 +153,20 @@ class ShardReader:
     # What follows is for the formats.
 
     @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        """Open the shard's decompressed bytes."""
+    def reporting_faults(self) -> Iterator[None]:
+        with as_user_error(f"cannot read {self.shard.url}"):
+            try:
+                yield
+            except UnicodeDecodeError:
+                raise UserError(f"{self.shard.url}: this file is not UTF-8") from None
+            except EOFError:
+                raise UserError(f"{self.shard.url}: this file is truncated") from None
+
+    @contextmanager
+    def open(self, scattered: bool = False) -> Iterator[IO[bytes]]:
+        """Open the shard's decompressed bytes. If they are read at `scattered` places, nothing is fetched ahead."""
         compression = self.shard.compression
-        with open_shard(self.shard) as raw:
+        with open_shard(self.shard, scattered and not compression, (self.part or Part).span) as raw:
             self._raw = raw
             if compression == "zstd":
                 yield cast(IO[bytes], zstd.ZstdFile(raw, options=_LONG_WINDOW))
@@ -140,6 +177,21 @@ class ShardReader:
     def open_text(self, newline: str | None = None) -> Iterator[IO[str]]:
         with self.open() as binary:
             yield io.TextIOWrapper(binary, encoding="utf-8-sig", newline=newline)
+
+    def choose_row_groups(self, groups: list[RowGroup]) -> tuple[list[RowGroup], bool]:
+        """Take all of the shard's row groups, and return those to read, and whether they are taken whole."""
+        self.count = self.count or sum(group.rows for group in groups)
+        if self.part is None or self.shard.limit or not groups:
+            return groups, self.part is None
+        self._group_bytes = sum(group.size for group in groups)
+        self._groups, whole = self.part.row_groups(groups)
+        if self.part.groups_end_blocks:
+            self._block_ends = {group.record + group.rows - 1 for group in self._groups}
+        return self._groups, whole
+
+    def wants_row(self, group: RowGroup, row: int, whole: bool) -> bool:
+        number, in_range = group.row + row, group.record + row >= self.start
+        return in_range and number < (self.count or 0) and (whole or self.part is None or number in self.part)
 
     def wants(self, index: int) -> bool:
         return index >= self.start and (self.part is None or index in self.part)

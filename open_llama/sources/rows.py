@@ -5,7 +5,7 @@ A document's targets are its text tokens and EOS. Its inputs are a start token a
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -34,12 +34,13 @@ class Row(NamedTuple):
 
 
 class Position(NamedTuple):
-    """Where one lane of a source stands. A token folder needs only `tokens`."""
+    """Where one lane of a source stands. A token folder needs only `tokens`, and cached text `row` too."""
 
     block: BlockStart = BlockStart()
     document: int = 0  # in the shuffled block
     offset: int = 0  # targets of that document that are in rows already
     tokens: int = 0  # targets that the lane has given in all
+    row: int = 0  # shuffled rows that it has given since the place that the first three fields name
 
 
 @dataclass(frozen=True)
@@ -76,21 +77,35 @@ def every(slots: range, period: int, remainder: int) -> range:
     return slots[(remainder - slots.start) % period :: period]
 
 
+def own_slots(slots: range, request: RowRequest) -> range:
+    """Return the slots that this process fills, of a source in which any row can be found from its number."""
+    return every(slots, request.ranks * request.workers, request.worker * request.ranks + request.rank)
+
+
+class LaneRows(Protocol):
+    @property
+    def position(self) -> Position: ...
+
+    def __next__(self) -> Row: ...
+
+
+def packed_rows(lane: Lane, request: RowRequest, start: Position) -> "Packer":
+    return Packer(lane, request.encoder, request.delimiters, request.packing, request.length, start)
+
+
 class StreamRows:
-    """The `RowReader` of text. Slot j takes the next row of lane j mod lanes.
+    """The `RowReader` of streamed text. Slot j takes the next row of lane j mod lanes.
 
     A lane can only be read in order, so ranks that share one each compute all of its rows. Workers never share a lane.
     """
 
-    def __init__(self, source: ShardedText, request: RowRequest) -> None:
+    def __init__(
+        self, source: ShardedText, request: RowRequest, rows_of: Callable[[Lane, RowRequest, Position], LaneRows]
+    ) -> None:
         self._request, self._period = request, math.gcd(request.ranks, request.lanes)
         of_rank = range(request.rank % self._period, request.lanes, self._period)
         self._packers = {
-            lane: Packer(
-                Lane(source, request.seed, lane, request.lanes),
-                *(request.encoder, request.delimiters, request.packing, request.length),
-                request.start.get(lane, Position()),
-            )
+            lane: rows_of(Lane(source, request.seed, lane, request.lanes), request, request.start.get(lane, Position()))
             for lane in of_rank[request.worker :: request.workers]
         }
         self._moved: set[int] = set()
@@ -225,9 +240,14 @@ class Packer:
         return _Chunk(block, first, starts, columns)
 
     def _window_offset(self, block: BlockStart, document: int, targets: int) -> int:
-        """Return where the window of a long document begins: at its start in a quarter of cases, else anywhere."""
-        draw, quarter = divmod(self._lane.hash("window", block.epoch, self._lane.index, block.number, document), 4)
-        return 0 if quarter == 0 else draw % (targets - self._length + 1)
+        draw = self._lane.hash("window", block.epoch, self._lane.index, block.number, document)
+        return window_offset(draw, targets, self._length)
+
+
+def window_offset(draw: int, targets: int, length: int) -> int:
+    """Return where the window of a long document begins: at its start in a quarter of cases, else anywhere."""
+    draw, quarter = divmod(draw, 4)
+    return 0 if quarter == 0 else draw % (targets - length + 1)
 
 
 @cache

@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import IO, Annotated, Any, TypeVar
+from typing import IO, Annotated, Any, TypeVar, cast
 
 import fsspec
 import xxhash
 from pydantic import Field, TypeAdapter
 
 from open_llama.errors import UserError, as_user_error, is_transient
+from open_llama.sources.hub_files import HubFile, HubPath
 
 logger = logging.getLogger(__name__)
 
@@ -249,10 +250,10 @@ class CheckedFile:
 
 
 class _Reopened(io.RawIOBase):
-    """A local file that is open only while a block of it is read. A run may have thousands of lanes."""
+    """Some bytes of a local file, which is open only while a block of it is read. A run may have thousands of lanes."""
 
-    def __init__(self, shard: Shard) -> None:
-        self._shard, self._position = shard, 0
+    def __init__(self, shard: Shard, start: int, stop: int) -> None:
+        self._shard, self._start, self._size, self._position = shard, start, stop - start, 0
 
     def readable(self) -> bool:
         return True
@@ -261,22 +262,42 @@ class _Reopened(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._shard.size)[whence]
+        self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), _READ_BYTES, self._shard.size - self._position))
-        buffer[:count] = CheckedFile(self._shard).read(self._position, count)
+        count = max(0, min(len(buffer), _READ_BYTES, self._size - self._position))
+        buffer[:count] = CheckedFile(self._shard).read(self._start + self._position, count)
         self._position += count
         return count
 
 
+def line_start(shard: Shard, fraction: float) -> int:
+    """Return where the first line begins that does not begin before this fraction of a local file."""
+    place = round(fraction * shard.size)
+    if not 0 < place < shard.size:
+        return place
+    with io.BufferedReader(_Reopened(shard, place - 1, shard.size)) as file:
+        while (piece := file.readline(_READ_BYTES)) and not piece.endswith(b"\n"):
+            pass
+        return place - 1 + file.tell()
+
+
 @contextmanager
-def open_shard(shard: Shard) -> Iterator[IO[bytes]]:
-    """Open a text shard as it is stored. A remote one is asked for its size first, and after each block."""
+def open_shard(shard: Shard, scattered: bool = False, span: tuple[float, float] = (0, 1)) -> Iterator[IO[bytes]]:
+    """Open a text shard as it is stored. A remote one that may change is asked for its size after each block.
+
+    Args:
+        scattered: whether it is read at chosen places, so that nothing should be downloaded ahead.
+        span: of a local file, the fractions between which the lines begin that are read.
+    """
     if "://" not in shard.url:
-        with io.BufferedReader(_Reopened(shard), _READ_BYTES) as file:
+        with io.BufferedReader(_Reopened(shard, *(line_start(shard, end) for end in span)), _READ_BYTES) as file:
             yield file
+        return
+    if (where := HubPath.of(shard.url)) and where.pinned:
+        raw = HubFile(where, shard.size, scattered)
+        yield cast(IO[bytes], raw) if scattered else io.BufferedReader(raw)
         return
     confirmed_stamp(shard)
     with fsspec.open(shard.url, "rb", expand=False) as remote:
@@ -288,4 +309,6 @@ def open_shard(shard: Shard) -> Iterator[IO[bytes]]:
                 return block
 
             remote.cache.fetcher = checked_fetch
+            if scattered:
+                remote.cache = fsspec.caching.BaseCache(remote.blocksize, checked_fetch, shard.size)
         yield remote

@@ -27,6 +27,9 @@ from open_llama.tokenizer.loading import NamedTokenizer
 
 logger = logging.getLogger(__name__)
 
+# Of the rules by which sources are read, ordered and held out. A run keeps the version that it began with.
+DATA_VERSION = 3
+
 
 class Validation(Section):
     """The `validation` key of a source, or of `data`."""
@@ -74,6 +77,17 @@ class TokenDocument(NamedTuple):
     text_bytes: int | None  # None if whatever tokenized it did not record that
 
 
+class SizeRequest(NamedTuple):
+    """All that a source is told when it is measured."""
+
+    encoder: Encoder
+    packing: Packing
+    length: int
+    lanes: int  # of the run
+    seed: int
+    tokenized_bytes: float  # how much of its text it may tokenize for that
+
+
 class Source(ABC):
     """Documents that have been found. A subclass is a frozen dataclass, whose fields are stored in the run's plan."""
 
@@ -87,11 +101,11 @@ class Source(ABC):
         """Return the source cut to its first `count` documents."""
 
     @abstractmethod
-    def split_off(self, fraction: float) -> tuple[Self, Self]:
+    def split_off(self, fraction: float, version: int) -> tuple[Self, Self]:
         """Return the documents that are left for training and those that a holdout of this fraction takes."""
 
     @abstractmethod
-    def measured(self, encoder: Encoder, packing: Packing, length: int, run_lanes: int) -> tuple[Self, Size, int]:
+    def measured(self, request: SizeRequest) -> tuple[Self, Size, int]:
         """Return the source with whatever measuring found out about it, its size, and its number of lanes."""
 
     @abstractmethod
@@ -99,8 +113,17 @@ class Source(ABC):
         """Return the reader of this source's training rows."""
 
     @abstractmethod
-    def validation_documents(self) -> Generator[str | TokenDocument, None, None]:
-        """Yield the documents in their stored order, to be scored."""
+    def validation_documents(self, count: int | None) -> Generator[str | TokenDocument, None, None]:
+        """Yield the documents to be scored, of which the caller takes the first `count` at most."""
+
+    @property
+    def scores_each_text_once(self) -> bool:
+        """Whether a document of this source is left out of validation if another source has given the same."""
+        return False
+
+    def cached_if_small(self, most_bytes: int | None) -> Self:
+        """Return the source as it is read with this `data.max_cached_bytes`."""
+        return self
 
     @property
     @abstractmethod
@@ -125,7 +148,7 @@ class Source(ABC):
         """Return the source without the documents that have these content hashes, if it can tell them."""
         return self
 
-    def position_after(self, rows: int, length: int) -> Position | None:
+    def position_after(self, rows: int, length: int, packing: Packing) -> Position | None:
         """Return the position of its only lane after so many rows, or None if that takes reading them."""
         return None
 
@@ -173,7 +196,8 @@ class SourceConfig:
     keys: Any  # `CommonKeys`, with the `Keys` of every kind
     validation: Validation  # its own, or else the default for all sources
     skip_bad_rows: bool
-    version: int = 2  # of the rules by which its files are found and read. A stored source keeps its own.
+    version: int = DATA_VERSION
+    max_cached_bytes: int | None = None
 
     def kind(self, split: str) -> Kind | None:
         """Return the kind of a split's files. The validation has none if it is a holdout."""
@@ -220,5 +244,5 @@ class SourceConfig:
     def _divided(self) -> tuple[Source, Source | None]:
         source = self.find("train")
         if self.keys.max_documents:
-            source = source.first(self.keys.max_documents)
-        return source.split_off(self.validation.holdout) if self.validation.holdout else (source, None)
+            source = source.first(self.keys.max_documents).cached_if_small(self.max_cached_bytes)
+        return source.split_off(self.validation.holdout, self.version) if self.validation.holdout else (source, None)

@@ -1,32 +1,42 @@
 """Sources of text: which records are documents, and how much text there is. Training and every tool read by these."""
 
-import hashlib
+import itertools
 import logging
 import os
 from abc import abstractmethod
 from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeVar
 
 from open_llama.credentials import has_credentials
 from open_llama.errors import UserError
 from open_llama.mixture.policies import Size
 from open_llama.sections import Packing
+from open_llama.sources import earlier_rules, holdout, measuring
 from open_llama.sources.fields import Fields
 from open_llama.sources.formats import reading_function
-from open_llama.sources.measuring import Measurement, measure
-from open_llama.sources.order import source_lanes
+from open_llama.sources.holdout import content_hash
+from open_llama.sources.hub_files import HubPath
+from open_llama.sources.order import Lane, Piece, hash64, largest_divisor
 from open_llama.sources.records import Layout, Malformed, Part, ShardReader, Skipped, TextUnit
-from open_llama.sources.rows import RowRequest, StreamRows
-from open_llama.sources.shards import Shard, at_present_paths, report_new_file
-from open_llama.sources.source import Kind, Source, SourceConfig
+from open_llama.sources.rows import Position, RowReader, RowRequest, StreamRows, packed_rows
+from open_llama.sources.shards import Shard, at_present_paths, confirmed_stamp, report_new_file
+from open_llama.sources.source import Kind, SizeRequest, Source, SourceConfig
+from open_llama.sources.streams import ShuffledRows, Stream, has_row_groups
+from open_llama.sources.token_cache import CachedRows, Counted, TokenCache
 from open_llama.tokenizer.chat import Conversation
-from open_llama.tokenizer.encoding import Encoder
 
 logger = logging.getLogger(__name__)
 
+Measured = TypeVar("Measured", measuring.Measurement, earlier_rules.EarlierMeasurement)
+
 _MAX_WARNINGS = 3
+# The defaults of `data.max_cached_bytes`. Remote Parquet streams a row group at a time, and needs no whole download.
+_CACHED_BYTES = {"local": 256_000_000, "remote": 16_000_000, "remote Parquet": 1_000_000}
+_REMEMBERED_HOLDOUT_BYTES = 1_000_000  # a smaller source is searched again in no time
+_LANE_DOCUMENTS = 64
+_MIXED_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,9 @@ class TextSource(Source):
     # A source that format version 1 stored keeps that version's reading: a lone carriage return ends a line, nested
     # fields and conversations are bad records, and a dataset's files are those that `datasets` lists.
     version: int = 1
+    # From version 3 on a source is streamed, or else cached. Before that it followed `earlier_rules`.
+    stream: Stream | None = None
+    counted: Counted | None = None  # set once a cached source has been measured
 
     @classmethod
     def of(cls, config: SourceConfig, shards: Sequence[Shard]) -> Self:
@@ -55,7 +68,21 @@ class TextSource(Source):
         keys = config.keys
         source = cls(config.name, tuple(shards), keys.text_field, keys.text_unit == "file", config.skip_bad_rows)
         templates = tuple(keys.template or ())
-        return replace(source, paragraphs=keys.text_unit == "paragraph", templates=templates, version=config.version)
+        source = replace(source, paragraphs=keys.text_unit == "paragraph", templates=templates, version=config.version)
+        return source.cached_if_small(config.max_cached_bytes)
+
+    def cached_if_small(self, most_bytes: int | None) -> Self:
+        remote = [shard for shard in self.shards if "://" in shard.url]
+        if most_bytes is None:
+            unread = [shard for shard in remote if shard.text_bytes is None]
+            where = "local" if not unread else "remote Parquet" if all(map(has_row_groups, unread)) else "remote"
+            most_bytes = _CACHED_BYTES[where]
+        streamed = self.version >= 3 and sum(shard.weight for shard in self.shards) > most_bytes
+        return replace(self, stream=Stream(remote=bool(remote)) if streamed else None)
+
+    @property
+    def is_cached(self) -> bool:
+        return self.version >= 3 and self.stream is None
 
     @cached_property
     def _fields(self) -> Fields:
@@ -71,22 +98,41 @@ class TextSource(Source):
         for index, unit, number, record in reader:
             text = self._fields.text(record)
             if isinstance(text, Malformed):
-                self._skip_or_refuse(f"{reader.shard.url}, {unit} {number}: {text.reason}", skipped)
+                self._skip_or_refuse(f"{reader.place(unit, number)}: {text.reason}", skipped)
             elif not text or text.isspace():
                 skipped.blank += 1
             elif self._keeps(text):
                 if isinstance(text, Conversation):  # its template may still refuse it
-                    text.origin, text.may_be_skipped = f"{reader.shard.url}, {unit} {number}", self.skip_bad_rows
+                    text.origin, text.may_be_skipped = reader.place(unit, number), self.skip_bad_rows
                 yield index, text
 
-    def read(
-        self, shard: Shard, skipped: Skipped, start: int = 0, part: Part | None = None
-    ) -> Iterator[tuple[int, str]]:
-        return self.documents(self.reader(shard, start, part), skipped)
+    def read(self, shard: Shard, skipped: Skipped) -> Iterator[tuple[int, str]]:
+        return self.documents(self.reader(shard), skipped)
+
+    def pieces(self, lane: int, lanes: int, seed: int) -> list[Piece]:
+        if self.version < 3:
+            return earlier_rules.lane_pieces(self.shards, lane, lanes, seed)
+        return (self.stream or Stream(remote=False, stretches=256)).pieces(self.shards, lane, lanes, seed)
 
     def in_order(self, skipped: Skipped) -> Iterator[str]:
         """Yield every document, in the order of the files."""
         return (text for shard in self.shards for _, text in self.read(shard, skipped))
+
+    def mixed(self, seed: int, wanted_bytes: float, epochs: int | None = None) -> Iterator[str]:
+        """Yield the documents in an order whose first `wanted_bytes` come from all over the source."""
+        source = replace(self, shards=self.measurement.shards)
+        if self.version < 3:
+            yield from Lane(source, seed, epochs=epochs).documents()
+            return
+        # A lane of a small source has an even sample of it. Reading one through a large source would take too long.
+        count = (
+            _MIXED_LANES if self.stream else max(1, min(1024, int(self.measurement.text_bytes / (wanted_bytes or 1))))
+        )
+        for epoch in range(epochs) if epochs else itertools.count():
+            lanes = (Lane(source, hash64(seed, epoch), index, count, epochs=1).documents() for index in range(count))
+            yield from filter(
+                None, itertools.chain.from_iterable(itertools.zip_longest(*lanes) if self.stream else lanes)
+            )
 
     def first(self, count: int) -> Self:
         shards: list[Shard] = []
@@ -101,41 +147,85 @@ class TextSource(Source):
                 shards.append(replace(shard, text_bytes=text_bytes))
         return replace(self, shards=tuple(shards))
 
-    def split_off(self, fraction: float) -> tuple[Self, Self]:
+    def split_off(self, fraction: float, version: int) -> tuple[Self, Self]:
         return replace(self, holdout=fraction), replace(self, holdout=fraction, held_out=True)
 
     def withholding(self, hashes: frozenset[int]) -> Self:
         return replace(self, withheld=hashes)
 
     @cached_property
-    def measurement(self) -> Measurement:
+    def measurement(self) -> measuring.Measurement | earlier_rules.EarlierMeasurement:
         """How much text there is. Finding that out reads the source, or a sample of it."""
         skipped = Skipped()
-        found = measure(self, skipped)
+        if self.version < 3:
+            return self._reported(earlier_rules.measure(self, skipped), skipped)
+        return self._reported(measuring.measure(self, self.stream, skipped), skipped)
+
+    def _reported(self, found: Measured, skipped: Skipped) -> Measured:
         if not found.documents:
             reason = " outside the holdout" if self.holdout or self.withheld else ""
             raise UserError(f"data.sources.{self.name}: the source has no documents{reason}; {skipped}")
-        if skipped.total:
+        if skipped.total and not skipped.quiet:
             logger.warning("%s: %s%s", self.name, skipped, "" if found.counted else " in the part that was sampled")
         return found
 
-    @property
-    def as_measured(self) -> Self:
-        """The source with the shards that measuring has left, which its lanes are dealt from."""
-        return replace(self, shards=self.measurement.shards)
+    def measured(self, request: SizeRequest) -> tuple[Self, Size, int]:
+        encoder, packing, length = request[:3]
+        if self.version < 3:
+            earlier = self.measurement
+            size = earlier.size(encoder, packing, length)
+            lanes = earlier_rules.source_lanes(request.lanes, size.epoch_rows, earlier.documents, size.tokens)
+            return replace(self, shards=earlier.shards), size, lanes
+        skipped = Skipped(quiet="measurement" in vars(self))  # training a tokenizer has reported them
+        if self.stream:
+            stream, lanes = self.stream.dealt(self, request.lanes)
+            source = replace(self, stream=replace(stream, stretches=1) if self.whole_file else stream)
+            starts = [Lane(source, request.seed, index, lanes) for index in range(lanes)]
+            found = self._reported(measuring.measure(source, stream, skipped, request.tokenized_bytes, starts), skipped)
+            if not stream.remote:  # a few huge documents fill few lanes
+                lanes = largest_divisor(lanes, int(found.documents / _LANE_DOCUMENTS))
+            return source, found.size(encoder, packing, length), lanes
+        found = self._reported(measuring.measure(self, None, skipped, request.tokenized_bytes), skipped)
+        counted = Counted(found.tallies[0].digest.value, encoder.cache_key, round(found.text_bytes), skipped.total)
+        source = replace(self, shards=found.shards, counted=counted)
+        if found.text_bytes > request.tokenized_bytes:  # the first process that needs its rows will tokenize it
+            return source, found.size(encoder, packing, length), 1
+        return source, TokenCache(source, counted, encoder, self.skip_bad_rows).size(packing, length), 1
 
-    def measured(self, encoder: Encoder, packing: Packing, length: int, run_lanes: int) -> tuple[Self, Size, int]:
-        size = self.measurement.size(encoder, packing, length)
-        return self.as_measured, size, source_lanes(run_lanes, size.epoch_rows, self.measurement.documents, size.tokens)
-
-    def rows(self, request: RowRequest) -> StreamRows:
+    def rows(self, request: RowRequest) -> RowReader:
         withheld = request.withheld | self.withheld if self.withheld else request.withheld  # without a copy for each
-        return StreamRows(self.withholding(withheld), request)
+        source = self.withholding(withheld)
+        if self.counted:
+            return CachedRows(TokenCache(source, self.counted, request.encoder, self.skip_bad_rows), request)
+        return StreamRows(source, request, ShuffledRows if self.stream else packed_rows)
 
-    def validation_documents(self) -> Generator[str, None, None]:
+    def position_after(self, rows: int, length: int, packing: Packing) -> Position | None:
+        return Position(tokens=rows * length, row=rows) if self.counted and packing != "pad" else None
+
+    @property
+    def scores_each_text_once(self) -> bool:
+        return self.held_out and self.version >= 3
+
+    def scored_documents(self, count: int | None, skipped: Skipped) -> Iterator[str]:
+        """Yield the validation documents: those of its own files in order, and those of a holdout from all over."""
+        if not self.scores_each_text_once:
+            return self.in_order(skipped)
+
+        def choose() -> list[str]:
+            if self.stream:
+                return holdout.from_several_places(self, count, self.stream.remote)
+            return holdout.lowest_hashes(self.in_order(Skipped(quiet=True)), count)
+
+        lasting = all("://" not in each.url or ((at := HubPath.of(each.url)) and at.pinned) for each in self.shards)
+        if not lasting or sum(shard.weight for shard in self.shards) < _REMEMBERED_HOLDOUT_BYTES:
+            return iter(choose())
+        files = [(each.url, each.format, each.options, each.limit, confirmed_stamp(each)) for each in self.shards]
+        return iter(holdout.remembered([files, repr(replace(self, shards=())), count], choose))
+
+    def validation_documents(self, count: int | None) -> Generator[str, None, None]:
         skipped, empty = Skipped(), True
         try:
-            for text in self.in_order(skipped):
+            for text in self.scored_documents(count, skipped):
                 empty = False
                 yield text
             if empty and not self.held_out:
@@ -211,8 +301,3 @@ def as_text(source: Source) -> TextSource:
     if not isinstance(source, TextSource):
         raise UserError(f"data.sources.{source.name}: is {source.description}, and this needs text")
     return source
-
-
-def content_hash(text: str) -> int:
-    """Return 64 bits that depend on the text alone, so that a holdout is the same under any seed and file layout."""
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "big")

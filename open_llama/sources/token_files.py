@@ -18,7 +18,7 @@ from pydantic import Field
 
 from open_llama.errors import UserError
 from open_llama.sources.order import hash64, permuted
-from open_llama.sources.rows import Position, Row, RowRequest, every
+from open_llama.sources.rows import Position, Row, RowRequest, own_slots
 from open_llama.sources.shards import CheckedFile, StoredFile
 from open_llama.sources.source import TokenDocument
 
@@ -97,8 +97,7 @@ class TokenRows:
     def read(self, slots: range) -> list[tuple[int, Row]]:
         request, first = self._request, self._taken - slots.start
         self._taken += len(slots)
-        own = every(slots, request.ranks * request.workers, request.worker * request.ranks + request.rank)
-        return [(slot, self._row(first + slot)) for slot in own]
+        return [(slot, self._row(first + slot)) for slot in own_slots(slots, request)]
 
     def moved(self) -> dict[int, Position]:
         return {0: Position(tokens=self._taken * self._length)}

@@ -1,9 +1,10 @@
 """The `tokens` kind of source: a folder that `open-llama tokenize` or plain datatrove has written."""
 
+import itertools
 import logging
 import os
 import re
-from collections.abc import Generator, Hashable
+from collections.abc import Generator, Hashable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -12,9 +13,10 @@ from open_llama.errors import UserError, as_user_error, under_key
 from open_llama.mixture.policies import Size
 from open_llama.sections import Name, Packing, Section
 from open_llama.sources.manifest import MANIFEST_FILE, Manifest
+from open_llama.sources.order import permutation
 from open_llama.sources.rows import Position, RowRequest
 from open_llama.sources.shards import at_present_paths, report_new_file
-from open_llama.sources.source import Kind, Source, SourceConfig, TokenDocument
+from open_llama.sources.source import Kind, SizeRequest, Source, SourceConfig, TokenDocument
 from open_llama.sources.token_files import (
     ENTRY,
     INDEX,
@@ -25,7 +27,6 @@ from open_llama.sources.token_files import (
     TokenRows,
     TokenShard,
 )
-from open_llama.tokenizer.encoding import Encoder
 from open_llama.tokenizer.loading import NamedTokenizer, RunTokenizer
 
 logger = logging.getLogger(__name__)
@@ -38,32 +39,39 @@ class TokenSource(TokenFiles, Source):
     description = "a token folder"
     always_packed = True
 
+    spread: bool = False  # whether it is a holdout from all files of a folder, and not from the folder's end
+
     def first(self, count: int) -> Self:
-        return self._between(0, count)
+        return self._divided(count - before for before in self._documents_before[:-1])[0]
 
-    def split_off(self, fraction: float) -> tuple[Self, Self]:
-        """The holdout is the last documents, since there is no text to hash."""
-        kept = self.documents - max(1, round(self.documents * fraction))
-        if kept == 0:
+    def split_off(self, fraction: float, version: int) -> tuple[Self, Self]:
+        """The holdout is the last documents of each file, since there is no text to hash."""
+        held = max(1, round(self.documents * fraction))
+        if held == self.documents:
             raise UserError(f"data.sources.{self.name}.tokens: {self.folder} has no documents outside the holdout")
-        return self._between(0, kept), self._between(kept, self.documents)
+        if version < 3:
+            return self._divided(self.documents - held - before for before in self._documents_before[:-1])
+        training, rest = self._divided(each.count - n for each, n in zip(self.shards, self._shares(held), strict=True))
+        return training, replace(rest, spread=True)
 
-    def measured(self, encoder: Encoder, packing: Packing, length: int, run_lanes: int) -> tuple[Self, Size, int]:
+    def measured(self, request: SizeRequest) -> tuple[Self, Size, int]:
+        length = request.length
         rows, targets = self.rows_per_epoch(length), self.targets
-        if (left := targets - rows * length) > targets / 100:
-            logger.warning(
-                "%s: the last %d of its %d tokens fill no row, and are not trained", self.name, left, targets
-            )
         return self, Size(targets, min(targets, rows * length), min(rows, targets / length), len(self.shards)), 1
 
     def rows(self, request: RowRequest) -> TokenRows:
         return TokenRows(self, request)
 
-    def position_after(self, rows: int, length: int) -> Position:
+    def position_after(self, rows: int, length: int, packing: Packing) -> Position:
         return Position(tokens=rows * length)
 
-    def validation_documents(self) -> Generator[TokenDocument, None, None]:
-        return (document for shard in self.shards for document in TokenFile(self, shard).documents())
+    def validation_documents(self, count: int | None) -> Generator[TokenDocument, None, None]:
+        chosen = self._divided(self._shares(count))[0] if self.spread and count else self
+        documents = (document for shard in chosen.shards for document in TokenFile(self, shard).documents())
+        if self.spread:
+            distinct = list({document.ids.tobytes(): document for document in documents}.values())
+            documents = (distinct[index] for index in permutation(len(distinct), seed=0))
+        return documents
 
     @property
     def identity(self) -> Hashable:
@@ -110,18 +118,28 @@ class TokenSource(TokenFiles, Source):
         eos = tuple(sorted({*ends, tokenizer.eos})) if len(ends) >= len(closing) / 4 else ()
         return replace(self, bos=bos if has_bos else None, eos=eos)
 
-    def _between(self, first: int, end: int) -> Self:
-        """Return this range of the documents, counted over all shards."""
-        shards = []
-        for shard in self.shards:
-            low, high = (shard.documents[0] + min(max(bound, 0), shard.count) for bound in (first, end))
-            if high - low == shard.count:
-                shards.append(shard)
-            elif high > low:
-                tokens = _end_of(shard.url + INDEX, high) - _end_of(shard.url + INDEX, low)
-                shards.append(replace(shard, documents=(low, high), tokens=tokens))
-            first, end = first - shard.count, end - shard.count
-        return replace(self, shards=tuple(shards))
+    @property
+    def _documents_before(self) -> list[int]:
+        return [0, *itertools.accumulate(shard.count for shard in self.shards)]
+
+    def _shares(self, count: int) -> list[int]:
+        """Return how many of so many documents fall to each shard, in proportion to its own."""
+        bounds = self._documents_before
+        return [high - low for low, high in itertools.pairwise(count * bound // bounds[-1] for bound in bounds)]
+
+    def _divided(self, counts: Iterable[int]) -> tuple[Self, Self]:
+        """Return the first so many documents of each shard, and the others."""
+        parts: tuple[list[TokenShard], list[TokenShard]] = [], []
+        for shard, count in zip(self.shards, counts, strict=True):
+            first, end = shard.documents
+            middle = first + min(max(count, 0), shard.count)
+            for part, (low, high) in zip(parts, ((first, middle), (middle, end)), strict=True):
+                if high - low == shard.count:
+                    part.append(shard)
+                elif high > low:
+                    tokens = _end_of(shard.url + INDEX, high) - _end_of(shard.url + INDEX, low)
+                    part.append(replace(shard, documents=(low, high), tokens=tokens))
+        return replace(self, shards=tuple(parts[0])), replace(self, shards=tuple(parts[1]))
 
 
 class TokenKind(Kind):

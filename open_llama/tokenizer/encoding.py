@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import tokenizers
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
@@ -86,6 +87,12 @@ class Encoder:
         scores = np.array(rules.scores, dtype="<f4").tobytes().hex()
         probe = [ids.tolist() for ids in self(_PROBE)]
         content = json.dumps([sorted(rules.pieces.items()), rules.merges, scores, eos, probe])
+        return hashlib.sha256(content.encode()).hexdigest()
+
+    @cached_property
+    def cache_key(self) -> str:
+        """A value that differs for any two encoders that could give other ids, and may for two that do not."""
+        content = json.dumps([tokenizers.__version__, self._spec or self.checksum(0), repr(self._chat)])
         return hashlib.sha256(content.encode()).hexdigest()
 
     def rules(self) -> Rules:

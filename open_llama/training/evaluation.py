@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from open_llama.config.base_model import EXTENSION_FIELD, language_list, saved_fields, saved_languages, tokenizer_choice
-from open_llama.config.schema import Config
+from open_llama.config.schema import Config, with_data
+from open_llama.data.plan import PLAN_FILE, DataPlan
 from open_llama.data.validation import ValidationSet, validation_documents
 from open_llama.errors import UserError
 from open_llama.model.loading import load_model
@@ -38,6 +39,10 @@ def evaluate(config: Config) -> None:
             logger.warning(
                 "these scores are of %s; for the model trained in %s, add model=%s", name, *[folder.path] * 2
             )
+        model = Path(name).expanduser()
+        runs = [run for run in (folder.path, model, model.parent) if (run / PLAN_FILE).exists()]
+        if runs and config.data.version is None:  # so that it holds out the documents that the run did
+            config = with_data(config, version=DataPlan.load(runs[0]).version)
         languages, results = _scores(config, args, name)
     if args.process_index == 0:
         write_versioned(folder.path / "eval_results.json", FORMAT_VERSION, results)
@@ -56,9 +61,9 @@ def score_unextended_base(config: Config, args: Any, folder: RunFolder) -> None:
         return
     quiet = copy.copy(args)
     quiet.report_to = []
-    data = config.data.model_copy(update={"language_tokens": False, "languages": None})
+    plain = with_data(config, language_tokens=False, languages=None).model_copy(update={"tokenizer": None})
     try:
-        scores = _scores(config.model_copy(update={"tokenizer": None, "data": data}), quiet, base)[1]
+        scores = _scores(plain, quiet, base)[1]
     except UserError as error:
         logger.warning("the closing table will lack the scores of %s: %s", base, error)
         return

@@ -164,8 +164,10 @@ class Throughput(TrainerCallback):
         """Return what would make the rows come faster."""
         workers = args.dataloader_num_workers
         more = f"set training.dataloader_num_workers={max(2, 2 * workers)} if there are cores to spare"
-        streams = [source for source in self._plan.sources if isinstance(source.training, TextSource)]
-        if not streams:
+        if not (streams := self._plan.streams):
+            texts = any(isinstance(source.training, TextSource) for source in self._plan.sources)
+            if texts:
+                return f"each source is tokenized once, when it is first needed. If the wait lasts, {more}"
             return f"{more}, or copy the token folders to a faster disk"
         prepare = "tokenize beforehand with `open-llama prepare`"
         if 2 * workers > sum(max(1, source.lanes // args.world_size) for source in streams):

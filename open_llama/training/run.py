@@ -14,7 +14,7 @@ from accelerate.utils import broadcast_object_list
 from transformers import TrainerCallback
 
 from open_llama.config.optimizer_settings import MUON, kept_settings, new_settings
-from open_llama.config.schema import Config, global_batch_size, in_steps
+from open_llama.config.schema import Config, global_batch_size, in_steps, with_data
 from open_llama.config.training_fields import with_training_defaults
 from open_llama.console import progress_on_stderr
 from open_llama.data.batches import warn_of_repeated_work
@@ -148,8 +148,7 @@ def _open(config: Config, folder: RunFolder, held: ExitStack, hubs: list[HubPush
 
 def provisional_fields(config: Config) -> dict[str, Any]:
     """Return `training` fields that serve until the ranks and any saved run are known, on which the steps depend."""
-    without_stages = config.data.model_copy(update={"stages": []})
-    return with_training_defaults(config.model_copy(update={"data": without_stages})).training
+    return with_training_defaults(with_data(config, stages=[])).training
 
 
 def launch_config(config: Config, saved: SavedRun | None, args: Any, user_optimizer: bool = False) -> Config:
@@ -236,7 +235,7 @@ def ready_trainer(
         folder.save(config, data.plan)
         folder.note_launch(saved.cursor.step if saved else 0)
         mixture = data.plan.mixture_plan(args.max_steps)
-        print(mixture.describe(), flush=True)
+        print(mixture.describe(whole=False), flush=True)
         mixture.warn()
         warn_of_repeated_work(data.plan, args.world_size)
     logger.info(

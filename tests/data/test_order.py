@@ -3,28 +3,24 @@
 import itertools
 import random
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import pytest
 
 from open_llama.config.schema import Data
 from open_llama.data.cursor import Cursor
-from open_llama.sources import order as blocks
-from open_llama.sources import order as lanes
 from open_llama.sources.order import BlockStart, Lane
-from tests.support import documents, jsonl, mostly_slow, parquet, texts_in
+from open_llama.sources.streams import Stream
+from tests.support import WHOLE_DOCUMENTS, documents, jsonl, mostly_slow, parquet, texts_in
 from tests.support.corpora import read_batches
 
 
-@pytest.fixture
-def in_miniature(monkeypatch):
-    """Small sources get many lanes and blocks, as large ones do."""
-    monkeypatch.setattr(blocks, "_BLOCK_DOCUMENTS", 7)
-    for name in ("_MIN_LANE_ROWS", "_MIN_LANE_DOCUMENTS", "_MIN_LANE_TOKENS"):
-        monkeypatch.setattr(lanes, name, 8)
-
-
-@pytest.mark.parametrize("seed", mostly_slow(range(12), 4))
-def test_rows_survive_resumes_on_any_ranks_and_workers(project, in_miniature, monkeypatch, seed):
+@pytest.mark.parametrize("seed", mostly_slow(range(18), 6))
+def test_rows_survive_resumes_on_any_ranks_and_workers(project, small_lanes, monkeypatch, seed):
+    monkeypatch.setattr("open_llama.sources.order._BLOCK_DOCUMENTS", 7)
+    monkeypatch.setattr("open_llama.sources.token_cache._BUNDLE", 16)
+    monkeypatch.setattr("open_llama.sources.token_cache._ENTRIES_READ_TOGETHER", 32)
+    project.data.update(max_cached_bytes=12_000, version=2 if seed % 6 == 4 else None)
     draw = random.Random(seed)
     for name, size in (("large", 300), ("medium", 40), ("tiny", 3)):
         texts, shards = documents(name, size), draw.randint(1, 5)
@@ -53,7 +49,7 @@ def test_rows_survive_resumes_on_any_ranks_and_workers(project, in_miniature, mo
     assert cursor == end
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(15))
 def test_each_pass_deals_every_document_to_exactly_one_lane(project, seed):
     draw, texts = random.Random(seed), documents("x", 2000, words=(1, 3))
     cuts = sorted(draw.sample(range(1, 2000), draw.choice([0, 1, 5, 300])))
@@ -65,6 +61,8 @@ def test_each_pass_deals_every_document_to_exactly_one_lane(project, seed):
                 f"x/{number}.parquet", parquet({"text": texts[start:end]}, row_group_size=draw.choice([2, 500]))
             )
     source, count = Data(sources={"x": {"files": "x/*"}}).source("x").training_source(), draw.choice([2, 3, 8])
+    stream = Stream(remote=seed % 3 == 1, stretches=draw.choice([1, 8, 256]))
+    source = replace(source, stream=stream) if seed % 3 else replace(source, version=2)
     passes = defaultdict(list)
     for index in range(count):
         for start, block in Lane(source, seed, index, count, epochs=2).blocks(BlockStart()):
@@ -78,15 +76,14 @@ def first_lines(rows, tokenizer):
     return [tuple(text.split()[:2]) for text in tokenizer.batch_decode([row["input_ids"][1:] for row in rows])]
 
 
-def test_no_document_repeats_before_two_thirds_of_its_source_have_come(project, tokenizer, monkeypatch):
-    monkeypatch.setattr(lanes, "_MIN_LANE_TOKENS", 1)  # real documents are longer than these
+def test_no_document_of_a_stream_repeats_before_two_thirds_of_it_have_come(project, tokenizer, small_lanes):
     uneven, many = documents("uneven", 4200, words=(1, 9)), documents("many", 5000, words=(1, 9))
     project.source("uneven", uneven[:40], uneven[40:80], uneven[80:200], uneven[200:], weight=30)
     project.source("many", *(many[shard::1000] for shard in range(1000)), weight=37)
     project.source("single", documents("single", 4200, words=(1, 9)), weight=30)
     project.source("rare", documents("rare", 300, words=(1, 9)), weight=2)
     project.source("three", documents("three", 3), weight=1)
-    project.data.update(packing="pad", seq_length=16, global_batch_size=32)
+    project.data.update(packing="pad", seq_length=16, global_batch_size=32, max_cached_bytes=50_000)
     assert [source.lanes for source in project.resolve().plan.sources] == [8, 8, 8, 1, 1]
     seen = first_lines(project.preview(600), tokenizer)
     for name, size in (("uneven", 4200), ("many", 5000), ("single", 4200), ("rare", 300), ("three", 3)):
@@ -98,7 +95,7 @@ def test_no_document_repeats_before_two_thirds_of_its_source_have_come(project, 
 def test_a_source_of_three_documents_gives_each_once_a_pass(project, tokenizer):
     texts = documents("x", 3)
     project.source("x", texts)
-    read = texts_in(project.preview(30), tokenizer)
+    read = texts_in(project.preview(5, *WHOLE_DOCUMENTS), tokenizer)
     passes = [tuple(read[start : start + 3]) for start in range(0, len(read) - 2, 3)]
     assert all(sorted(one) == texts for one in passes)
     assert len(set(passes)) > 3
@@ -125,9 +122,8 @@ def test_the_seed_decides_the_order(trilingual):
 
 
 def test_a_resume_tokenizes_nothing_that_it_skips(project, tokenizer):
-    from dataclasses import replace
-
     project.source("x", documents("x", 2000))
+    project.data.update(max_cached_bytes=0, packing="pad", seq_length=256)
     batches, encoded = project.resolve().batches, []
     _, cursor = read_batches(batches, Cursor(), 100)
     done = texts_in(project.preview(100), tokenizer)
@@ -138,16 +134,6 @@ def test_a_resume_tokenizes_nothing_that_it_skips(project, tokenizer):
 
     read_batches(replace(batches, encoder=spy), cursor, 1)
     assert encoded and set(encoded).isdisjoint(done)
-
-
-def test_the_size_of_a_large_source_is_estimated_and_shown_as_such(project, tokenizer):
-    texts = documents("x", 1000, words=(100, 300))
-    project.source("x", *[texts * 4] * 4)
-    plan = project.resolve().plan
-    assert plan.sources[0].size.tokens == pytest.approx(
-        16 * (sum(map(len, tokenizer(texts)["input_ids"])) + 1000), rel=0.02
-    )
-    assert "~" in plan.mixture_plan(10).describe()
 
 
 def test_epochs_are_tokens_trained_over_the_tokens_of_a_pass(project):

@@ -1,32 +1,34 @@
 """What a row holds under each packing, through `open-llama preview`."""
 
+import itertools
 from collections import Counter
 
 import pytest
 
-from tests.support import documents, ids, texts_in
+from tests.support import documents, ids, rows_of
 
 
 def column(rows, key):
     return [value for row in rows for value in row[key]]
 
 
-def test_concat_predicts_every_token_once_and_restarts_positions(project, tokenizer):
-    texts, eos = documents("x", 40), tokenizer.eos_token_id
+@pytest.mark.parametrize("cached", [10**6, 0], ids=["cached", "streamed"])
+def test_concat_predicts_every_token_once_an_epoch_and_restarts_positions(project, tokenizer, cached):
+    texts, eos = documents("x", 12), tokenizer.eos_token_id
     project.source("x", texts)
-    rows = project.preview(20)
-    order = texts_in(rows, tokenizer)[:40]
-    assert sorted(order) == sorted(texts) and order != texts
-    encoded = [ids(tokenizer, text) for text in order]
-    inputs = [token for tokens in encoded for token in (eos, *tokens)]
-    targets = [token for tokens in encoded for token in (*tokens, eos)]
-    positions = []
-    for tokens in encoded:
-        for place in range(len(tokens) + 1):
-            positions.append(0 if place == 0 or len(positions) % 32 == 0 else positions[-1] + 1)
-    assert column(rows, "input_ids")[: len(inputs)] == inputs
-    assert column(rows, "shift_labels")[: len(inputs)] == targets
-    assert column(rows, "position_ids")[: len(inputs)] == positions
+    encoded = [[eos, *ids(tokenizer, text), eos] for text in texts]
+    pairs = Counter(pair for tokens in encoded for pair in itertools.pairwise(tokens))
+    # With as many epochs as a row has tokens, they end together with a row.
+    rows = project.preview(pairs.total(), "data.global_batch_size=1", f"data.max_cached_bytes={cached}")
+    seen = Counter(zip(column(rows, "input_ids"), column(rows, "shift_labels"), strict=True))
+    assert seen == {pair: 32 * count for pair, count in pairs.items()}
+    spelt = "|".join("".join(map(chr, (1000 + token for token in tokens))) for tokens in encoded)
+    for inputs, targets, positions in rows_of(rows):
+        starts = [place for place in range(32) if place == 0 or targets[place - 1] == eos]
+        for start, end in itertools.pairwise([*starts, 32]):
+            assert positions[start:end] == tuple(range(end - start))
+            assert inputs[start + 1 : end] == targets[start : end - 1]
+            assert "".join(chr(1000 + token) for token in (inputs[start], *targets[start:end])) in spelt
 
 
 def test_a_language_token_opens_every_row_and_document_and_changes_no_target(trilingual, tokenizer):

@@ -11,7 +11,7 @@ def scored(data, tokenizer, code=0):
 @pytest.fixture
 def whole(project):
     """Every document fits in one validation window."""
-    project.data["seq_length"] = 256
+    project.data.update(seq_length=256, packing="pad")
     return project
 
 
@@ -19,7 +19,7 @@ def test_a_holdout_and_training_split_the_source_and_share_no_copy(whole, tokeni
     texts = documents("x", 300)
     whole.source("x", texts, texts[::-1], validation=None)
     whole.data["validation"] = {"holdout": 0.2}
-    held, trained = scored(whole.resolve(), tokenizer), set(texts_in(whole.preview(40), tokenizer))
+    held, trained = scored(whole.resolve(), tokenizer), set(texts_in(whole.preview(80), tokenizer))
     assert held == set(texts) - trained
     assert len(held) == pytest.approx(60, abs=20)
 
@@ -38,7 +38,7 @@ def test_a_copy_of_a_held_out_document_in_another_source_is_not_trained_on(whole
     whole.source("x", texts)
     whole.source("mirror", texts)
     whole.data["sources"]["x"]["validation"] = {"holdout": 0.3}
-    rows = [row for row in whole.preview(20) if row["source"] == "mirror"]
+    rows = [row for row in whole.preview(40) if row["source"] == "mirror"]
     assert set(texts_in(rows, tokenizer)) == set(texts) - scored(whole.resolve(), tokenizer) != set(texts)
 
 
@@ -52,7 +52,7 @@ def test_the_cap_is_per_language_and_draws_on_all_its_sources(whole, tokenizer):
     assert scored(data, tokenizer, 1) == set(english[:4])
 
 
-def test_nothing_is_withheld_unasked_and_the_language_is_named(project, tokenizer, caplog):
+def test_nothing_is_withheld_unasked_and_the_language_is_named(whole, project, tokenizer, caplog):
     texts = documents("x", 50)
     project.source("en", ["text"], validation=["text"])
     project.source("km", texts)

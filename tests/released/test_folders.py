@@ -88,7 +88,7 @@ def test_a_prepared_corpus_is_accepted_and_only_its_paths_are_written_again(comm
 
 
 def test_the_same_text_is_prepared_into_the_same_tokens(moved):
-    tool("prepare", "corpus.yaml", "--output", "new")
+    tool("prepare", "corpus.yaml", "data.version=2", "--output", "new")  # whose holdout is the first documents
     now, released = (contents(moved / name / "tokens") for name in ("new", "corpus"))
     tokens = [name for name in released if name.endswith((".ds", ".index", ".bytes"))]
     assert tokens

@@ -119,7 +119,7 @@ def test_a_new_source_brings_no_held_out_document_into_training(project, tokeniz
     texts = documents("en", 40)
     project.source("en", texts, validation=None)
     project.data["sources"]["en"]["validation"] = {"holdout": 0.3}
-    project.data["language_tokens"] = True
+    project.data.update(language_tokens=True, packing="pad", seq_length=256)
     project.train()
     trained = set(texts_in(project.preview(40), tokenizer))
     project.source("copy", texts, lang="en")

@@ -117,13 +117,15 @@ def test_optimizer_settings_that_change_on_a_resume_apply_from_its_first_step(fi
 
 
 def test_a_cursor_from_a_later_release_is_refused(finished, refusal):
-    finished.file("out/cursor.json", b'{"format_version": 2}')
+    finished.file("out/cursor.json", b'{"format_version": 99}')
     assert "upgrade open_llama" in refusal(finished.train)
 
 
 def test_a_run_that_met_a_bad_row_goes_on_once_skipping_is_set(project, refusal, monkeypatch):
-    monkeypatch.setattr(measuring, "_READ_WHOLE_BYTES", 0)  # as for a large source, where only a sample is checked
-    monkeypatch.setattr(measuring, "_SAMPLED_BYTES", 400)
+    project.data["max_cached_bytes"] = 0  # as for a large source, where only a sample is checked
+    monkeypatch.setattr(measuring, "_PLACE_BYTES", 1)
+    monkeypatch.setattr(measuring, "_MOST_PLACES", 1)
+    monkeypatch.setattr("open_llama.sources.streams._WINDOW_DOCUMENTS", 1)
     monkeypatch.setattr("open_llama.sources.order._BLOCK_DOCUMENTS", 5)
     project.source("x", [*documents("x", 30), 7, *documents("y", 30)])
     project.training.update(max_steps=14, save_steps=2)

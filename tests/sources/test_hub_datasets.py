@@ -27,7 +27,7 @@ def hub(project, forks, fork_server):
     c4["en/c4-validation.00000-of-00001.json.gz"] = VALIDATION["en"]
     c4["multilingual/c4-no.tfrecord-00000-of-00001.json.gz"] = TRAIN["no"]
     c4["multilingual/c4-no-validation.tfrecord-00000-of-00001.json.gz"] = VALIDATION["no"]
-    project.data["validation"] = {"split": "validation"}
+    project.data.update(validation={"split": "validation"}, packing="pad", seq_length=64)
     project.data["sources"] = {
         "en": {"path": "allenai/c4", "name": "en"},
         "no": {"path": "allenai/c4", "name": "no", "max_documents": 20},
@@ -48,7 +48,7 @@ def test_each_language_streams_its_own_shards_at_a_pinned_commit(project, hub, f
         "files": "hf://datasets/allenai/c4/en/c4-train.*.gz",
         "validation": {"holdout": 0},
     }
-    done = forks.run("preview", project.path, "--jsonl", "--steps=20", module="data_tools")
+    done = forks.run("preview", project.path, "--jsonl", "--steps=24", module="data_tools")
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     for name, expected in {**TRAIN, "no": TRAIN["no"][:20], "glob": TRAIN["en"]}.items():
         first_pass = texts_in([row for row in rows if row["source"] == name], tokenizer)[: len(expected)]

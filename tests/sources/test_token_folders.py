@@ -133,22 +133,22 @@ def test_more_files_are_read_than_may_be_open(project, tokenizer_folder, forks):
     assert len({json.loads(line)["source"] for line in done.stdout.splitlines()}) == 180
 
 
-def test_a_holdout_is_the_last_documents_and_a_foreign_folder_has_no_bits_per_byte(project, tokenizer_folder):
+def test_a_holdout_is_the_end_of_each_file_and_a_foreign_folder_has_no_bits_per_byte(project, tokenizer_folder):
     from transformers import AutoModelForCausalLM
 
     tokenizer = with_template(tokenizer_folder, "<s> $A")
-    folder = datatrove("fr", "templated", TEXTS[:38], TEXTS[38:], eos_token=None)
+    folder = datatrove("fr", "templated", TEXTS[:30], TEXTS[30:], eos_token=None)
     project.config["tokenizer"] = "templated"
     project.data["sources"]["fr"] = {"tokens": folder, "max_documents": 40, "validation": {"holdout": 0.1}}
     project.source("en", documents("en", 30), validation=documents("validation", 2))
     project.data["packing"] = "pad"
-    expected = naive_rows(tokenizer, TEXTS[:36], 32, tokenizer.bos_token_id)
+    expected = naive_rows(tokenizer, TEXTS[:27] + TEXTS[30:39], 32, tokenizer.bos_token_id)
     assert set(rows_of(row for row in project.preview(60) if row["source"] == "fr")) == set(expected)
 
     project.train("training.save_steps=2")
     last = project.metrics("eval_loss")[-1]
     naive = naive_scores(
-        AutoModelForCausalLM.from_pretrained("out"), tokenizer, TEXTS[36:40], 32, tokenizer.bos_token_id
+        AutoModelForCausalLM.from_pretrained("out"), tokenizer, [*TEXTS[27:30], TEXTS[39]], 32, tokenizer.bos_token_id
     )
     assert (last["eval_fr_loss"], last["eval_fr_tokens"]) == (pytest.approx(naive["loss"], abs=1e-5), naive["tokens"])
     assert [key for key in last if key.endswith("bpb")] == ["eval_en_bpb"]

@@ -17,6 +17,7 @@ TINY_LLAMA = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2
 # What `accelerate launch` sets for FSDP2, with a state dict type that the product has to override.
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": 2, "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}
 FSDP2 |= {"FSDP_STATE_DICT_TYPE": "SHARDED_STATE_DICT", "FSDP_RESHARD_AFTER_FORWARD": "true"}
+WHOLE_DOCUMENTS = ("data.packing=pad", "data.seq_length=256")  # one in each row
 _SYLLABLES = ("ka", "lo", "mi", "ne", "su", "ta", "ri", "é", "жа", "語", "हि")
 
 
@@ -71,8 +72,8 @@ def ids(tokenizer, text):
 
 
 def texts_in(rows, tokenizer):
-    """The whole documents in one lane's `concat` rows."""
-    targets = [token for row in rows for token in row["shift_labels"]]
+    """The documents in rows that hold them whole, as under `WHOLE_DOCUMENTS`."""
+    targets = [token for row in rows for token in row["shift_labels"] if token != -100]
     return tokenizer.decode(targets).split(tokenizer.eos_token)[:-1]
 
 
@@ -209,6 +210,18 @@ def naive_rows(tokenizer, texts, length, start, start_opens_rows=False):
         inputs = (start, *inputs[1:]) if start_opens_rows else inputs
         rows.append((inputs, targets, tuple(min(place, column) for column, place in enumerate(places))))
     return rows
+
+
+def use_small_lanes():
+    """Let a stream of a few kilobytes have several lanes, under today's rules and the earlier ones."""
+    import pytest
+
+    patch = pytest.MonkeyPatch()
+    for name in ("ROWS", "DOCUMENTS", "TOKENS"):
+        patch.setattr(f"open_llama.sources.earlier_rules._MIN_LANE_{name}", 10)
+    patch.setattr("open_llama.sources.streams._LANE_BYTES", 1000)
+    patch.setattr("open_llama.sources.text._LANE_DOCUMENTS", 8)
+    return patch
 
 
 def rows_of(previewed):

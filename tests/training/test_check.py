@@ -176,21 +176,26 @@ def test_a_leak_between_documents_fails(run, monkeypatch, long_documents):
 
 
 def test_positions_that_do_not_restart_fail(run, monkeypatch):
-    from open_llama.sources.rows import Packer
+    from open_llama.sources.token_cache import CachedRows
 
-    real = Packer.__next__
-    monkeypatch.setattr(Packer, "__next__", lambda self: real(self)._replace(position_ids=self._places))
+    def unbroken(self, excerpts):
+        row = real(self, excerpts)
+        row.position_ids[:] = range(len(row.position_ids))
+        return row
+
+    real = CachedRows._row
+    monkeypatch.setattr(CachedRows, "_row", unbroken)
     assert run.check(status=1)["gradient_error"] > 0.05
 
 
 @pytest.mark.device
 def test_a_wrong_cursor_fails(run, monkeypatch):
-    def one_token_back(cursor):
-        moved = {lane: at._replace(offset=abs(at.offset - 1)) for lane, at in cursor.positions.items()}
+    def one_row_back(cursor):
+        moved = {lane: at._replace(row=at.row - 1) for lane, at in cursor.positions.items()}
         return replace(cursor, positions=moved)
 
     real = Cursor.load
-    monkeypatch.setattr(Cursor, "load", lambda folder: one_token_back(real(folder)))
+    monkeypatch.setattr(Cursor, "load", lambda folder: one_row_back(real(folder)))
     found = run.check(status=1)
     assert not found["resumes"] and "rows" in found["problems"][0]
 

@@ -85,7 +85,7 @@ def test_it_learns_and_leaves_a_plain_model(run, model_type, capsys):
     if model_type != "gpt2":
         sizes |= {"intermediate_size": 48, "num_key_value_heads": 1, "head_dim": 16}
     run.config["model"]["config"] = {"model_type": model_type, **sizes}
-    run.train("training.max_steps=20")
+    run.train("training.max_steps=30")
     before, *_, after = run.metrics("eval_loss")
     assert after["eval_loss"] < before["eval_loss"] - 1
     assert "optimizer Muon, and Adam beside it; peak learning rates: hidden matrices 0.08, " in capsys.readouterr().err

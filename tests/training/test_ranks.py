@@ -11,10 +11,10 @@ PRETRAIN = ROOT / "recipes" / "pretrain.py"
 
 
 @pytest.mark.parametrize("packing", mostly_slow(["concat", "pad"]))
-def test_ranks_workers_and_accumulation_give_the_same_run_even_across_a_resume(trilingual, forks, monkeypatch, packing):
+def test_ranks_workers_and_accumulation_give_the_same_run_even_across_a_resume(trilingual, forks, small_lanes, packing):
     # Large enough for several lanes, so that each rank holds a part of the cursor alone.
-    monkeypatch.setattr("open_llama.sources.order._MIN_LANE_TOKENS", 30_000)
-    smaller_lanes = "from open_llama.sources import order; order._MIN_LANE_TOKENS = 30_000"
+    smaller_lanes = "from tests.support import use_small_lanes; use_small_lanes()"
+    trilingual.data.update(max_cached_bytes=50_000, lanes=2)
     trilingual.source("big", documents("big", 600, words=(40, 60)) + documents("small", 700, words=(1, 9)), size=9000)
     trilingual.data["packing"] = packing
     trilingual.training.update(max_steps=6, save_steps=3, eval_steps=3, learning_rate=1e-3)

@@ -6,7 +6,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from open_llama.data.batches import warn_of_repeated_work
 from open_llama.model.probes import ModelFlops
-from open_llama.sources import order as lanes
 from open_llama.training import logs, trainer
 from open_llama.training.logs import peak_flops, tokens_and_pairs
 from tests.support import documents
@@ -71,13 +70,11 @@ def test_the_log_has_speed_utilisation_and_waiting_and_a_slow_loader_is_named(tr
     assert [[line[key] for key in keys] for line in trilingual.metrics("loss")] == [pytest.approx(expected)] * 3
     warnings = [line for line in caplog.messages if "waits for data" in line]
     assert len(warnings) == (wait > 1)
-    assert all("75% of the time; set training.dataloader_num_workers=2" in line for line in warnings)
+    assert all("75% of the time" in line and "set training.dataloader_num_workers=2" in line for line in warnings)
 
 
 @pytest.mark.parametrize(("ranks", "repeats"), [(1, 0), (4, 0), (3, 3), (12, 3), (24, 6)])
-def test_ranks_that_repeat_each_other_get_the_lanes_to_set(project, monkeypatch, caplog, ranks, repeats):
-    for name in ("_MIN_LANE_ROWS", "_MIN_LANE_DOCUMENTS", "_MIN_LANE_TOKENS"):
-        monkeypatch.setattr(lanes, name, 8)
+def test_ranks_that_repeat_each_other_get_the_lanes_to_set(project, small_lanes, caplog, ranks, repeats):
     project.source("x", documents("x", 300))
     plan = project.resolve("data.global_batch_size=24", "data.lanes=4").plan
     caplog.clear()

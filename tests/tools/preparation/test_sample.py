@@ -59,7 +59,7 @@ def test_no_copy_of_a_validation_document_is_left_to_train_on(corpus):
     corpus.run("sample")
     held, kept = corpus.texts("sample/x/validation"), corpus.texts("sample/x/train")
     assert 15 < len(set(held)) < 50
-    assert Counter(held + kept) == Counter(texts * 2)
+    assert Counter(held * 2 + kept) == Counter(texts * 2)
     assert not set(held) & {*kept, *corpus.texts("sample/y/train")}
 
 

@@ -76,7 +76,7 @@ def test_the_written_config_trains_with_the_rows_and_scores_of_the_text(bilingua
 
 def test_a_holdout_of_our_own_folder_has_bits_per_byte(corpus):
     texts, project = documents("x", 50), corpus.project
-    project.source("x", texts[:48], texts[48:], validation=texts[45:])
+    project.source("x", texts[:48], texts[48:], validation=[*texts[44:48], texts[49]])
     corpus.run("tokenize", "corpus.sample=false")
     project.train("training.max_steps=1", "data.sources.x={tokens: data/tokens/x/train, validation: {holdout: 0.1}}")
     assert project.evaluate()["eval_x_bpb"] == pytest.approx(project.metrics("eval_loss")[-1]["eval_x_bpb"], abs=1e-6)
