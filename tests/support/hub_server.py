@@ -3,8 +3,12 @@
 import base64
 import hashlib
 import json
+import math
 import re
 import threading
+import time
+from collections import Counter
+from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 
@@ -15,10 +19,18 @@ COMMIT = "a1" * 20
 DATE = "2026-01-02T03:04:05.000Z"
 
 
+@lru_cache(4096)
+def _sha1(content):
+    return hashlib.sha1(content).hexdigest()
+
+
 class Hub(ThreadingHTTPServer):
+    request_queue_size = 64
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.answering = threading.Event()  # commits wait for it
+        self.counting = threading.Lock()
         self.reset()
 
     def reset(self):
@@ -30,8 +42,22 @@ class Hub(ThreadingHTTPServer):
         self.fetched = []  # paths of files that were asked for whole
         self.faults = {}  # path: what its next requests get, each "drop" or a status
         self.failures = {}  # a pattern for a request's method and path: the statuses that the next ones get
+        self.limits = {}  # for "api" and "resolvers", which are files: so many requests in so many seconds
+        self.requests = Counter()  # of those two kinds that were answered, and "refused"
+        self.sent = Counter()  # bytes, by the path of a dataset's file
+        self._windows = {}  # when each began, and its requests so far
         self.answering.set()
         self.refused_commits = ""  # a pattern for the messages of commits that fail
+
+    def seconds_to_wait(self, kind):
+        """Count a request in a fixed window, as the Hub does. None if it may be answered."""
+        with self.counting:
+            quota, seconds = self.limits.get(kind, (math.inf, 1))
+            began, count = self._windows.get(kind, (-math.inf, 0))
+            began, count = (time.monotonic(), 0) if time.monotonic() >= began + seconds else (began, count)
+            self._windows[kind] = began, count + 1
+            self.requests[kind if count < quota else "refused"] += 1
+            return None if count < quota else math.ceil(began + seconds - time.monotonic())
 
     @property
     def models(self):
@@ -90,6 +116,10 @@ class _Handler(BaseHTTPRequestHandler):
             rf"/{repo}/resolve/([^/]+)/(.+)": self._model_file,
         }
         self.server.before_request(f"{self.command} {url.path}")
+        kind = "api" if url.path.startswith("/api/") else "resolvers"
+        if (wait := self.server.seconds_to_wait(kind)) is not None:
+            policy = '"fixed window";"{}";q={};w={}'.format(kind, *self.server.limits[kind])
+            return self._send({"error": "Slow down"}, 429, RateLimit=f'"{kind}";r=0;t={wait}', RateLimit_Policy=policy)
         for pattern, statuses in self.server.failures.items():
             if statuses and re.search(pattern, f"{self.command} {url.path}"):
                 return self._send({"error": "Injected"}, statuses.pop(0), Retry_After=0)
@@ -136,7 +166,7 @@ class _Handler(BaseHTTPRequestHandler):
                 "type": "file",
                 "path": path,
                 "size": len(content),
-                "oid": hashlib.sha1(content).hexdigest(),
+                "oid": _sha1(content),
             }
             while path := path.rpartition("/")[0]:
                 entries[path] = {"type": "directory", "path": path, "size": 0, "oid": COMMIT}
@@ -153,7 +183,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._missing("EntryNotFound")
         recursive = self.query.get("recursive", [""])[0].lower() == "true"
         below = {path.removeprefix(prefix): entry for path, entry in entries.items() if path.startswith(prefix)}
-        return self._send([entry for name, entry in below.items() if recursive or "/" not in name])
+        return self._send_page([entry for name, entry in below.items() if recursive or "/" not in name], 1000)
 
     def _paths_info(self, repo):
         entries = self._entries(repo)
@@ -168,10 +198,12 @@ class _Handler(BaseHTTPRequestHandler):
             return self._fail(self.server.faults[path].pop(0), content)
         if self.command == "GET" and "Range" not in self.headers:
             self.server.fetched.append(path)
-        etag = f'"{hashlib.sha1(content).hexdigest()}"'
+        etag = f'"{_sha1(content)}"'
         if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
-            return self._send(content[int(span[1]) : int(span[2] or len(content)) + 1], 206, ETag=etag)
-        return self._send(content, ETag=etag)
+            content = content[int(span[1]) : int(span[2] or len(content)) + 1]
+        with self.server.counting:
+            self.server.sent[path] += len(content) * (self.command == "GET")
+        return self._send(content, 206 if span else 200, ETag=etag)
 
     def _fail(self, fault, content):
         if fault != "drop":
