@@ -2,9 +2,13 @@
 
 import argparse
 import json
-from collections.abc import Iterable
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import fsspec
 
@@ -27,6 +31,23 @@ def training_files(corpus: Path) -> dict[str, list[Path]]:
 
 def sources(corpus: Path) -> dict[str, dict[str, Any]]:
     return {language: {"files": list(map(str, paths))} for language, paths in training_files(corpus).items()}
+
+
+@contextmanager
+def empty_cache() -> Iterator[Path]:
+    """Yield a temporary folder, in which this process and its children keep their cache of tokens."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.dict(os.environ, HF_ASSETS_CACHE=folder),
+        patch("huggingface_hub.constants.HF_ASSETS_CACHE", folder),
+    ):
+        yield Path(folder)
+
+
+def write_texts(path: Path, texts: Iterable[str]) -> Path:
+    with fsspec.open(str(path), "wt", compression="infer", encoding="utf-8", auto_mkdir=True) as file:
+        file.writelines(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts)
+    return path
 
 
 def read_texts(paths: Iterable[Path]) -> list[str]:

@@ -1,8 +1,10 @@
 """`kill -9` at seeded random moments, saves included, must end in the weights and metrics of an unbroken run."""
 
+import itertools
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from benchmarks.corpus import corpus_parser, sources
+from benchmarks.corpus import corpus_parser, empty_cache, training_files
 
 # Starts the run, and returns whether it is still alive and a way to kill all its processes.
 Start = Callable[[], tuple[Callable[[], bool], Callable[[], None]]]
@@ -69,13 +71,16 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=24)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, empty_cache() as cache:
         folder, steps = Path(name), args.kills * 25
         model = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+        files = training_files(args.corpus)
+        sizes = {name: sum(path.stat().st_size for path in files[name]) for name in list(files)[:3]}
         data = {
             "seq_length": 64,
             "global_batch_size": 8,
-            "sources": dict(list(sources(args.corpus).items())[:3]),
+            "sources": {name: {"files": list(map(str, files[name]))} for name in sizes},
+            "max_cached_bytes": min(sizes.values()),  # the smallest source is cached, and the others are streamed
             "validation": {"holdout": 0.01},
             "max_validation_documents": 1,
         }
@@ -98,12 +103,16 @@ def main() -> None:
             with (folder / "log").open("ab") as log:
                 return subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
 
+        kills = itertools.count(1)
+
         def start() -> tuple[Callable[[], bool], Callable[[], None]]:
             process = launch("killed")
 
             def kill() -> None:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
+                if next(kills) % 3 == 0:
+                    shutil.rmtree(cache / "open_llama", ignore_errors=True)
 
             return lambda: process.poll() is None, kill
 

@@ -1,5 +1,6 @@
 """Running a command, for its time and the peak memory of its processes. Linux only."""
 
+import os
 import re
 import subprocess
 import sys
@@ -18,8 +19,8 @@ class Cost(NamedTuple):
     child_peak: int  # of its largest descendant
 
 
-def cost_of(*arguments: Any, open_files: int | None = None) -> Cost:
-    """Runs Python with these arguments."""
+def cost_of(*arguments: Any, open_files: int | None = None, until: str | None = None) -> Cost:
+    """Runs Python with these arguments: to its end, or `until` it has printed this text."""
     command = [sys.executable, *map(str, arguments)]
     if open_files:
         command = ["bash", "-c", f'ulimit -n {open_files}; exec "$@"', "-", *command]
@@ -36,6 +37,10 @@ def cost_of(*arguments: Any, open_files: int | None = None) -> Cost:
                         peaks[each.pid] = int(found[1]) * 1024 if found else peaks.get(each.pid, 0)
             with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
                 process.wait(0.1)
+            if until and until.encode() in os.pread(log.fileno(), 1 << 24, 0):
+                process.kill()
+                process.wait()
+                return Cost(time.perf_counter() - start, peaks.pop(process.pid), max(peaks.values(), default=0))
         seconds = time.perf_counter() - start
         if process.returncode:
             log.seek(0)

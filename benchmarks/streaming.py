@@ -10,7 +10,7 @@ import datasets
 import torch
 from transformers import AutoTokenizer, TrainingArguments
 
-from benchmarks.corpus import corpus_parser, read_texts, sources, training_files
+from benchmarks.corpus import corpus_parser, empty_cache, read_texts, sources, training_files
 from benchmarks.ratios import Ratio, median_rates, ratio_table
 from open_llama.config.schema import Config
 from open_llama.data.cursor import Cursor
@@ -27,10 +27,20 @@ def bare(tokenizer: Any, texts: list[str], size: int) -> int:
     return sum(len(encoding) for batch in batches for encoding in batch)
 
 
-def our_batches(given: dict[str, Any], tokenizer: str) -> Iterator[Any]:
-    settings = {"sources": given, "seq_length": LENGTH, "global_batch_size": BATCH}
+def our_batches(given: dict[str, Any], tokenizer: str, **keys: Any) -> Iterator[Any]:
+    settings = {"sources": given, "seq_length": LENGTH, "global_batch_size": BATCH, **keys}
     data = new_run_data(Config.model_validate({"tokenizer": tokenizer, "data": settings}), ranks=1)
     return iter(RankLoader(data.batches, Cursor(), TrainingArguments(use_cpu=True)))
+
+
+def filled_cache(corpus: Path, tokenizer: str) -> int:
+    """All that a first launch does with the text, from an empty cache. It includes loading the tokenizer."""
+    with empty_cache():
+        config = Config.model_validate({"tokenizer": tokenizer, "data": {"sources": sources(corpus)}})
+        data = new_run_data(config, ranks=1)
+        for _ in itertools.islice(data.batches.parts(Cursor()), 8):  # so that every source is tokenized
+            pass
+        return round(sum(source.size.tokens for source in data.plan.sources))
 
 
 def taken(batches: Iterator[Any], count: int) -> int:
@@ -62,13 +72,19 @@ def measure(corpus: Path, name: str) -> Iterator[Ratio]:
     count = bare(tokenizer, texts, 1000) // (LENGTH * BATCH)  # so that all do the same work in a round
     contenders = {
         **{str(size): partial(bare, tokenizer, texts, size) for size in (256, 2048)},
-        "ours": partial(taken, our_batches(sources(corpus), name), count),
+        "ours": partial(taken, our_batches(sources(corpus), name, max_cached_bytes=0), count),
+        "cached": partial(taken, our_batches(sources(corpus), name), count),
         "usual": partial(taken, usual(tokenizer, files), count),
     }
     rates = median_rates(contenders, rounds=11)
-    ours, theirs = rates.pop("ours"), rates.pop("usual")
-    yield Ratio("streamed text", "encode_batch_fast", ours, max(rates.values()), "M/s", "0.85")
+    ours, cached, theirs = rates.pop("ours"), rates.pop("cached"), rates.pop("usual")
+    yield Ratio("streamed text", "encode_batch_fast", ours, max(rates.values()), "M/s", "0.9")
     yield Ratio("streamed text", "interleave_datasets and map", ours, theirs, "M/s")
+    yield Ratio("cached text", "encode_batch_fast", cached, max(rates.values()), "M/s")
+    everything = read_texts(itertools.chain(*files.values()))
+    contenders = {"bare": partial(bare, tokenizer, everything, 2048), "ours": partial(filled_cache, corpus, name)}
+    rates = median_rates(contenders, rounds=3)
+    yield Ratio("filling the cache", "encode_batch_fast", rates["ours"], rates["bare"], "M/s", "0.9")
 
 
 if __name__ == "__main__":

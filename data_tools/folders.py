@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from open_llama.errors import UserError, as_user_error
-from open_llama.run.folder import METRICS_FILE
+from open_llama.run.metrics import METRICS_FILE
 from open_llama.storage import whole_folder
 
 SWEEP_FILE = "sweep.json"

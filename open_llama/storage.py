@@ -8,7 +8,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,14 +60,18 @@ def publish_folder(staged: Path, folder: Path) -> None:
     shutil.rmtree(replaced, ignore_errors=True)
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Write a text file so that it appears whole or not at all."""
+def write_whole(path: Path, text: str | Iterable[str]) -> None:
+    """Write a text file, which may come in parts, so that it appears whole or not at all."""
     staged = _hidden_sibling(path)
     with as_user_error(f"cannot write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
-        staged.write_text(text, encoding="utf-8", newline="")
-        sync(staged)
-        staged.replace(path)
+        try:
+            with staged.open("w", encoding="utf-8", newline="") as file:
+                file.writelines([text] if isinstance(text, str) else text)
+            sync(staged)
+            staged.replace(path)
+        finally:
+            staged.unlink(missing_ok=True)
 
 
 def sync(path: Path) -> None:

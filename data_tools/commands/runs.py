@@ -62,6 +62,7 @@ def preview(args: argparse.Namespace) -> None:
 def report_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN_DIR", type=Path, help=RUNS_HELP)
     parser.add_argument("--output", type=Path, metavar="FILE", help="default: report.html, in RUN_DIR if there is one")
+    parser.add_argument("--languages", nargs="+", action="extend", metavar="LANG", help="the ones to draw charts for")
 
 
 def report(args: argparse.Namespace) -> None:
@@ -70,7 +71,7 @@ def report(args: argparse.Namespace) -> None:
     from data_tools.report.page import write_report
 
     path = (args.output or (args.runs[0] if len(args.runs) == 1 else Path()) / "report.html").expanduser()
-    write_report(run_folders(args.runs), path)
+    write_report(run_folders(args.runs), path, args.languages or ())
     print(path)
 
 

@@ -13,7 +13,12 @@ import numpy as np
 
 from open_llama.data.plan import PLAN_FILE, DataPlan
 from open_llama.mixture.plan import stage_lengths
-from open_llama.run.folder import CONFIG_FILE, RunFolder, by_language, read_metrics
+from open_llama.run.folder import CONFIG_FILE, RunFolder
+from open_llama.run.metrics import by_language, read_metrics
+
+# Of a long run in many languages, only some lines are read.
+_MOST_VALUES = 200_000
+_FEWEST_LINES = 200
 
 
 @dataclass(frozen=True)
@@ -124,10 +129,11 @@ def histories(folders: Sequence[Path]) -> list[History]:
 
 def _history(name: str, run: RunFolder) -> History:
     config = run.saved_config() if (run.path / CONFIG_FILE).exists() else None
+    plan = DataPlan.load(run.path) if (run.path / PLAN_FILE).exists() else None
     history = History(
         name,
-        read_metrics(run.path),
-        DataPlan.load(run.path) if (run.path / PLAN_FILE).exists() else None,
+        read_metrics(run.path, most=max(_FEWEST_LINES, _MOST_VALUES // (len(plan.languages) if plan else 1))),
+        plan,
         config.training.get("max_steps") if config else None,
         run.resumes(),
         run.base_scores(),

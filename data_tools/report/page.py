@@ -5,6 +5,7 @@ stays text, so that the browser can draw any writing system and search it.
 """
 
 import io
+import itertools
 import math
 import warnings
 from bisect import bisect_right
@@ -21,14 +22,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from data_tools.report.history import History, histories
+from open_llama.console import MANY, listed
 from open_llama.errors import UserError, as_user_error
+from open_llama.run.metrics import thinned
 from open_llama.storage import write_whole
 
 _OPENING = '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"><meta name="generator" content="open_llama">'
 _CSS = """
 .open-llama { font: 14px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 1100px; margin: auto;
   padding: 8px 16px; overflow-wrap: anywhere }
-.open-llama svg { width: 100%; height: auto; display: block }
+.open-llama svg { width: 100%; height: auto; display: block } .open-llama svg.spark { width: 120px; height: 18px }
 .open-llama h2 { margin: 28px 0 6px } .open-llama h3 { margin: 18px 0 0; border-top: 1px solid #ddd; padding-top: 8px }
 .open-llama table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: 4px 0 }
 .open-llama th, .open-llama td { padding: 1px 18px 1px 0; text-align: right; overflow-wrap: normal }
@@ -63,14 +66,18 @@ _CHART_STYLE: Any = {
 _WIDTH = 11  # inches
 _MOST_POINTS = 400
 _LONGEST_LABEL = 22
+_CHARTED_AT_EACH_END = 4  # of many languages, by their tokens
 
 
-def write_report(folders: Sequence[Path], path: Path) -> None:
-    """Write the page on these runs to `path`. Only an earlier report or an empty file is replaced."""
+def write_report(folders: Sequence[Path], path: Path, charted: Sequence[str] = ()) -> None:
+    """Write the page on these runs to `path`. Only an earlier report or an empty file is replaced.
+
+    `charted` names the languages that get charts of their own, in place of all or, of many, a few.
+    """
     if path.exists() and not _may_replace(path):
         raise UserError(f"--output: {path} exists, and is no report; name another file")
     # A folder's name may hold bytes that are no text.
-    write_whole(path, _page(histories(folders)).encode(errors="replace").decode())
+    write_whole(path, _page(histories(folders), charted).encode(errors="replace").decode())
 
 
 def _may_replace(path: Path) -> bool:
@@ -80,19 +87,29 @@ def _may_replace(path: Path) -> bool:
         return file.read(len(_OPENING)) in (b"", _OPENING.encode())
 
 
-def _page(runs: Sequence[History]) -> str:
+def _page(runs: Sequence[History], charted: Sequence[str]) -> str:
     languages = list(dict.fromkeys(language for run in runs for language in run.languages))
     title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
+    for language in charted:
+        if language not in languages:
+            raise UserError(f"--languages: no run has {language}, only {listed(languages)}")
+    many = len(languages) > MANY
+    if many and not charted:
+        ranked = sorted(languages, key=lambda name: -np.nan_to_num(runs[0].last(f"tokens_seen_{name}")))
+        charted = [*ranked[:_CHARTED_AT_EACH_END], *ranked[-_CHARTED_AT_EACH_END:]]
+    charted = list(dict.fromkeys(charted)) or languages
     with _chart_style():
+        mixture = (_spread_chart if many else _mixture_chart)(runs, languages) if languages else ""
         parts = [
             f"<h1>{title}</h1>",
             _table(runs, ["step", "resumes", *_RUN_COLUMNS, *_SPEED_COLUMNS], map(_run_cells, runs)),
             _overview_chart(runs),
             "<p>Dashes mark a new stage, dots a resume, and both together the start of a branch. "
             "Scores are the latest, and speeds medians.</p>",
-            *(["<h2>Mixture</h2>", _mixture_chart(runs, languages), "<h2>Languages</h2>"] if languages else []),
-            f"<nav>{' '.join(map(_link, range(len(languages)), languages))}</nav>",
-            *(_section(runs, number, language) for number, language in enumerate(languages)),
+            *(["<h2>Mixture</h2>", mixture, "<h2>Languages</h2>"] if languages else []),
+            f"<nav>{' '.join(map(_link, range(len(charted)), charted))}</nav>",
+            *(_section(runs, number, language) for number, language in enumerate(charted)),
+            *([_all_languages(runs, languages)] if len(charted) < len(languages) else []),
         ]
     head = f'<meta name="viewport" content="width=device-width"><title>{title}</title><style>{_CSS}</style>'
     return "\n".join([f'{_OPENING}{head}</head><body><div class="open-llama">', *parts, "</div></body></html>\n"])
@@ -116,6 +133,28 @@ def _section(runs: Sequence[History], number: int, language: str) -> str:
     lines = ([_cell(each[key], style) for key, style in columns.values()] for each in figures)
     body = _language_chart(runs, language) + _table(runs, columns, lines)
     return f'<section id="language-{number}"><h3>{escape(language)}</h3>{body}</section>'
+
+
+def _all_languages(runs: Sequence[History], languages: Sequence[str]) -> str:
+    """Return one table of every language. A chart for each of hundreds would take minutes, and megabytes."""
+    lines = ["".join(f"<th>{name}</th>" for name in ("language", *_LANGUAGE_COLUMNS, "loss over the run"))]
+    for language, (number, run) in itertools.product(languages, enumerate(runs)):
+        figures, mark = run.figures(language), f'<span style="color: {_colour(number)}">■</span> '
+        cells = [(mark if len(runs) > 1 else "") + escape(language)]
+        cells += [_cell(figures[key], style) for key, style in _LANGUAGE_COLUMNS.values()]
+        cells.append(_sparkline(*run.series(f"eval_{language}_loss"), _colour(number)))
+        lines.append("".join(f"<td>{cell}</td>" for cell in cells))
+    table = f'<table id="all-languages">{"".join(f"<tr>{line}</tr>" for line in lines)}</table>'
+    return f"<h2>All {len(languages):,} languages</h2><p><code>--languages</code> draws charts for any.</p>{table}"
+
+
+def _sparkline(steps: list[int], values: list[float], colour: str) -> str:
+    points = np.array(thinned([point for point in zip(steps, values, strict=True) if point[1] > 0], 24))
+    if len(points) < 2:
+        return ""
+    scaled = (points - points.min(0)) / np.maximum(np.ptp(points, axis=0), 1e-9)
+    line = " ".join(f"{120 * x:.0f},{17 - 16 * y:.1f}" for x, y in scaled)
+    return f'<svg class="spark" viewBox="0 0 120 18"><polyline fill="none" stroke="{colour}" points="{line}"/></svg>'
 
 
 def _table(runs: Sequence[History], header: Iterable[str], of_runs: Iterable[Sequence[str]]) -> str:
@@ -195,6 +234,25 @@ def _mixture_chart(runs: Sequence[History], languages: Sequence[str]) -> str:
     return _svg(figure)
 
 
+def _spread_chart(runs: Sequence[History], languages: Sequence[str]) -> str:
+    """Draw a point for each of many languages: its realised share, epochs and score, against what it got or asked."""
+    figure, panels = _panels(3, 2.8)
+    axes = [("asked", "realised", "realised share"), ("tokens", "epochs", "epochs"), ("tokens", "bpb", "bits per byte")]
+    for number, run in enumerate(runs):
+        figures = [run.figures(language) for language in languages]
+        for panel, (x, y, title) in zip(panels, axes, strict=True):
+            panel.plot(*([each[key] for each in figures] for key in (x, y)), ".", markersize=3, color=_colour(number))
+            panel.set(title=title, xlabel="share asked for" if x == "asked" else "tokens trained")
+    for panel in panels:
+        low, high = panel.dataLim.minposx, panel.dataLim.xmax
+        panel.set_xscale("log" if high > 100 * low else "linear")
+        panel.set_yscale(panel.get_xscale() if panel is panels[0] else "linear")
+        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+    for axis in (panels[0].xaxis, panels[0].yaxis):
+        axis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
+    return _svg(figure)
+
+
 def _panels(count: int, height: float) -> tuple[Figure, Any]:
     """Return a figure with `count` panels side by side."""
     figure = Figure((_WIDTH, height))
@@ -229,9 +287,8 @@ def _draw_curves(
     panel.yaxis.set_major_locator(MaxNLocator(4))
 
 
-def _thinned(points: list[Any]) -> list[Any]:
-    """Return every n-th point, counted from the last, so that at most `_MOST_POINTS` remain."""
-    return points[:: -(len(points) // _MOST_POINTS + 1)][::-1]
+def _thinned(points: list[Any]) -> Sequence[Any]:
+    return thinned(points, _MOST_POINTS)
 
 
 def _label(name: str) -> str:

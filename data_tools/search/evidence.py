@@ -11,7 +11,8 @@ import numpy as np
 
 from data_tools.search.laws import FEWEST_RUNS, Array
 from open_llama.errors import UserError
-from open_llama.run.folder import CONFIG_FILE, RunFolder, by_language, read_metrics
+from open_llama.run.folder import CONFIG_FILE, RunFolder
+from open_llama.run.metrics import by_language, read_metrics
 
 logger = logging.getLogger("open_llama.fit")
 

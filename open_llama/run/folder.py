@@ -1,8 +1,8 @@
-"""The run folder (`training.output_dir`): what a launch finds there, its metrics, and its lock.
+"""The run folder (`training.output_dir`): what a launch finds there, and its lock.
 
 data_plan.json, run_config.yaml   the order of the rows, and the config with its defaults filled in
 checkpoint-N/                     see checkpoints.py
-metrics.jsonl                     one line for each log and each validation
+metrics.jsonl                     see metrics.py
 model files, cursor.json          the final model; the cursor is written last
 """
 
@@ -12,16 +12,16 @@ import math
 import os
 import shutil
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from open_llama.config.loading import dump_yaml, stored_config
 from open_llama.config.schema import Config
+from open_llama.console import listed
 from open_llama.credentials import has_credentials
 from open_llama.data.cursor import CURSOR_FILE, Cursor
 from open_llama.data.plan import PLAN_FILE, DataPlan
@@ -36,14 +36,13 @@ from open_llama.run.checkpoints import (
     newest_checkpoint,
     whole_checkpoints,
 )
+from open_llama.run.metrics import FORMAT_VERSION, METRICS_FILE, metrics_lines, write_lines
 from open_llama.run.resume import SavedRun, differences, in_steps_of, resolved, resumed_run_data
-from open_llama.storage import finite, read_text, read_versioned, whole_folder, write_versioned, write_whole
+from open_llama.storage import read_versioned, whole_folder, write_versioned, write_whole
 
 logger = logging.getLogger(__name__)
 
 CONFIG_FILE = "run_config.yaml"
-METRICS_FILE = "metrics.jsonl"
-FORMAT_VERSION = 1  # of a line of the metrics, and of the files that hold one set of scores
 BASE_SCORES_FILE = "base_results.json"
 RESUMES_FILE = "resumes.json"
 WANDB_FILE = "wandb_run.json"
@@ -76,7 +75,7 @@ class RunFolder:
         if late := config.data.late_matches({source.name for source in plan.sources}):
             logger.warning(
                 "{lang} did not match %s when the run began, so that is not read. To add it, give the entry languages",
-                ", ".join(late),
+                listed(late),
             )
         config = in_steps_of(config, plan)
         steps, final = config.training["max_steps"], Cursor.load(self.path) if self.has_final_model() else Cursor()
@@ -150,8 +149,7 @@ class RunFolder:
         parent, step = RunFolder(saved.folder.parent), saved.cursor.step
         logger.info("branching from %s", saved.folder)
         self.save(saved.config.model_copy(update={"branch_from": os.path.abspath(saved.folder)}), saved.plan)
-        lines = [line for line in read_metrics(parent.path) if line["step"] <= step]
-        write_whole(self.path / METRICS_FILE, metrics_text(lines))
+        write_lines(self.path, (line for line in metrics_lines(parent.path) if line.step <= step))
         if scores := parent.base_scores():
             write_versioned(self.path / BASE_SCORES_FILE, FORMAT_VERSION, scores)
         # The best checkpoint so far may become the final model.
@@ -269,37 +267,6 @@ def saved_or_new_data(config: Config) -> RunData:
     """Return the data that the config's run gets: that of the run begun in its `output_dir`, or else of a new one."""
     begun = RunFolder(Path(config.output_dir)).started_run(config)
     return resumed_run_data(config, begun) if begun else new_run_data(config, ranks=1)
-
-
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """Return the lines of `metrics.jsonl`, with NaN for null. A last line that is cut short is left out."""
-    path = folder / METRICS_FILE
-    texts = read_text(path).rstrip().split("\n") if path.exists() else []
-    lines = []
-    for number, text in enumerate(texts, 1):
-        try:
-            line = json.loads(text)
-        except (ValueError, RecursionError):
-            if number == len(texts) or not text.strip():
-                continue
-            line = None
-        if not (isinstance(line, dict) and isinstance(line.get("step"), int | float)):
-            raise UserError(f"{path}, line {number}: expected a JSON object with a step")
-        if line.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-            raise UserError(f"{path}, line {number}: has format version {line['format_version']}: upgrade open_llama")
-        lines.append({key: math.nan if value is None else value for key, value in line.items()})
-    return lines
-
-
-def metrics_text(lines: Iterable[dict[str, Any]]) -> str:
-    """Return lines of metrics as the text of `metrics.jsonl`. A figure that is not finite becomes null."""
-    return "".join(json.dumps(finite(line)) + "\n" for line in lines)
-
-
-def by_language(line: dict[str, Any], prefix: str, suffix: str = "") -> dict[str, Any]:
-    """Return the values of a line's keys PREFIX + LANGUAGE + SUFFIX by language, without the macro average."""
-    keys = (key for key in line if key.startswith(prefix) and key[len(prefix) :].endswith(suffix))
-    return {name: line[key] for key in keys if (name := key[len(prefix) :].removesuffix(suffix)) != "macro"}
 
 
 @contextmanager

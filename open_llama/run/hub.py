@@ -31,13 +31,11 @@ from open_llama.run.checkpoints import RECORD_FILE, STAGING, CheckpointRecord, c
 from open_llama.run.folder import (
     BASE_SCORES_FILE,
     CONFIG_FILE,
-    METRICS_FILE,
     WANDB_FILE,
     RunFolder,
-    metrics_text,
-    read_metrics,
 )
 from open_llama.run.hub_storage import LAST_CHECKPOINT, RESUME_FILE, SIGNATURE, History, Tags, call_hub, clean_up
+from open_llama.run.metrics import METRICS_FILE, metrics_lines, write_lines
 from open_llama.run.model_card import CARD_FILE, run_card
 from open_llama.run.resume import differences
 from open_llama.storage import publish_folder, read_text, read_versioned, write_versioned, write_whole
@@ -164,7 +162,7 @@ class Repository:
         with tempfile.TemporaryDirectory() as folder:
             self.download(METRICS_FILE, Path(folder))
             try:
-                return max((line["step"] for line in read_metrics(Path(folder))), default=0)
+                return max((line.step for line in metrics_lines(Path(folder))), default=0)
             except (UserError, KeyError, TypeError):  # some other program's file
                 return 0
 
@@ -266,7 +264,7 @@ def _link_model(source: Path, into: Path, run: Path, model_step: int, step: int,
     shutil.rmtree(into, ignore_errors=True)
     for name in _matching(source, _MODEL_FILES):
         _link(source / name, into / name)
-    write_whole(into / METRICS_FILE, metrics_text(line for line in read_metrics(run) if line["step"] <= step))
+    write_lines(into, (line for line in metrics_lines(run) if line.step <= step))
     write_whole(into / CARD_FILE, run_card(run, model_step, repo, AdapterBase.load(source)))
 
 

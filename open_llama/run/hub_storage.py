@@ -17,7 +17,7 @@ from huggingface_hub import CommitOperationDelete, GitRefInfo, HfApi, RepoFile, 
 from huggingface_hub.errors import HfHubHTTPError
 
 from open_llama.errors import UserError, as_user_error, retried
-from open_llama.run.folder import METRICS_FILE
+from open_llama.run.metrics import METRICS_FILE
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")

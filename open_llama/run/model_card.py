@@ -3,13 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from open_llama.config.base_model import AdapterBase
+from open_llama.console import MANY, abridged
 from open_llama.data.plan import DataPlan
-from open_llama.run.folder import read_metrics
+from open_llama.run.metrics import last_with
 from open_llama.tokenizer.loading import language_token
 
 CARD_FILE = "README.md"
@@ -26,7 +26,7 @@ def run_card(run: Path, step: int, repo: str | None, adapter: AdapterBase | None
         f"A language model after {step:,} steps of {plan.global_batch_size:,} rows of {plan.seq_length:,} tokens.",
         "It was pretrained with open_llama, and is not tuned to follow instructions.\n",
         "## Languages\n",
-        *_language_table(languages, read_metrics(run), step),
+        *_language_table(languages, run, step),
         "## Loading\n",
         *([_adapter_note(adapter)] if adapter else []),
         *_loading_example(repo, adapter is not None, languages[0] if plan.language_tokens else None),
@@ -53,19 +53,26 @@ def _metadata(languages: Sequence[str], adapter: AdapterBase | None) -> str:
     return "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items())
 
 
-def _language_table(languages: Sequence[str], metrics: Sequence[Mapping[str, Any]], step: int) -> Iterator[str]:
-    """Yield the lines of a table of each language's tokens and scores, as last logged by `step`."""
+def _language_table(languages: Sequence[str], run: Path, step: int) -> Iterator[str]:
+    """Yield the lines of a table of each language's tokens and scores, as last logged by `step`.
 
-    def last_with(key: str) -> Mapping[str, Any]:
-        return next((line for line in reversed(metrics) if key in line and line["step"] <= step), {})
+    Of many languages it shows those with the most and the fewest tokens, and all in a section that is folded.
+    """
+    counts, scores = last_with(run, "tokens_seen", step), last_with(run, "eval_loss", step)
 
-    counts, scores = last_with("tokens_seen"), last_with("eval_loss")
-    yield "| Language | Tokens trained | Share | Validation loss | Bits per byte |\n|---|---:|---:|---:|---:|"
-    for name in (*languages, *(["macro"] if scores else [])):
+    def cells(name: str) -> list[str]:
         figures = [(counts, f"tokens_seen_{name}", ","), (counts, f"share_{name}", ".2%")]
         figures += [(scores, f"eval_{name}_loss", ".4f"), (scores, f"eval_{name}_bpb", ".4f")]
-        cells = [format(line[key], style) if key in line else "-" for line, key, style in figures]
-        yield f"| {_escaped(name)} | {' | '.join(cells)} |"
+        return [_escaped(name), *(format(line[key], style) if key in line else "-" for line, key, style in figures)]
+
+    def table(lines: Sequence[Sequence[str]]) -> Iterator[str]:
+        yield "| Language | Tokens trained | Share | Validation loss | Bits per byte |\n|---|---:|---:|---:|---:|"
+        yield from (f"| {' | '.join(line)} |" for line in lines)
+
+    lines, tokens = list(map(cells, languages)), [counts.get(f"tokens_seen_{name}", 0) for name in languages]
+    yield from table([*abridged(lines, tokens), *([cells("macro")] if scores else [])])
+    if len(lines) > MANY:
+        yield from (f"\n<details><summary>All {len(lines):,} languages</summary>\n", *table(lines), "\n</details>")
     origins = {"Token counts": counts, "Scores": scores}
     notes = [f"{what} are those of step {line['step']:,}." for what, line in origins.items() if line]
     yield f"\n{' '.join(notes)}\n"

@@ -12,7 +12,8 @@ from open_llama.data.plan import PLAN_FILE, DataPlan
 from open_llama.data.validation import ValidationSet, validation_documents
 from open_llama.errors import UserError
 from open_llama.model.loading import load_model
-from open_llama.run.folder import BASE_SCORES_FILE, FORMAT_VERSION, RunFolder
+from open_llama.run.folder import BASE_SCORES_FILE, RunFolder
+from open_llama.run.metrics import FORMAT_VERSION
 from open_llama.storage import write_versioned
 from open_llama.tokenizer.loading import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
 from open_llama.training.fast_path import FastPath, ModelTraits
@@ -22,9 +23,8 @@ from open_llama.training.launch import (
     from_first_rank,
     wants,
 )
-from open_llama.training.logs import score_table
+from open_llama.training.scores import ScoringTrainer, score_table
 from open_llama.training.stops import explaining_out_of_memory
-from open_llama.training.trainer import ScoringTrainer
 
 logger = logging.getLogger(__name__)
 

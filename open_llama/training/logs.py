@@ -1,14 +1,13 @@
-"""What a run reports as it goes: `metrics.jsonl`, progress on stderr, tokens, speed, scores and wandb."""
+"""What a run reports as it goes: `metrics.jsonl`, progress on stderr, tokens, speed and wandb."""
 
 import importlib
+import json
 import logging
-import math
 import os
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +19,23 @@ from tqdm import tqdm
 from transformers import TrainerCallback
 from transformers.integrations import WandbCallback
 
-from open_llama.console import table
+from open_llama.console import MANY
 from open_llama.data.cursor import Cursor
 from open_llama.data.plan import DataPlan
 from open_llama.errors import as_user_error
 from open_llama.model.probes import ModelFlops
-from open_llama.run.folder import FORMAT_VERSION, METRICS_FILE, WANDB_FILE, metrics_text, read_metrics
+from open_llama.run.folder import WANDB_FILE
+from open_llama.run.metrics import (
+    FORMAT_VERSION,
+    METRICS_FILE,
+    last_with,
+    metrics_lines,
+    read_metrics,
+    write_lines,
+)
 from open_llama.sources.rows import IGNORED
 from open_llama.sources.text import TextSource
-from open_llama.storage import read_versioned, write_versioned, write_whole
+from open_llama.storage import finite, read_versioned, write_versioned
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +47,9 @@ _PEAKS = {
 # A slow loader is named after this much waiting. The first step of a launch always waits, and does not count.
 _STARVED_FRACTION = 0.1
 _STARVED_SECONDS = 5.0
-_KINDS = ("loss", "bpb")
 _WANDB_VERSION = 1
 _CHART_POINTS = 10_000  # wandb's limit for the table behind a chart
+_CHARTED_OF_MANY = 20
 
 
 class MetricsFile(TrainerCallback):
@@ -55,10 +62,9 @@ class MetricsFile(TrainerCallback):
         """Drop what a killed run logged after its checkpoint: that work is about to be repeated."""
         if state.is_world_process_zero:
             done = state.global_step
-            lines = [line for line in (read_metrics(self._path.parent) if done else []) if line["step"] <= done]
-            if args.eval_on_start:
-                lines = [line for line in lines if line["step"] < done or "eval_loss" not in line]
-            write_whole(self._path, metrics_text(lines))
+            lines = (line for line in (metrics_lines(self._path.parent) if done else ()) if line.step <= done)
+            kept = (line for line in lines if not (args.eval_on_start and line.step == done and line.has("eval_loss")))
+            write_lines(self._path.parent, kept)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step >= state.max_steps:
@@ -69,7 +75,7 @@ class MetricsFile(TrainerCallback):
             line = {"step": state.global_step, **logs, "format_version": FORMAT_VERSION}
             line.pop("epoch", None)  # to the Trainer, the whole run is one epoch
             with as_user_error(f"cannot write {self._path}"), self._path.open("a", encoding="utf-8") as file:
-                file.write(metrics_text([line]))
+                file.write(json.dumps(finite(line)) + "\n")  # a figure that is not finite becomes null
 
 
 class Progress(TrainerCallback):
@@ -202,72 +208,6 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     return max(rates)
 
 
-@dataclass(frozen=True)
-class LanguageScores:
-    """The Trainer's `compute_metrics`. It adds up sums by row, so scores are exact at any batch or world size."""
-
-    languages: Sequence[str]
-    text_bytes: Sequence[int | None]  # by language code; None where a foreign token folder does not tell
-
-    def __call__(self, prediction: Any) -> dict[str, float]:
-        """Return the scores. `predictions` has each row's summed loss and tokens, and `label_ids` its language."""
-        codes = prediction.label_ids[:, 0]
-        nll, tokens = (np.bincount(codes, weights=column) for column in prediction.predictions.T)
-        scored = np.flatnonzero(tokens)
-        losses = nll[scored] / tokens[scored]
-        bpb = nll[scored] / math.log(2) / np.array(self.text_bytes, dtype=float)[scored]
-        scores = {"eval_loss": nll.sum() / tokens.sum(), "eval_macro_loss": losses.mean(), "eval_macro_bpb": bpb.mean()}
-        for code, loss, bits in zip(scored.tolist(), losses, bpb, strict=True):
-            prefix = f"eval_{self.languages[code]}"
-            scores |= {f"{prefix}_loss": loss, f"{prefix}_bpb": bits, f"{prefix}_tokens": int(tokens[code])}
-        known = {
-            f"eval_{name}_bpb": size is not None for name, size in zip(self.languages, self.text_bytes, strict=True)
-        }
-        known["eval_macro_bpb"] = None not in self.text_bytes
-        return {key: value for key, value in scores.items() if known.get(key, True)}
-
-
-def score_table(languages: Sequence[str], scores: Mapping[str, float]) -> str:
-    """Return the table of each language's tokens, loss and bits per byte."""
-    body = [
-        (name, _cell(scores, f"eval_{name}_tokens", ","), *(_cell(scores, f"eval_{name}_{kind}") for kind in _KINDS))
-        for name in (*languages, "macro")
-        if f"eval_{name}_loss" in scores
-    ]
-    return table(("language", "tokens", *_KINDS), body)
-
-
-def run_table(languages: Sequence[str], lines: Sequence[Mapping[str, float]], base: Mapping[str, float]) -> str:
-    """Return the closing table: each language's tokens, and its first and last scores beside those of the `base`.
-
-    `lines` are those of `metrics.jsonl`.
-    """
-    logs = [line for line in lines if "tokens_seen" in line]
-    evaluations = [line for line in lines if "eval_loss" in line]
-    trained = logs[-1] if logs else {}
-    shown = [(kind, line) for kind in _KINDS for line in evaluations[:1] + evaluations[1:][-1:]]
-    # A mean over other languages, after one has joined the run, would not compare.
-    comparable = len({tuple(f"eval_{name}_loss" in line for name in languages) for _, line in shown}) == 1
-    headings = [f"{kind} at {line['step']}" for kind, line in shown]
-    if base and shown:
-        shown.insert(len(shown) // 2, ("bpb", base))
-        headings.insert(len(headings) // 2, "bpb of base")
-    body = [
-        (
-            name,
-            _cell(trained, f"tokens_seen_{name}", ","),
-            _cell(trained, f"share_{name}", ".2%"),
-            *(_cell(line, f"eval_{name}_{kind}") for kind, line in shown),
-        )
-        for name in (*languages, *(["macro"] if comparable else []))
-    ]
-    return table(("language", "tokens seen", "share", *headings), body)
-
-
-def _cell(values: Mapping[str, float], key: str, style: str = ".4f") -> str:
-    return format(values[key], style) if values.get(key) is not None else "-"
-
-
 class WandbLog(WandbCallback):
     """The Trainer's wandb callback, with one wandb run for all launches, and charts that hold every language.
 
@@ -327,16 +267,18 @@ class WandbLog(WandbCallback):
 
     def _draw(self, args: Any, state: Any, scored: bool) -> None:
         """Log a chart of the languages' shares and, if `scored`, one of their validation losses."""
-        lines = read_metrics(Path(args.output_dir))
-        charts = {"realised_shares": {name: f"share_{name}" for name in self._languages}}
+        run, languages = Path(args.output_dir), self._languages
+        if len(languages) > MANY:  # the others have their own figures in wandb, but would make a chart unreadable
+            seen = last_with(run, "tokens_seen")
+            languages = sorted(languages, key=lambda name: -seen.get(f"tokens_seen_{name}", 0))[:_CHARTED_OF_MANY]
+        lines = read_metrics(run, most=_CHART_POINTS // (min(len(self._languages), 2 * MANY) + 1) - 1)
+        charts = {"realised_shares": {name: f"share_{name}" for name in languages}}
         if scored:
-            charts["validation_loss"] = {"(overall)": "eval_loss"} | {n: f"eval_{n}_loss" for n in self._languages}
+            charts["validation_loss"] = {"(overall)": "eval_loss"} | {name: f"eval_{name}_loss" for name in languages}
         drawn = {}
         for title, keys in charts.items():
             series = {name: [(line["step"], line[key]) for line in lines if key in line] for name, key in keys.items()}
-            # Keep every n-th point, counted from the last, to stay within the limit.
-            stride = -(-max(map(len, series.values())) // max(1, _CHART_POINTS // len(series))) or 1
-            series = {name: points[::-stride][::-1] for name, points in series.items() if points}
+            series = {name: points for name, points in series.items() if points}
             if series:
                 xs, ys = ([[point[axis] for point in points] for points in series.values()] for axis in (0, 1))
                 chart = self._library.plot.line_series(xs, ys, list(series), title.replace("_", " "), "step")

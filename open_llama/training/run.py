@@ -23,8 +23,9 @@ from open_llama.data.run_data import RunData, new_run_data
 from open_llama.errors import UserError
 from open_llama.model.loading import check_architecture, initial_model, model_size, resumed_model
 from open_llama.run.checkpoints import CheckpointRecord, UnloggedProgress
-from open_llama.run.folder import RunFolder, only_launch, read_metrics
+from open_llama.run.folder import RunFolder, only_launch
 from open_llama.run.hub import check_own_repository, restore
+from open_llama.run.metrics import last_with
 from open_llama.run.resume import SavedRun, in_steps_of, resumed_run_data
 from open_llama.training import muon
 from open_llama.training.evaluation import score_unextended_base
@@ -39,8 +40,8 @@ from open_llama.training.launch import (
     training_arguments,
     wants,
 )
-from open_llama.training.logs import run_table
 from open_llama.training.optimizer import OptimizerFactory, check_resumable
+from open_llama.training.scores import run_table
 from open_llama.training.stops import Stopped, StopRequests, explaining_out_of_memory
 from open_llama.training.trainer import MixtureTrainer
 from open_llama.training.weights import HubPush, load_for_training, save_final_model
@@ -272,13 +273,12 @@ def _fit_to_validation(args: Any, data: RunData) -> None:
 
 
 def _last_scores(folder: RunFolder) -> dict[str, float]:
-    last: dict[str, float] = next((line for line in reversed(read_metrics(folder.path)) if "eval_loss" in line), {})
-    return {key: value for key, value in last.items() if key != "format_version"}
+    return {key: value for key, value in last_with(folder.path, "eval_loss").items() if key != "format_version"}
 
 
 def _report_end(config: Config, folder: RunFolder) -> None:
     """Print the closing table, and say where the model is."""
-    print(run_table(config.data.source_languages, read_metrics(folder.path), folder.base_scores()), flush=True)
+    print(run_table(config.data.source_languages, folder.path, folder.base_scores()), flush=True)
     if config.lora:
         path = shlex.quote(str(folder.path))
         logger.info("the adapter is in %s; for a plain model: open-llama export %s --output DIR", path, path)

@@ -10,31 +10,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+from transformers import TrainerCallback
 from transformers.integrations import WandbCallback
 from transformers.trainer_callback import ExportableState
 
 from open_llama.compat import TrainerHooks
 from open_llama.config.optimizer_settings import MUON, decay_start
 from open_llama.config.schema import Config
+from open_llama.console import MANY
 from open_llama.data.cursor import Cursor
 from open_llama.data.run_data import RunData
-from open_llama.data.validation import ValidationSet
-from open_llama.loader import collate
-from open_llama.model.lora import round_frozen_layers, weights_besides_embeddings
-from open_llama.model.loss import LossHooks
+from open_llama.loader import Batch
+from open_llama.model.lora import weights_besides_embeddings
 from open_llama.model.probes import ModelFlops
 from open_llama.run.checkpoints import STAGING, STATE_FILE, UnloggedProgress, commit, rotate
-from open_llama.run.folder import METRICS_FILE
-from open_llama.sources.rows import IGNORED
+from open_llama.run.metrics import METRICS_FILE, language_keys
 from open_llama.storage import finite, sync
 from open_llama.training.fast_path import FastPath, NamedAttentionProbe
 from open_llama.training.launch import configure_fsdp, matmul_dtype, set_wrapper_defaults
 from open_llama.training.logs import (
-    LanguageScores,
     MetricsFile,
-    Progress,
     Throughput,
     WandbLog,
     peak_flops,
@@ -51,58 +46,12 @@ from open_llama.training.optimizer import (
     save_whole_state,
 )
 from open_llama.training.rank_loader import RankLoader
+from open_llama.training.scores import ScoringTrainer
 from open_llama.training.spikes import GradientSpikes
 from open_llama.training.stops import CallbackRequests, EvaluationInterrupted, StepWatch, Stopped, StopRequests
 from open_llama.training.weights import LoadedModel, SaveAt, on_saving_ranks, save_final_model, staging, write_card
 
 logger = logging.getLogger(__name__)
-Batch = dict[str, Tensor]
-
-
-class ScoringTrainer(Trainer):
-    """A Trainer that scores each language. `lang_code` reaches any model whose `forward` names it."""
-
-    def __init__(
-        self,
-        model: Any,
-        args: Any,
-        validation: ValidationSet,
-        languages: Sequence[str],
-        fast: FastPath,
-        callbacks: Sequence[TrainerCallback] = (),
-    ) -> None:
-        self.fast = fast
-        LossHooks(model, fast.transform, fast.loss_kernel)
-        if hasattr(model, "adapter_base") and (args.bf16 or args.fp16):
-            round_frozen_layers(model, torch.bfloat16 if args.bf16 else torch.float16)
-        use_cache = getattr(model.config, "use_cache", True)
-        super().__init__(
-            model=model,
-            args=args,
-            data_collator=collate,
-            eval_dataset=validation,
-            compute_metrics=LanguageScores(languages, validation.text_bytes),
-            callbacks=list(callbacks),
-        )
-        model.config.use_cache = use_cache  # the Trainer turns it off, and a model saved so generates slowly
-        self.remove_callback(ProgressCallback)
-        self.remove_callback(PrinterCallback)
-        self.add_callback(Progress())
-
-    def get_eval_dataloader(self, *_: Any) -> Any:
-        """Return a loader without workers: the rows are in memory already, and a signal to stop would kill one."""
-        return self.accelerator.prepare(DataLoader(self.eval_dataset, self.args.eval_batch_size, collate_fn=collate))
-
-    def prediction_step(self, model: Any, inputs: Batch, *_: Any, **__: Any) -> tuple[None, Tensor, Tensor]:
-        """Return each row's summed loss and tokens, with its language, for `LanguageScores`.
-
-        The batch gets no loss of its own, or the Trainer would overwrite `eval_loss` with a mean of batch means.
-        """
-        inputs = self.fast.on_device(inputs)
-        with torch.no_grad(), self.fast.running(), self.compute_loss_context_manager():
-            nll = model(**inputs)["nll"]
-        tokens = (inputs["shift_labels"] != IGNORED).sum(1)
-        return None, torch.stack([nll, tokens.float()], dim=1), inputs["lang_code"]
 
 
 class MixtureTrainer(TrainerHooks, ScoringTrainer):
@@ -135,6 +84,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
             logger.info("the model is sharded by FSDP")
         self.processing_class = data.tokenizer  # saved with every model
         self._run = Path(args.output_dir)
+        self._unsaved_keys = language_keys(data.plan.languages if len(data.plan.languages) > MANY else ())
         self._adapter_base = getattr(model, "adapter_base", None)
         self._rows_only_steps = config.lora.rows_only_steps if config.lora else 0
         self._loaded, self._described = loaded, False
@@ -260,7 +210,9 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
             logs |= token_counts(self._loader.plan, self._loader.gather_cursor()) | self._throughput.read(self.args)
             logs |= {"skipped_steps": self._spikes.skipped} if self._spikes.enabled else {}
         super().log(logs, start_time)
-        self.state.log_history[-1] = finite(self.state.log_history[-1])  # it is saved as JSON
+        # Each checkpoint saves the history as JSON. With many languages, only metrics.jsonl has their own figures.
+        entry = finite(self.state.log_history[-1])
+        self.state.log_history[-1] = {key: value for key, value in entry.items() if key not in self._unsaved_keys}
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """Save the model with the cursor and, for an adapter, the record of its base."""

@@ -1,4 +1,4 @@
-"""What streaming from the Hub costs, against a loopback Hub that counts, and that limits requests as the real one does."""
+"""What streaming from the Hub costs, against a loopback Hub that limits requests as the real one does."""
 
 import io
 import json

@@ -21,7 +21,8 @@ const labels = all('text', page.querySelector('h2 + svg')).filter(text => /^l[0-
 found.textContent = JSON.stringify({
   title: page.title, runs: rows(page.querySelector('table')),
   languages: Object.fromEntries(all('section').map(part => [part.querySelector('h3').textContent, rows(part)])),
-  charts: all('svg').map(chart => chart.getBoundingClientRect().height),
+  all: all('#all-languages').flatMap(rows),
+  charts: all('svg:not(.spark)').map(chart => chart.getBoundingClientRect().height),
   texts: all('h2 + svg text').map(text => text.textContent),
   labels: labels.map(text => text.getBoundingClientRect()).map(box => [box.top, box.bottom]),
   marks: ['stage', 'resume'].map(kind => all(`[id=${kind}-mark]`, page.querySelector('svg')).length),
@@ -94,15 +95,26 @@ def test_a_branch_is_drawn_from_where_it_leaves_its_parent(trilingual, monkeypat
     assert drawn[0] == [256 * step for step in range(1, 7)]
 
 
+def test_of_hundreds_of_languages_a_few_have_charts_and_all_a_line(project, refusal):
+    names = [*HOSTILE, *(f"l{number}" for number in range(496))]
+    run = write_run("run", [(500 - number) / 125_250 for number in range(500)], range(1, 501), languages=names)
+    found = in_a_browser(run)
+    assert list(found["languages"]) == [*HOSTILE, "l492", "l493", "l494", "l495"]
+    assert [row[0] for row in found["all"]] == names and found["all"][-1][3::3] == ["8", "500.0000"]
+    assert Path("report.html").stat().st_size < 1_000_000
+    assert list(in_a_browser(run, "--languages", "l7")["languages"]) == ["l7"]
+    assert "no run has xx" in refusal(tool, "report", run, "--languages", "xx")
+
+
 @pytest.mark.slow
-def test_a_hundred_languages_stay_readable_and_their_names_stay_text(project):
-    names = [*HOSTILE, *(f"l{number}" for number in range(96))]
-    found = in_a_browser(write_run("<b>run&amp;", [0.01] * 100, range(1, 101), languages=names))
+def test_fifty_languages_stay_readable_and_their_names_stay_text(project):
+    names = [*HOSTILE, *(f"l{number}" for number in range(46))]
+    found = in_a_browser(write_run("<b>run&amp;", [0.01] * 50, range(51, 101), languages=names))
     assert found["title"] == "<b>run&amp;" and list(found["languages"]) == names
     assert set(HOSTILE[1:]) <= set(found["texts"])
-    assert found["languages"]["l95"][0][1:] == ["-", "1.00%", "10,000", "-", "207.9442", "100.0000"]
+    assert found["languages"]["l45"][0][1:] == ["-", "1.00%", "10,000", "-", "207.9442", "100.0000"]
     tops, bottoms = zip(*found["labels"], strict=True)
-    assert len(tops) == 96 and bottoms[0] - tops[0] >= 11
+    assert len(tops) == 46 and bottoms[0] - tops[0] >= 11
     assert all(bottom <= top for bottom, top in zip(bottoms, tops[1:], strict=False))
 
 
