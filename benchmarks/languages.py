@@ -34,19 +34,19 @@ def main() -> None:
         write_sources(folder, args.corpus, args.languages, 1000 * args.kilobytes)
         source = {"files": f"{folder}/{{lang}}/train.*", "validation": {"files": f"{folder}/{{lang}}/validation.*"}}
         data = {"sources": {"web": source}, "seq_length": 128, "global_batch_size": 32, "mixture": {"alpha": 0.3}}
-        training = {"output_dir": str(folder / "run"), "max_steps": 100, "logging_steps": 1, "eval_steps": 25}
+        training = {"output_dir": str(folder / "run"), "max_steps": 20, "logging_steps": 1, "eval_steps": 20}
         config = {"model": {"config": MODEL}, "tokenizer": args.model, "data": data, "training": training}
         (folder / "run.yaml").write_text(json.dumps(config))
         launch = ("-m", "open_llama.pretrain", folder / "run.yaml")
         costs = {
-            "first launch, to step 1": cost_of(*launch, until="step 1/100  loss", open_files=256),
-            "the whole run of 100 steps": cost_of(*launch, open_files=256),
-            "resume, to step 101": cost_of(*launch, "training.max_steps=200", until="step 101/200  loss"),
+            "first launch, to step 1": cost_of(*launch, until="step 1/20  loss", open_files=256),
+            "the whole run of 20 steps": cost_of(*launch, open_files=256),
+            "resume, to step 21": cost_of(*launch, "training.max_steps=40", until="step 21/40  loss"),
             "report": cost_of("-m", "data_tools", "report", folder / "run"),
         }
         lines = [(label, f"{cost.seconds:.0f}", f"{cost.peak / 1e9:.2f}") for label, cost in costs.items()]
         print(table(("work", "seconds", "peak GB"), lines))
-        for name in ("report.html", "metrics.jsonl", "README.md", "checkpoint-100/trainer_state.json"):
+        for name in ("report.html", "metrics.jsonl", "README.md", "checkpoint-20/trainer_state.json"):
             print(f"{name}: {(folder / 'run' / name).stat().st_size / 1e6:.2f} MB")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from open_llama.config.base_model import language_list, tokenizer_choice
 from open_llama.config.schema import Config, Data, TrainedTokenizer, global_batch_size, in_steps, lane_count
-from open_llama.console import with_progress
+from open_llama.console import MANY, with_progress
 from open_llama.data.batches import Batches
 from open_llama.data.plan import DataPlan, PlannedSource
 from open_llama.data.validation import ValidationDocuments, ValidationSet, validation_documents
@@ -30,8 +30,8 @@ logger = logging.getLogger(__name__)
 
 _BYTES_PER_TOKEN = 4  # a guess for sizes, until there is a tokenizer
 # Text that is tokenized before the first step, in equal parts for all sources. Those that fit have exact sizes.
-_MEASURED_BYTES = 64_000_000
-_FEWEST_MEASURED_BYTES = 32_000
+_MEASURED_BYTES = 64_000_000  # half as much for many sources, each of which takes time of its own
+_FEWEST_MEASURED_BYTES = 24_000
 _PIECE_CHARACTERS = 1 << 16
 
 SourcePair = tuple[Source, Source | None]  # the training and the validation documents
@@ -106,8 +106,8 @@ def planned_sources(
     config: Config, found: Sequence[SourcePair], encoder: Encoder, run_lanes: int
 ) -> tuple[PlannedSource, ...]:
     """Measure the sources, and take the checksums of their files."""
-    data, planned = config.data, []
-    tokenized = max(_FEWEST_MEASURED_BYTES, _MEASURED_BYTES / len(data.sources))
+    data, count, planned = config.data, len(config.data.sources), []
+    tokenized = max(_FEWEST_MEASURED_BYTES, _MEASURED_BYTES / count / (2 if count > MANY else 1))
     request = SizeRequest(encoder, data.packing, data.seq_length, run_lanes, config.seed, tokenized)
     for source, validation in with_progress(found, "measuring sources"):
         training, size, lanes = source.measured(request)
