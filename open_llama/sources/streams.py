@@ -22,9 +22,9 @@ _MOST_STRETCHES = 256
 _MOST_READERS = 8  # lanes that decompress the same local shard
 
 _GROUPS_FOR_EACH_LANE = 32  # that shares a local Parquet file. With fewer, its row groups are divided too.
-# Rows are shuffled in windows that hold so many documents, or so many tokens, over all lanes together.
-_WINDOW_DOCUMENTS = 64
-_WINDOW_TOKENS = 24_000_000
+# Rows are shuffled in pools that hold so many documents, or so many tokens, over all lanes together.
+_POOL_DOCUMENTS = 64
+_POOL_TOKENS = 24_000_000
 
 
 @dataclass(frozen=True)
@@ -104,36 +104,36 @@ class _Share(Part):
 
 
 class ShuffledRows:
-    """A lane's rows, shuffled in windows of several documents, so that a book does not fill one step after another.
+    """A lane's rows, shuffled in pools of several documents, so that a book does not fill one step after another.
 
-    Where documents are short, a window is a single row. It ends with its epoch, and is read again on a resume.
+    Where documents are short, a pool is a single row. It ends with its epoch, and is read again on a resume.
     """
 
     def __init__(self, lane: Lane, request: RowRequest, start: Position) -> None:
         self._lane, self._packer = lane, packed_rows(lane, request, start._replace(row=0))
-        self._documents = 1 if request.packing != "concat" else max(4, _WINDOW_DOCUMENTS // lane.count)
-        self._most_rows = max(1, _WINDOW_TOKENS // lane.count // request.length)
-        self._window: list[tuple[Row, int]] = []  # the rows that are left, last first, with their numbers of targets
+        self._documents = 1 if request.packing != "concat" else max(4, _POOL_DOCUMENTS // lane.count)
+        self._most_rows = max(1, _POOL_TOKENS // lane.count // request.length)
+        self._pool: list[tuple[Row, int]] = []  # the rows that are left, last first, with their numbers of targets
         self.position = start
 
     def __next__(self) -> Row:
-        if not self._window:
+        if not self._pool:
             self._fill()
-        row, targets = self._window.pop()
-        place = self.position._replace(row=self.position.row + 1) if self._window else self._packer.position
+        row, targets = self._pool.pop()
+        place = self.position._replace(row=self.position.row + 1) if self._pool else self._packer.position
         self.position = place._replace(tokens=self.position.tokens + targets)
         return row
 
     def _fill(self) -> None:
         start, documents, now = self.position, 0, self._packer.position
-        while documents < self._documents and len(self._window) < self._most_rows:
+        while documents < self._documents and len(self._pool) < self._most_rows:
             row, before = next(self._packer), now
             now = self._packer.position
-            self._window.append((row, now.tokens - before.tokens))
+            self._pool.append((row, now.tokens - before.tokens))
             documents += int((row.position_ids[1:] == 0).sum()) + (before.offset == 0)
             if now.block.epoch != start.block.epoch:
                 break
-        if (count := len(self._window) - 1) > 0:  # the last row stays last, since it may reach into the next epoch
+        if (count := len(self._pool) - 1) > 0:  # the last row stays last, since it may reach into the next epoch
             seed = self._lane.hash("rows", self._lane.index, *start.block[:2], start.document, start.offset)
-            self._window = [self._window[index] for index in (count, *permutation(count, seed))]
-        del self._window[len(self._window) - start.row :]
+            self._pool = [self._pool[index] for index in (count, *permutation(count, seed))]
+        del self._pool[len(self._pool) - start.row :]

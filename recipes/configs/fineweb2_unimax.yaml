@@ -1,7 +1,8 @@
 # The 50 largest languages of FineWeb-2, streamed from the Hub. UniMax makes the shares as equal as the epoch cap allows,
 # and the last tenth of the run favours the ten smallest languages. `open-llama plan` shows the result with no network.
 # Sizes are the train split's UTF-8 bytes (huggingface/fineweb-2, fineweb2-language-distribution.csv), at a rough
-# 4 bytes a token. Remove them to have them estimated with your tokenizer.
+# 4 bytes a token. Remove them to have them estimated with your tokenizer. For all of FineWeb-2's languages, drop
+# `stages` and make the sources one entry: web: {path: HuggingFaceFW/fineweb-2, name: "{lang}"}
 model:
   config:
     model_type: llama

@@ -125,7 +125,7 @@ def test_a_run_that_met_a_bad_row_goes_on_once_skipping_is_set(project, refusal,
     project.data["max_cached_bytes"] = 0  # as for a large source, where only a sample is checked
     monkeypatch.setattr(measuring, "_PLACE_BYTES", 1)
     monkeypatch.setattr(measuring, "_MOST_PLACES", 1)
-    monkeypatch.setattr("open_llama.sources.streams._WINDOW_DOCUMENTS", 1)
+    monkeypatch.setattr("open_llama.sources.streams._POOL_DOCUMENTS", 1)
     monkeypatch.setattr("open_llama.sources.order._BLOCK_DOCUMENTS", 5)
     project.source("x", [*documents("x", 30), 7, *documents("y", 30)])
     project.training.update(max_steps=14, save_steps=2)
