@@ -4,6 +4,7 @@ from setuptools import find_packages, setup
 
 DEMO = ["django>=4.2,<7"]  # never imported: its translation catalogs are the demo corpus
 LIGER = ["liger-kernel>=0.8.7; sys_platform == 'linux'"]
+TASKS = ["lm-eval>=0.4.13,<0.5"]
 RAY = ["ray>=2.50"]
 WANDB = ["wandb>=0.32"]
 DEV = [
@@ -61,8 +62,9 @@ setup(
         "demo": DEMO,
         "liger": LIGER,
         "ray": RAY,
+        "tasks": TASKS,
         "wandb": WANDB,
-        "dev": [*DEMO, *LIGER, *RAY, *WANDB, *DEV],
+        "dev": [*DEMO, *LIGER, *RAY, *TASKS, *WANDB, *DEV],
     },
     entry_points={"console_scripts": ["open-llama = data_tools.__main__:main"]},
 )

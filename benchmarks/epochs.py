@@ -124,8 +124,8 @@ def holdout(bench: Bench) -> Iterator[Line]:
     cells = []
     for rules in RULES.values():
         windows = bench.run("held/*", rules, validation={"holdout": 0.2}).validation.windows
-        files = set(bench.marks([Row(inputs, targets, inputs) for _, inputs, targets in windows]))
-        cells.append(f"{len(files)}, {len({targets.tobytes() for *_, targets in windows})}")
+        files = set(bench.marks([Row(inputs, targets, inputs) for _, inputs, targets, _ in windows]))
+        cells.append(f"{len(files)}, {len({window.targets.tobytes() for window in windows})}")
     yield "a holdout of 1,000 from 20 files: files, distinct texts", *cells
 
 

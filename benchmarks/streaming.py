@@ -84,7 +84,7 @@ def measure(corpus: Path, name: str) -> Iterator[Ratio]:
     everything = read_texts(itertools.chain(*files.values()))
     contenders = {"bare": partial(bare, tokenizer, everything, 2048), "ours": partial(filled_cache, corpus, name)}
     rates = median_rates(contenders, rounds=3)
-    yield Ratio("filling the cache", "encode_batch_fast", rates["ours"], rates["bare"], "M/s", "0.9")
+    yield Ratio("filling the cache", "encode_batch_fast", rates["ours"], rates["bare"], "M/s")
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ class Contest:
         data = new_run_data(config, ranks=1)
         parts = itertools.islice(data.batches.parts(Cursor()), self.steps)
         rows = [{key: ids.tolist() for key, ids in row._asdict().items()} for part in parts for *_, row in part.rows]
-        windows = [inputs.tolist() for _, inputs, _ in data.validation.windows]
+        windows = [inputs.tolist() for _, inputs, _, _ in data.validation.windows]
         (self.folder / "rows.json").write_text(json.dumps([rows, windows]))
 
     def _stock(self, packed: bool, training: dict[str, Any]) -> Outcome:

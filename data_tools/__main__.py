@@ -44,6 +44,7 @@ _COMMANDS: dict[str, Command | Group] = {
     "tokenizer": Group(tokenizer.__doc__, _TOKENIZER_COMMANDS),
     "export": Command(runs.export, runs.export_arguments),
     "push": Command(runs.push, runs.push_arguments),
+    "overlap": Command(runs.overlap, runs.overlap_arguments),
     "report": Command(runs.report, runs.report_arguments),
     "sweep": Command(mixture.sweep, mixture.sweep_arguments),
     "fit": Command(mixture.fit, mixture.fit_arguments),

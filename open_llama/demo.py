@@ -6,28 +6,45 @@ Django's translators wrote them (BSD 3-Clause licence). They are read from the i
 import gettext
 import importlib.util
 import json
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from open_llama import compat
 from open_llama.errors import UserError
+from open_llama.sources.holdout import content_hash
 from open_llama.storage import write_whole
 
 LANGUAGES = ("en", "es", "fr", "pt", "ca", "id", "sw", "ru", "ar", "ur", "hi", "bn", "zh", "ja")
+TASK_FILE = "tasks/word_order.jsonl"
+_HOLDOUT = 0.1  # as in the smoke recipe
 _LOCALES = {"zh": "zh_Hans", "en": "fr"}  # English is the untranslated side of a complete catalog
 
 
 def demo_files(folder: Path) -> dict[Path, str]:
-    """Return the path and content of `LANG.jsonl` for each language."""
+    """Return the path and content of `LANG.jsonl` for each language, and of a task on Spanish word order."""
     spec = importlib.util.find_spec("django")
     if spec is None or spec.origin is None:
         raise UserError("the demo corpus needs the demo extra: pip install django")
     root = Path(spec.origin).parent
-    return {
-        folder / f"{language}.jsonl": "".join(
-            json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in _messages(root, language)
-        )
-        for language in LANGUAGES
+    messages = {language: _messages(root, language) for language in LANGUAGES}
+    files = {
+        folder / f"{language}.jsonl": _lines({"text": text} for text in texts) for language, texts in messages.items()
     }
+    return files | {folder / TASK_FILE: _lines(_word_order_pairs(messages["es"]))}
+
+
+def _word_order_pairs(messages: list[str]) -> Iterator[dict[str, object]]:
+    """Yield a minimal pair of each held-out message: itself, and a copy with two inner words swapped."""
+    held_out = (text.split(" ") for text in messages if content_hash(text) < _HOLDOUT * 2**64)
+    for number, words in enumerate(each for each in held_out if 4 <= len(each) <= 20):
+        middle = len(words) // 2
+        swapped = [*words[: middle - 1], words[middle], words[middle - 1], *words[middle + 1 :]]
+        choices = [" ".join(words), " ".join(swapped)]
+        yield {"choices": choices[::-1] if number % 2 else choices, "answer": number % 2}
+
+
+def _lines(rows: Iterable[Mapping[str, object]]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 def write_new(files: dict[Path, str]) -> None:

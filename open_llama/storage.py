@@ -103,9 +103,9 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path}: {error.strerror}") from None
 
 
-def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:
+def write_versioned(path: Path, version: int, content: dict[str, Any], compact: bool = False) -> None:
     """Write `content` as a JSON file that starts with its `format_version`."""
-    write_whole(path, json.dumps({"format_version": version, **finite(content)}, indent=1) + "\n")
+    write_whole(path, json.dumps({"format_version": version, **finite(content)}, indent=None if compact else 1) + "\n")
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:

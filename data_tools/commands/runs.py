@@ -6,30 +6,34 @@ import shlex
 import sys
 from pathlib import Path
 
-from data_tools.commands.arguments import (
-    RUNS_HELP,
-    add_config,
-)
+from data_tools.commands.arguments import RUNS_HELP, add_config, count
+from open_llama.console import table
 from open_llama.errors import UserError
 
 
 def demo_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", type=Path, help="gets LANG.jsonl for each language, and run.yaml")
+    parser.add_argument(
+        "folder", metavar="DIR", type=Path, help="gets LANG.jsonl for each language, a task, and run.yaml"
+    )
 
 
 def demo(args: argparse.Namespace) -> None:
     """Write the demo corpus, 14 languages of real text, and a config that trains on it."""
     from open_llama.config.loading import SMOKE_RECIPE, dump_yaml, read_yaml
-    from open_llama.demo import demo_files, write_new
+    from open_llama.demo import LANGUAGES, TASK_FILE, demo_files, write_new
 
     folder = args.folder.expanduser().absolute()
-    files = demo_files(folder)
-    recipe = read_yaml(SMOKE_RECIPE)
-    recipe["data"]["sources"] = {path.stem: {"files": str(path)} for path in files}
+    files, recipe = demo_files(folder), read_yaml(SMOKE_RECIPE)
+    recipe["data"]["sources"] = {language: {"files": str(folder / f"{language}.jsonl")} for language in LANGUAGES}
     recipe["training"]["output_dir"] = str(folder / "run")
-    write_new({**files, folder / "run.yaml": dump_yaml(recipe)})
-    documents = sum(content.count("\n") for content in files.values())
-    print(f"{documents:,} documents in {len(files)} languages are in {folder}. To train on them:")
+    without_tasks = dump_yaml({key: value for key, value in recipe.items() if key not in ("tasks", "samples")})
+    recipe["tasks"]["word_order"]["files"] = str(folder / TASK_FILE)
+    from_earlier_release = (folder / "run.yaml").is_file() and (
+        folder / "run.yaml"
+    ).read_bytes() == without_tasks.encode()
+    write_new(files if from_earlier_release else {**files, folder / "run.yaml": dump_yaml(recipe)})
+    documents = sum(files[folder / f"{language}.jsonl"].count("\n") for language in LANGUAGES)
+    print(f"{documents:,} documents in {len(LANGUAGES)} languages are in {folder}. To train on them:")
     print(f"accelerate launch -m open_llama.pretrain {shlex.quote(str(folder / 'run.yaml'))}")
 
 
@@ -57,6 +61,27 @@ def preview(args: argparse.Namespace) -> None:
         else:
             print(f"--- step {step}, row {slot}: {source} (language {language})")
             print(row_text(row, tokenizer))
+
+
+def overlap_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--max-bytes", type=count, metavar="N", help="of the sources' text to read; default: all")
+    parser.add_argument("--json", action="store_true")
+
+
+def overlap(args: argparse.Namespace) -> None:
+    """Show how much of each language's validation, and of each task, stands in the training sources."""
+    from data_tools.overlap import find_overlap
+    from open_llama.command_line import config_at
+
+    found = find_overlap(config_at(args.config, args.overrides), args.max_bytes)
+    if args.json:
+        print(json.dumps(vars(found)))
+        return
+    kinds = {"validation": found.validation, "task": found.tasks}
+    lines = [(kind, name, f"{share:.1%}") for kind, shares in kinds.items() for name, share in shares.items()]
+    print(table(("kind", "name", "in the sources"), lines, labels=2))
+    print(f"{found.read:.1%} of the sources' text was read")
 
 
 def report_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,9 @@ import numpy as np
 from open_llama.data.plan import PLAN_FILE, DataPlan
 from open_llama.mixture.plan import stage_lengths
 from open_llama.run.folder import CONFIG_FILE, RunFolder
-from open_llama.run.metrics import by_language, read_metrics
+from open_llama.run.item_scores import ItemScores, load_item_scores
+from open_llama.run.metrics import SCORES, by_language, read_metrics
+from open_llama.run.samples import Sample, samples_up_to
 
 # Of a long run in many languages, only some lines are read.
 _MOST_VALUES = 200_000
@@ -35,12 +37,12 @@ class History:
     @cached_property
     def languages(self) -> list[str]:
         planned = [source.language for source in self.plan.sources] if self.plan else []
-        logged = [*by_language(self._last, "tokens_seen_"), *by_language(self._last, "eval_", "_loss")]
+        logged = [*by_language(self.latest, "tokens_seen_"), *by_language(self.latest, "eval_", "_loss")]
         return list(dict.fromkeys([*planned, *logged]))
 
     @property
     def step(self) -> int:
-        return self._last.get("step", 0)
+        return self.latest.get("step", 0)
 
     @property
     def stages(self) -> list[int]:
@@ -63,7 +65,7 @@ class History:
         )
 
     def last(self, key: str) -> float:
-        return _number(self._last.get(key))
+        return _number(self.latest.get(key))
 
     def median(self, key: str) -> float:
         known = [value for value in self.series(key)[1] if not math.isnan(value)]
@@ -107,13 +109,24 @@ class History:
             "realised": shares[-1] if shares else math.nan,
             "tokens": tokens,
             "epochs": tokens / (size or math.nan),
-            **{kind: self.last(f"eval_{language}_{kind}") for kind in ("loss", "bpb")},
+            **{kind: self.last(f"eval_{language}_{kind}") for kind in ("loss", "bpb", "bpb_stderr")},
             "base": _number(self.base_scores.get(f"eval_{language}_bpb")),
         }
 
     @cached_property
-    def _last(self) -> dict[str, Any]:
+    def latest(self) -> dict[str, Any]:
+        """The last value of every key."""
         return {key: value for line in self.lines for key, value in line.items()}
+
+    @cached_property
+    def item_scores(self) -> dict[str, ItemScores]:
+        """The score of each document and item in the last validation, by the key of their metric."""
+        steps = [line["step"] for line in self.lines if any(key.startswith(SCORES) for key in line)]
+        return load_item_scores(self.folder, steps[-1]) if steps else {}
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        return samples_up_to(self.folder, self.step)
 
     @cached_property
     def _tokens(self) -> tuple[list[int], list[float]]:

@@ -44,7 +44,15 @@ _SBATCH_HEADER = (
     "#SBATCH --requeue",
 )
 # Prefixes of the settings that change no result, and so may differ when a sweep continues.
-_FREE_SETTINGS = ("time_limit", "training.per_device_", "training.dataloader_", "training.save_", "training.report_to")
+_FREE_SETTINGS = (
+    "tasks",
+    "samples",
+    "time_limit",
+    "training.per_device_",
+    "training.dataloader_",
+    "training.save_",
+    "training.report_to",
+)
 # Prefixes of the training keys that the runs cannot share, and that are left out of their configs.
 _DROPPED_KEYS = ("output_dir", "run_name", "push_to_hub", "hub_", "resume_from_checkpoint")
 _REACH = 2.5  # how far beyond its proportional and its equal share a language's weight goes

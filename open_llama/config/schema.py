@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from open_llama.errors import UserError
 from open_llama.mixture.policies import POLICIES, ConfiguredStage, Mixture
-from open_llama.sections import Count, Duration, Name, Packing, Section, Step, StepOrFraction, Weight
+from open_llama.sections import Count, Duration, Globs, Name, Packing, Section, Step, StepOrFraction, Weight
 from open_llama.sources.order import largest_divisor
 from open_llama.sources.source import DATA_VERSION, CommonKeys, SourceConfig, Validation, kind_of, source_kinds
 
@@ -180,6 +180,23 @@ class Lora(BaseModel):
     rows_only_steps: Step = 0
 
 
+class Task(Section):
+    """One entry of `tasks`."""
+
+    lm_eval: Name | None = None  # the name of a task of lm-evaluation-harness, or the path of its YAML
+    files: Globs | None = None
+    lang: Name
+    max_items: Count | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.require_one_of("lm_eval", "files")
+        return self
+
+
+Prompts = Annotated[list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+
+
 class Config(Section):
     """A validated run config, as `load_config` returns it. Its attributes are the keys in docs/config.md."""
 
@@ -192,6 +209,8 @@ class Config(Section):
     training: dict[str, Any] = Field(default_factory=dict)  # checked by config.training_fields
     lora: Lora | None = None
     branch_from: Name | None = None  # a checkpoint of another run
+    tasks: dict[Name, Task] | None = None
+    samples: dict[Name, Prompts] | None = None  # by language
 
     @property
     def seed(self) -> int:

@@ -22,6 +22,9 @@ data:
     bn: {files: runs/demo/bn.jsonl}
     zh: {files: runs/demo/zh.jsonl}
     ja: {files: runs/demo/ja.jsonl}
+tasks:
+  word_order: {files: runs/demo/tasks/word_order.jsonl, lang: es} # held-out messages, and the same with two words swapped
+samples: {es: Introduzca una, ar: أدخل}
 training:
   output_dir: runs/smoke
   max_steps: 300

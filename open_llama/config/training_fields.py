@@ -113,8 +113,8 @@ def with_training_defaults(config: Config, optimizer: dict[str, Any] | None = No
     }
     if given.get("load_best_model_at_end"):
         defaults["save_steps"] = given.get("eval_steps", defaults["eval_steps"])
-    if given.get("metric_for_best_model"):
-        defaults["greater_is_better"] = False  # the Trainer would look for the highest bits per byte
+    if best := given.get("metric_for_best_model"):  # the Trainer would look for the highest bits per byte
+        defaults["greater_is_better"] = best.endswith(("_acc", "_acc_bytes"))
     training = defaults | given
     options = defaults.get(SCHEDULE_OPTIONS), given.get(SCHEDULE_OPTIONS)
     if training.get("optim") == MUON and isinstance(options[0], dict) and isinstance(options[1], dict):

@@ -19,6 +19,7 @@ from open_llama.sections import Packing
 from open_llama.sources.source import Source, source_kinds
 from open_llama.sources.text import TextSource
 from open_llama.storage import read_versioned, write_versioned
+from open_llama.tokenizer.loading import DocumentStart
 
 PLAN_FILE = "data_plan.json"
 _PLAN_VERSION = 3
@@ -77,6 +78,7 @@ class DataPlan:
     withheld: frozenset[int]  # hashes of held-out documents that a source with a smaller holdout could also hold
     fixed_fractions: dict[float, int] = field(default_factory=dict)  # the step of each stage that starts at a fraction
     version: int = 2  # `data.version`. A plan that lacks it may have sources of version 1 too.
+    start: DocumentStart | None = None  # of the first language, for the model card
 
     @property
     def streams(self) -> list[PlannedSource]:

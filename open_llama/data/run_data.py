@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +33,7 @@ _BYTES_PER_TOKEN = 4  # a guess for sizes, until there is a tokenizer
 # Text that is tokenized before the first step, in equal parts for all sources. Those that fit have exact sizes.
 _MEASURED_BYTES = 64_000_000  # half as much for many sources, each of which takes time of its own
 _FEWEST_MEASURED_BYTES = 24_000
+_MEASURING_THREADS = 3  # one source is read or downloaded while another is tokenized
 _PIECE_CHARACTERS = 1 << 16
 
 SourcePair = tuple[Source, Source | None]  # the training and the validation documents
@@ -67,7 +69,7 @@ def new_run_data(config: Config, ranks: int) -> RunData:
     else:
         _require_text(found)
     documents = validation_documents(data, {name: validation for name, (_, validation) in found.items()})
-    withheld = _withheld(text_sources({name: training for name, (training, _) in found.items()}), documents)
+    withheld = withheld_hashes(text_sources({name: training for name, (training, _) in found.items()}), documents)
     training = {name: source.withholding(withheld) for name, (source, _) in found.items()}
     if not isinstance(choice, str):
         trained = mixture_tokenizer(config, choice, text_sources(training), batch_size)
@@ -90,6 +92,7 @@ def new_run_data(config: Config, ranks: int) -> RunData:
         withheld=withheld,
         fixed_fractions=data.fixed_fractions,
         version=data.version or DATA_VERSION,
+        start=tokenizer.document_start(sources[0].language),
     )
     return RunData(plan, tokenizer, ValidationSet.build(data, documents, languages, tokenizer), steps, new_tokens)
 
@@ -106,14 +109,25 @@ def planned_sources(
     config: Config, found: Sequence[SourcePair], encoder: Encoder, run_lanes: int
 ) -> tuple[PlannedSource, ...]:
     """Measure the sources, and take the checksums of their files."""
-    data, count, planned = config.data, len(config.data.sources), []
+    data, count = config.data, len(config.data.sources)
     tokenized = max(_FEWEST_MEASURED_BYTES, _MEASURED_BYTES / count / (2 if count > MANY else 1))
     request = SizeRequest(encoder, data.packing, data.seq_length, run_lanes, config.seed, tokenized)
-    for source, validation in with_progress(found, "measuring sources"):
+
+    def planned(source: Source, validation: Source | None) -> PlannedSource:
         training, size, lanes = source.measured(request)
         size, validation = size.scaled_to(data.sources[source.name].size), validation and validation.with_checksums()
-        planned.append(PlannedSource(data.language_of(source.name), training.with_checksums(), validation, size, lanes))
-    return tuple(planned)
+        return PlannedSource(data.language_of(source.name), training.with_checksums(), validation, size, lanes)
+
+    if any(isinstance(source, TextSource) for source, _ in found):
+        encoder([""])  # so that the threads do not each build its tokenizer
+    pool = ThreadPoolExecutor(_MEASURING_THREADS)
+    try:
+        return tuple(
+            each.result()
+            for each in with_progress([pool.submit(planned, *each) for each in found], "measuring sources")
+        )
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _run_tokenizer(tokenizer: Any, data: Data, languages: Sequence[str]) -> tuple[RunTokenizer, int]:
@@ -133,7 +147,7 @@ def _require_text(found: Mapping[str, SourcePair]) -> None:
                 )
 
 
-def _withheld(sources: Mapping[str, TextSource], documents: ValidationDocuments) -> frozenset[int]:
+def withheld_hashes(sources: Mapping[str, TextSource], documents: ValidationDocuments) -> frozenset[int]:
     """Return the hashes of held-out documents whose copies the source with the smallest holdout would train on."""
     smallest = min((source.holdout for source in sources.values()), default=0) * 2**64
     held_out = (text for name, source in sources.items() if source.holdout for text in documents[name])

@@ -4,13 +4,15 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from open_llama.config.schema import Data
 from open_llama.console import listed, with_progress
+from open_llama.data.plan import checksum
+from open_llama.data.tasks import TaskSet
 from open_llama.sources.source import Source, TokenDocument
 from open_llama.tokenizer.encoding import Ids
 from open_llama.tokenizer.loading import RunTokenizer
@@ -55,16 +57,25 @@ def _without_copies(documents: Iterable[_Drawn]) -> Iterator[_Drawn]:
             seen.add(document)
 
 
+class Window(NamedTuple):
+    code: int  # of its language
+    inputs: Ids
+    targets: Ids
+    document: int  # its number in that language
+
+
 @dataclass(frozen=True)
 class ValidationSet:
-    """The validation documents, cut into windows of at most `seq_length` tokens.
+    """The validation documents, cut into windows of at most `seq_length` tokens, and any tasks that go with them.
 
     Each window is a row of its own, so no model has to keep documents apart. The longest come first, so that batches
     need little padding.
     """
 
-    windows: list[tuple[int, Ids, Ids]]  # language code, inputs, targets
-    text_bytes: list[int | None]  # by language code; None where a token folder does not record them
+    windows: list[Window]
+    document_bytes: list[list[int | None]]  # by language code; None where a token folder does not record them
+    checksums: list[str | None]  # of each language's texts, unless some are tokens
+    tasks: TaskSet = field(default_factory=TaskSet)
 
     @classmethod
     def build(
@@ -72,25 +83,36 @@ class ValidationSet:
     ) -> "ValidationSet":
         windows = []
         sizes: list[list[int | None]] = [[] for _ in languages]
+        texts: list[list[object]] = [[] for _ in languages]
         for name, chosen in with_progress(documents.items(), "tokenizing the validation of sources"):
             language = data.language_of(name)
             code, ids = languages.index(language), tokenizer.delimiters[language]
+            texts[code] += chosen
             for tokens, size in _tokenized(chosen, tokenizer):
-                sizes[code].append(size)
                 inputs = np.insert(tokens, 0, ids.start)[:-1]
                 if ids.start_opens_rows:
                     inputs[:: data.seq_length] = ids.start
                 for start in range(0, len(tokens), data.seq_length):
                     window = slice(start, start + data.seq_length)
-                    windows.append((code, inputs[window], tokens[window]))
-        text_bytes = [None if None in each else sum(filter(None, each)) for each in sizes]
-        return cls(sorted(windows, key=lambda window: -len(window[1])), text_bytes)
+                    windows.append(Window(code, inputs[window], tokens[window], len(sizes[code])))
+                sizes[code].append(size)
+        checksums = [checksum(each) if all(isinstance(text, str) for text in each) else None for each in texts]
+        return cls(sorted(windows, key=lambda window: -len(window.inputs)), sizes, checksums)
+
+    @property
+    def text_bytes(self) -> list[int | None]:
+        """The bytes of each language, by its code."""
+        return [None if None in each else sum(filter(None, each)) for each in self.document_bytes]
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.windows or self.tasks)
 
     def __len__(self) -> int:
         return len(self.windows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        code, inputs, targets = self.windows[index]
+        code, inputs, targets, _ = self.windows[index]
         return {"input_ids": inputs, "shift_labels": targets, "lang_code": code}
 
 

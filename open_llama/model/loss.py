@@ -35,6 +35,9 @@ class LossHooks:
     `generate`, runs as it did. The loss has to be computed inside the model's own forward pass, because DDP and FSDP
     wrap that and nothing else.
 
+    A batch may have `scored_places`, which lists places in each row. The output layer then sees only those. With
+    `shift_labels` of the same shape the result is each one's loss, and without them their logits.
+
     With a `transform`, a kernel computes the loss in place of the output layer. With None it comes from the logits.
     """
 
@@ -43,6 +46,7 @@ class LossHooks:
         self._takes_lang_code = takes_lang_code(model)
         self._balance_weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0)
         self._targets: Tensor | None = None
+        self._places: Tensor | None = None
         self._nll: Tensor | None = None
         self._hook: Any = None
         model.register_forward_pre_hook(self._before, with_kwargs=True)
@@ -53,8 +57,8 @@ class LossHooks:
 
     def _before(self, model: nn.Module, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Take the targets, and whatever else the model does not accept, out of its inputs."""
-        self._targets = inputs.pop("shift_labels", None)
-        if self._targets is None:
+        self._targets, self._places = inputs.pop("shift_labels", None), inputs.pop("scored_places", None)
+        if self._targets is None and self._places is None:
             return args, inputs
         if self._transform is not None and self._hook is None:
             # Added late, so that it runs after the hooks by which ZeRO-3 fetches the layer for the backward pass.
@@ -67,7 +71,7 @@ class LossHooks:
     @torch.compiler.disable
     def _head_forward(self, hidden: Tensor) -> Tensor:
         """Stand in for the output layer: return the loss while there are targets, and else the logits."""
-        targets = self._targets
+        targets, hidden = self._targets, _at_places(hidden, self._places)
         if targets is None or self._transform is None:
             return self._plain_forward(hidden)
         parameters = head_parameters(self._head)
@@ -75,7 +79,8 @@ class LossHooks:
         arguments = hidden.flatten(0, 1), *parameters, targets.flatten(), self._transform
         if torch.is_grad_enabled():
             return summed_nll(*arguments, self._kernel)
-        return token_nll(*arguments).view_as(targets).sum(1)
+        nll = token_nll(*arguments).view_as(targets)
+        return nll.sum(1) if self._places is None else nll
 
     def _take_nll(self, head: nn.Module, args: Any, nll: Tensor) -> Tensor | None:
         """Keep the loss that the output layer returned, so that the model does not transform it."""
@@ -86,17 +91,24 @@ class LossHooks:
 
     def _after(self, model: nn.Module, args: Any, output: Any) -> Any:
         """Replace the model's output with the loss."""
-        targets, nll = self._targets, self._nll
-        self._targets = self._nll = None
+        targets, places, nll = self._targets, self._places, self._nll
+        self._targets = self._places = self._nll = None
+        if places is not None and self._transform is None:
+            output.logits = _at_places(output.logits, places)
         if targets is None:
             return output
         if nll is None:
             logits = output.logits.float().flatten(0, 1)
             nll = nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="none")
-            nll = nll.sum() if torch.is_grad_enabled() else nll.view_as(targets).sum(1)
+            nll = nll.sum() if torch.is_grad_enabled() else nll.view_as(targets)
+            nll = nll.sum(1) if nll.ndim and places is None else nll
         if torch.is_grad_enabled() and (balance := output.get("aux_loss")) is not None:  # a mixture of experts
             nll = nll + self._balance_weight * balance * (targets != IGNORED).sum()
         return {"nll": nll}
+
+
+def _at_places(values: Tensor, places: Tensor | None) -> Tensor:
+    return values if places is None else values.take_along_dim(places[..., None], dim=1)
 
 
 def takes_lang_code(model: nn.Module) -> bool:

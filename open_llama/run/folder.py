@@ -2,7 +2,7 @@
 
 data_plan.json, run_config.yaml   the order of the rows, and the config with its defaults filled in
 checkpoint-N/                     see checkpoints.py
-metrics.jsonl                     see metrics.py
+metrics.jsonl                     see metrics.py; beside it lie samples.jsonl and item_scores.json
 model files, cursor.json          the final model; the cursor is written last
 """
 
@@ -20,7 +20,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from open_llama.config.loading import dump_yaml, stored_config
-from open_llama.config.schema import Config
+from open_llama.config.schema import Config, with_data
 from open_llama.console import listed
 from open_llama.credentials import has_credentials
 from open_llama.data.cursor import CURSOR_FILE, Cursor
@@ -38,6 +38,7 @@ from open_llama.run.checkpoints import (
 )
 from open_llama.run.metrics import FORMAT_VERSION, METRICS_FILE, metrics_lines, write_lines
 from open_llama.run.resume import SavedRun, differences, in_steps_of, resolved, resumed_run_data
+from open_llama.run.samples import samples_up_to, write_samples
 from open_llama.storage import read_versioned, whole_folder, write_versioned, write_whole
 
 logger = logging.getLogger(__name__)
@@ -150,6 +151,7 @@ class RunFolder:
         logger.info("branching from %s", saved.folder)
         self.save(saved.config.model_copy(update={"branch_from": os.path.abspath(saved.folder)}), saved.plan)
         write_lines(self.path, (line for line in metrics_lines(parent.path) if line.step <= step))
+        write_samples(self.path, [each for each in samples_up_to(parent.path, step) if each.step is not None])
         if scores := parent.base_scores():
             write_versioned(self.path / BASE_SCORES_FILE, FORMAT_VERSION, scores)
         # The best checkpoint so far may become the final model.
@@ -261,6 +263,15 @@ def parent_run(config: Config, verify_checksums: bool) -> SavedRun:
 def _last_names(checkpoint: str | None) -> tuple[str, ...]:
     """Return the names of a checkpoint and of its run folder, which stay the same when that folder moves."""
     return Path(os.path.abspath(checkpoint)).parts[-2:] if checkpoint else ()
+
+
+def as_stored(config: Config) -> Config:
+    """Return the config with the `data.version` of the run in `output_dir` or `model`, and so with its holdout."""
+    model = [Path(config.model).expanduser()] if isinstance(config.model, str) else []
+    runs = [
+        run for run in (Path(config.output_dir), *model, *(each.parent for each in model)) if (run / PLAN_FILE).exists()
+    ]
+    return with_data(config, version=DataPlan.load(runs[0]).version) if runs and not config.data.version else config
 
 
 def saved_or_new_data(config: Config) -> RunData:

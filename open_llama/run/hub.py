@@ -38,6 +38,7 @@ from open_llama.run.hub_storage import LAST_CHECKPOINT, RESUME_FILE, SIGNATURE, 
 from open_llama.run.metrics import METRICS_FILE, metrics_lines, write_lines
 from open_llama.run.model_card import CARD_FILE, run_card
 from open_llama.run.resume import differences
+from open_llama.run.samples import SAMPLES_FILE
 from open_llama.storage import publish_folder, read_text, read_versioned, write_versioned, write_whole
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,8 @@ _MODEL_FILES = (
     *("adapter_config.json", "adapter_model.safetensors", ADAPTER_BASE_FILE),
 )
 _STATE_FILES = ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", "trainer_state.json", "cursor.json")
-_RUN_FILES = (PLAN_FILE, CONFIG_FILE, WANDB_FILE, METRICS_FILE, BASE_SCORES_FILE)  # travel inside a whole checkpoint
+# These travel inside a whole checkpoint.
+_RUN_FILES = (PLAN_FILE, CONFIG_FILE, WANDB_FILE, METRICS_FILE, BASE_SCORES_FILE, SAMPLES_FILE)
 _RESUME_VERSION = 1
 _AFRESH = "training.resume_from_checkpoint=false starts afresh, and replaces it"
 # The end of a run waits for its uploads as long as they would take on a slow line, plus these seconds.

@@ -7,7 +7,7 @@ its values are asked for.
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,6 +18,7 @@ Item = TypeVar("Item")
 
 METRICS_FILE = "metrics.jsonl"
 FORMAT_VERSION = 1  # of a line of the metrics, and of the files that hold one set of scores
+SCORES = "eval_"  # opens each key of a validation
 _OPENING = re.compile(r'\{"step": (\d+), ')
 _CLOSING = f'"format_version": {FORMAT_VERSION}}}'
 
@@ -28,7 +29,8 @@ class MetricsLine(NamedTuple):
     place: str  # for a message
 
     def has(self, key: str) -> bool:
-        return f"{json.dumps(key)}:" in self.text
+        """Return whether the line has this key or, for `SCORES`, is that of a validation."""
+        return (f'"{key}' if key == SCORES else f"{json.dumps(key)}:") in self.text
 
     def values(self) -> dict[str, Any]:
         """Return the line's keys and values, with NaN for null."""
@@ -77,7 +79,7 @@ def read_metrics(folder: Path, most: int | None = None) -> list[dict[str, Any]]:
     """Return the values of all lines, or of at `most` so many logs and as many validations, evenly spread."""
     kinds: dict[bool, list[int]] = {True: [], False: []}
     for index, line in enumerate(metrics_lines(folder) if most else ()):
-        kinds[line.has("eval_loss")].append(index)
+        kinds[line.has(SCORES)].append(index)
     kept = {index for indices in kinds.values() for index in (*indices[:1], *thinned(indices, most or 1))}
     return [line.values() for index, line in enumerate(metrics_lines(folder)) if not most or index in kept]
 
@@ -111,7 +113,21 @@ def by_language(line: dict[str, Any], prefix: str, suffix: str = "") -> dict[str
     return {name: line[key] for key in keys if (name := key[len(prefix) :].removesuffix(suffix)) != "macro"}
 
 
+def task_names(*lines: Mapping[str, Any]) -> list[str]:
+    """Return the tasks that these lines have scores of."""
+    found = (re.fullmatch("eval_task_(.+)_chance", key, re.DOTALL) for line in lines for key in line)
+    return list(dict.fromkeys(each[1] for each in found if each))
+
+
+def with_error(scores: Mapping[str, Any], key: str, style: str) -> str:
+    """Return a score as text, with its standard error if it has one."""
+    value, error = (scores.get(each) for each in (key, f"{key}_stderr"))
+    if value is None or math.isnan(value):
+        return "-"
+    return format(value, style) + ("" if error is None or math.isnan(error) else f" ± {error:{style}}")
+
+
 def language_keys(languages: Iterable[str]) -> set[str]:
     """Return the keys of a line that are about one of these languages."""
-    patterns = ("tokens_seen_{}", "share_{}", "eval_{}_loss", "eval_{}_bpb", "eval_{}_tokens")
+    patterns = ("tokens_seen_{}", "share_{}", "eval_{}_loss", "eval_{}_bpb", "eval_{}_bpb_stderr", "eval_{}_tokens")
     return {pattern.format(language) for language in languages for pattern in patterns}

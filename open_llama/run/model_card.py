@@ -1,18 +1,28 @@
 """The model card: languages, the mixture that was trained, scores, and how to load the model."""
 
 import json
+import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from open_llama.config.base_model import AdapterBase
 from open_llama.console import MANY, abridged
 from open_llama.data.plan import DataPlan
-from open_llama.run.metrics import last_with
-from open_llama.tokenizer.loading import language_token
+from open_llama.run.folder import RunFolder
+from open_llama.run.metrics import SCORES, last_with, task_names, with_error
+from open_llama.tokenizer.loading import DocumentStart, language_token
 
 CARD_FILE = "README.md"
+_TASK_METRICS = {
+    "acc": "accuracy",
+    "acc_stderr": "standard error",
+    "acc_bytes": "accuracy by bytes",
+    "chance": "chance",
+}
 _MARK = "<!-- Written by open_llama, which replaces this file for as long as it holds this line. -->"
 
 
@@ -20,17 +30,20 @@ def run_card(run: Path, step: int, repo: str | None, adapter: AdapterBase | None
     """Return the card of a run's model after `step` steps, in Markdown. `repo` is its name on the Hub, if any."""
     plan = DataPlan.load(run)
     languages = list(dict.fromkeys(source.language for source in plan.sources))
+    scores, name = last_with(run, SCORES, step), repo.rpartition("/")[2] if repo else None
     lines = [
-        f"---\n{_metadata(languages, adapter)}---\n{_MARK}\n",
-        f"# {_escaped(repo.rpartition('/')[2]) if repo else 'Language model'}\n",
+        f"---\n{_metadata(languages, adapter, _model_index(name or 'model', run, scores))}---\n{_MARK}\n",
+        f"# {_escaped(name or 'Language model')}\n",
         f"A language model after {step:,} steps of {plan.global_batch_size:,} rows of {plan.seq_length:,} tokens.",
         "It was pretrained with open_llama, and is not tuned to follow instructions.\n",
         "## Languages\n",
-        *_language_table(languages, run, step),
+        *_language_table(languages, last_with(run, "tokens_seen", step), scores),
+        *_task_table(scores),
         "## Loading\n",
         *([_adapter_note(adapter)] if adapter else []),
         *_loading_example(repo, adapter is not None, languages[0] if plan.language_tokens else None),
         *(['\nEarlier checkpoints have tags: add `revision="step-N"` for the one after N steps.'] if repo else []),
+        *(_harness_commands(plan, plan.start, repo, adapter) if plan.start else []),
     ]
     return "\n".join(lines) + "\n"
 
@@ -41,24 +54,79 @@ def is_users_card(folder: Path) -> bool:
     return path.exists() and _MARK.encode() not in path.read_bytes()
 
 
-def _metadata(languages: Sequence[str], adapter: AdapterBase | None) -> str:
+def _metadata(languages: Sequence[str], adapter: AdapterBase | None, index: list[Any]) -> str:
     """Return the YAML header that the Hub reads. Its values are JSON, so that `no` stays Norwegian."""
     library = "peft" if adapter else "transformers"
-    header = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["open_llama"]}
+    header: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["open_llama"]}
     if adapter and not os.path.isabs(adapter.model):
         header["base_model"] = adapter.model
     # The Hub refuses a card whose `language` holds anything but ISO 639 codes.
     if codes := [match[0] for name in languages if (match := re.match(r"[a-z]{2,3}(?![a-zA-Z0-9])", name))]:
         header["language"] = list(dict.fromkeys(codes))
+    header |= {"model-index": index} if index else {}
     return "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items())
 
 
-def _language_table(languages: Sequence[str], run: Path, step: int) -> Iterator[str]:
-    """Yield the lines of a table of each language's tokens and scores, as last logged by `step`.
+def _model_index(name: str, run: Path, scores: Mapping[str, Any]) -> list[Any]:
+    """Return the scores of the tasks in the form from which the Hub shows them."""
+    results, names = [], task_names(scores)
+    tasks = RunFolder(run).saved_config().tasks or {} if names else {}
+    for task in (task for task in names if math.isfinite(scores[f"eval_task_{task}_acc"])):
+        given = tasks[task].lm_eval if task in tasks else None
+        identifier = re.sub(r"[^\w.-]", "_", Path(given).stem if given else task, flags=re.ASCII)
+        values = {key: scores.get(f"eval_task_{task}_{key}", math.nan) for key in _TASK_METRICS}
+        metrics = [
+            {"type": key, "name": _TASK_METRICS[key], "value": round(value, 4)}
+            for key, value in values.items()
+            if math.isfinite(value)
+        ]
+        dataset = {"name": task, "type": identifier}
+        results.append({"task": {"type": "multiple-choice"}, "dataset": dataset, "metrics": metrics})
+    return [{"name": name, "results": results}] if results else []
+
+
+def _task_table(scores: Mapping[str, Any]) -> Iterator[str]:
+    if names := task_names(scores):
+        yield (
+            "## Tasks\n\n| Task | Items | Chance | Accuracy | By bytes | Answer's bits per byte |\n|---"
+            + "|---:" * 5
+            + "|"
+        )
+        styles = {"items": ",", "chance": ".1%", "acc": ".1%", "acc_bytes": ".1%", "answer_bits": ".4f"}
+        for name in names:
+            cells = (with_error(scores, f"eval_task_{name}_{key}", style) for key, style in styles.items())
+            yield f"| {_escaped(name)} | {' | '.join(cells)} |"
+        yield "\n± gives one standard error.\n"
+
+
+def _harness_commands(plan: DataPlan, start: DocumentStart, repo: str | None, adapter: AdapterBase | None) -> list[str]:
+    """Return the lines that say how lm-evaluation-harness gets the scores that training reported.
+
+    The harness puts a token of its own before a document, and none before a question. No tokenizer suits both.
+    """
+    model = "PATH_OF_THE_EXPORT" if adapter else repo or "PATH_OF_THIS_FOLDER"
+    shared = [f"pretrained={model}", f"max_length={plan.seq_length}"]
+    plain = [f"prefix_token_id={start.id}"] if start.id != start.default_id else []
+    plain += ["add_bos_token=False"] if start.added else []
+    opens_itself = start.added == (start.id,)
+    choices = [",".join(shared)] if opens_itself else [",".join(shared + plain), "--system_instruction", start.token]
+    other = f" That is for {_escaped(start.language)}; for another language, put in its token and that token's id."
+    return [
+        "\n## Scoring with lm-evaluation-harness\n",
+        f"These begin each text with the token that training did.{other if plan.language_tokens else ''}\n",
+        "```bash\n# Multiple-choice tasks",
+        shlex.join(["lm_eval", "--tasks", "TASK", "--model_args", *choices]),
+        "# Perplexity and bits per byte",
+        shlex.join(["lm_eval", "--tasks", "TASK", "--model_args", ",".join(shared + plain)]),
+        "```",
+    ]
+
+
+def _language_table(languages: Sequence[str], counts: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the lines of a table of each language's tokens and scores, from two lines of the metrics.
 
     Of many languages it shows those with the most and the fewest tokens, and all in a section that is folded.
     """
-    counts, scores = last_with(run, "tokens_seen", step), last_with(run, "eval_loss", step)
 
     def cells(name: str) -> list[str]:
         figures = [(counts, f"tokens_seen_{name}", ","), (counts, f"share_{name}", ".2%")]
@@ -70,7 +138,7 @@ def _language_table(languages: Sequence[str], run: Path, step: int) -> Iterator[
         yield from (f"| {' | '.join(line)} |" for line in lines)
 
     lines, tokens = list(map(cells, languages)), [counts.get(f"tokens_seen_{name}", 0) for name in languages]
-    yield from table([*abridged(lines, tokens), *([cells("macro")] if scores else [])])
+    yield from table([*abridged(lines, tokens), *([cells("macro")] if "eval_loss" in scores else [])])
     if len(lines) > MANY:
         yield from (f"\n<details><summary>All {len(lines):,} languages</summary>\n", *table(lines), "\n</details>")
     origins = {"Token counts": counts, "Scores": scores}

@@ -111,7 +111,7 @@ def _past(config: Config, before: Config, now: Config, plan: DataPlan, step: int
     """Return the keys of `config`, which is `before` or `now`, that decided the steps before `step`."""
     tree, known = resolved(config, plan), plan.sources_before(step)
     data = tree["data"]
-    for key in ("trust_remote_code", "attn_implementation", "time_limit", "branch_from"):
+    for key in ("trust_remote_code", "attn_implementation", "time_limit", "branch_from", "tasks", "samples"):
         tree.pop(key, None)
     for key in ("skip_bad_rows", "languages", "version", "max_cached_bytes"):  # the plan says which sources are cached
         data.pop(key, None)
@@ -169,6 +169,7 @@ def resumed_run_data(config: Config, saved: SavedRun) -> RunData:
     plan = replace(plan, sources=sources, languages=languages)
     plan = replace(plan, fixed_fractions=plan.fixed_fractions | data.fixed_fractions)
     tokenizer = _saved_tokenizer(config, saved, languages)
+    plan = replace(plan, start=tokenizer.document_start(plan.sources[0].language))
     if replanned:
         plan = _with_future_stages(config, _with_new_sources(config, plan, tokenizer), step)
     documents = validation_documents(data, {source.name: source.validation for source in plan.sources})

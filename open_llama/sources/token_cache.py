@@ -60,12 +60,14 @@ class TokenCache:
     """The tokenized documents of a source. They are tokenized when the first process asks for any."""
 
     def __init__(self, source: ShardedText, counted: Counted, encoder: Encoder, skip_bad_rows: bool) -> None:
-        self.source, self.counted, self._encoder = source, counted, encoder
+        self.source, self.counted, self._encoder, self._documents = source, counted, encoder, 0
         self.file = CachedFile("tokens", [counted.digest, counted.tokenizer, skip_bad_rows], self._content)
 
-    @cached_property
+    @property
     def documents(self) -> int:
-        return int.from_bytes(self.file.read([(-_COUNT, None)])[0], "little")
+        """This is no `cached_property`, which in Python 3.11 would let only one source be tokenized at a time."""
+        self._documents = self._documents or int.from_bytes(self.file.read([(-_COUNT, None)])[0], "little")
+        return self._documents
 
     def entries(self, first: int, count: int) -> Longs:
         """Return a line for each of these documents in the index: where its ids begin, and how many they are."""

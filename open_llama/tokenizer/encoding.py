@@ -80,6 +80,12 @@ class Encoder:
         for first in range(0, len(texts), _BATCH_DOCUMENTS):
             yield from self(texts[first : first + _BATCH_DOCUMENTS])
 
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of these ids, without control tokens."""
+        if (tokenizer := self._python_tokenizer) is not None:
+            return tokenizer.decode([each for each in ids if each < len(tokenizer)], skip_special_tokens=True)
+        return self._backend.decode(ids, skip_special_tokens=True)
+
     def checksum(self, eos: int) -> str:
         """Return a value that tells tokenizers apart by the ids that they give to text, ignoring control tokens."""
         rules = self.rules()

@@ -34,6 +34,17 @@ class Delimiters:
     start_opens_rows: bool  # a language token also stands first in a row that begins mid-document
 
 
+@dataclass(frozen=True)
+class DocumentStart:
+    """What another program needs to know to begin a language's documents as training did."""
+
+    language: str
+    token: str
+    id: int
+    default_id: int  # the tokenizer's BOS, or else its EOS
+    added: tuple[int, ...]  # the ids that the tokenizer puts around a text unasked
+
+
 def load_tokenizer(name: str, trust_remote_code: bool = False, key: str = "tokenizer") -> Any:
     from transformers import AutoTokenizer
 
@@ -108,6 +119,8 @@ class RunTokenizer:
     eos: int
     control_ids: frozenset[int]  # without the unknown token, which stands for text
     files: dict[Path, bytes]
+    default_start: tuple[str, int]  # the token that opens a document where there are no language tokens, and its id
+    added_ids: tuple[int, ...]  # what the transformers object puts around a text
 
     @classmethod
     def of(cls, tokenizer: Any, languages: Sequence[str], language_tokens: bool) -> "RunTokenizer":
@@ -126,7 +139,14 @@ class RunTokenizer:
             eos,
             frozenset({*control, *tokenizer.all_special_ids} - {tokenizer.unk_token_id} | {eos}),
             files,
+            (tokenizer.convert_ids_to_tokens(start := delimiters(tokenizer).start), start),
+            tuple(tokenizer("")["input_ids"]),
         )
+
+    def document_start(self, language: str) -> DocumentStart:
+        found, (token, default) = self.delimiters[language], self.default_start
+        token = language_token(language) if found.start_opens_rows else token
+        return DocumentStart(language, token, found.start, default, self.added_ids)
 
     def save_pretrained(self, folder: str) -> None:
         """Write the tokenizer's files, which is all that the Trainer asks of a tokenizer."""

@@ -88,7 +88,7 @@ def check(config: Config, on_trial: Callable[[Trial], None]) -> Comparison:
         try:
             logger.info("checking, 1 of 2: real steps, a save and a resume, in %s", folder)
             first, second, checkpoint = _two_launches(_trial_config(config, folder / "trial"), data, requests)
-            on_trial(trial := _projected(first, second, checkpoint, args, validates=len(data.validation) > 0))
+            on_trial(trial := _projected(first, second, checkpoint, args, validates=not data.validation.is_empty))
             if trial.disk_bytes > trial.free_disk_bytes:
                 logger.warning("%s has too little room for the run's checkpoints", args.output_dir)
             logger.info("checking, 2 of 2: one step of plain SGD beside the stock model")
@@ -136,9 +136,10 @@ def _two_launches(config: Config, data: RunData, requests: StopRequests) -> tupl
     # The longest windows come first, and one whole batch of them shows the memory. The others are spread evenly.
     windows, batch = data.validation.windows, args.per_device_eval_batch_size * args.world_size
     sample = windows[:batch] + windows[batch :: max(1, math.ceil(len(windows) / (batch * _VALIDATION_BATCHES)))]
-    first.validates = bool(sample) and args.eval_strategy != "no"
+    first.validates = not data.validation.is_empty and args.eval_strategy != "no"
     first.run(config, args, replace(data, validation=replace(data.validation, windows=sample)), None, requests)
-    first.validation_seconds *= len(windows) / max(1, len(sample))
+    of_documents = (first.validation_seconds - first.task_seconds) * len(windows) / max(1, len(sample))
+    first.validation_seconds = of_documents + first.task_seconds
     first.peak_memory = max(gather_object([_peak_memory(args.device)]))
 
     args, folder = training_arguments(config.training), RunFolder(Path(args.output_dir))
@@ -198,6 +199,7 @@ class _Launch(TrainerCallback):
     parameters: int = 0
     layer_parameters: list[int] = field(default_factory=list)
     validation_seconds: float = 0
+    task_seconds: float = 0  # of those
     save_seconds: float = 0
     peak_memory: int = 0
     _recording: bool = False
@@ -231,6 +233,7 @@ class _Launch(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         self._logged_at = time.perf_counter()
         self.validation_seconds = logs.get("eval_runtime", self.validation_seconds)
+        self.task_seconds = logs.get("eval_tasks_runtime", self.task_seconds)
         if "loss" in logs:
             self.logs.append(dict(logs))
             logger.info(

@@ -3,17 +3,19 @@
 import copy
 import gc
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from open_llama.config.base_model import EXTENSION_FIELD, language_list, saved_fields, saved_languages, tokenizer_choice
 from open_llama.config.schema import Config, with_data
-from open_llama.data.plan import PLAN_FILE, DataPlan
+from open_llama.data.tasks import TaskSet, task_items
 from open_llama.data.validation import ValidationSet, validation_documents
 from open_llama.errors import UserError
 from open_llama.model.loading import load_model
-from open_llama.run.folder import BASE_SCORES_FILE, RunFolder
+from open_llama.run.folder import BASE_SCORES_FILE, RunFolder, as_stored
 from open_llama.run.metrics import FORMAT_VERSION
+from open_llama.run.samples import SAMPLES_FILE, Sample, add_samples
 from open_llama.storage import write_versioned
 from open_llama.tokenizer.loading import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
 from open_llama.training.fast_path import FastPath, ModelTraits
@@ -39,14 +41,13 @@ def evaluate(config: Config) -> None:
             logger.warning(
                 "these scores are of %s; for the model trained in %s, add model=%s", name, *[folder.path] * 2
             )
-        model = Path(name).expanduser()
-        runs = [run for run in (folder.path, model, model.parent) if (run / PLAN_FILE).exists()]
-        if runs and config.data.version is None:  # so that it holds out the documents that the run did
-            config = with_data(config, version=DataPlan.load(runs[0]).version)
-        languages, results = _scores(config, args, name)
+        languages, results, samples = _scores(as_stored(config), args, name)
     if args.process_index == 0:
         write_versioned(folder.path / "eval_results.json", FORMAT_VERSION, results)
+        add_samples(folder.path, [each._replace(step=None) for each in samples])
         print(score_table(languages, results), flush=True)
+        if samples:
+            logger.info("the samples are in %s", folder.path / SAMPLES_FILE)
 
 
 def score_unextended_base(config: Config, args: Any, folder: RunFolder) -> None:
@@ -61,7 +62,9 @@ def score_unextended_base(config: Config, args: Any, folder: RunFolder) -> None:
         return
     quiet = copy.copy(args)
     quiet.report_to = []
-    plain = with_data(config, language_tokens=False, languages=None).model_copy(update={"tokenizer": None})
+    plain = with_data(config, language_tokens=False, languages=None).model_copy(
+        update={"tokenizer": None, "samples": None}
+    )
     try:
         scores = _scores(plain, quiet, base)[1]
     except UserError as error:
@@ -72,39 +75,46 @@ def score_unextended_base(config: Config, args: Any, folder: RunFolder) -> None:
         write_versioned(folder.path / BASE_SCORES_FILE, FORMAT_VERSION, scores)
 
 
-def _scores(config: Config, args: Any, name: str) -> tuple[tuple[str, ...], dict[str, float]]:
-    """Return the list of languages, and the scores of the model at `name`."""
+def _scores(config: Config, args: Any, name: str) -> tuple[tuple[str, ...], dict[str, float], list[Sample]]:
+    """Return the list of languages, and the scores and samples of the model at `name`."""
     config = config.model_copy(update={"model": name})
-    vocabulary, languages, validation = from_first_rank(args, lambda: _validation(config, name))
-    model = load_model(name, config, vocabulary)
+    tokenizer, languages, validation = from_first_rank(args, lambda: _validation(config, name))
+    model = load_model(name, config, tokenizer.size)
     fast = FastPath(model, ModelTraits.of(model, config.data.seq_length, packed=False), config, args, packed=False)
     RunFolder(Path(args.output_dir)).create()
     with explaining_out_of_memory(config, args):
-        scores = ScoringTrainer(model, args, validation, languages, fast).evaluate()
-    return languages, {key: value for key, value in scores.items() if key.endswith(("_loss", "_bpb", "_tokens"))}
+        trainer = ScoringTrainer(model, args, validation, languages, fast, tokenizer.encode)
+        scores = trainer.evaluate()
+    kept = (
+        key for key in scores if key.endswith(("_loss", "_bpb", "_stderr", "_tokens")) or key.startswith("eval_task_")
+    )
+    return languages, {key: scores[key] for key in kept}, trainer.samples
 
 
-def _validation(config: Config, model: str) -> tuple[int, tuple[str, ...], ValidationSet]:
-    """Return the size of the model's vocabulary, its list of languages, and the rows to score."""
-    data = config.data
+def _validation(config: Config, model: str) -> tuple[RunTokenizer, tuple[str, ...], ValidationSet]:
+    """Return the model's tokenizer, its list of languages, and all that is to be scored."""
+    data, items = config.data, task_items(config)
+    asked = [*(task.lang for task in (config.tasks or {}).values()), *(config.samples or ())]
+    needed = list(dict.fromkeys([*data.source_languages, *asked]))
     sources = {name: data.source(name).validation_source() for name in data.sources}
     nothing = UserError("data.validation: there are no documents to score; give a split, files, tokens or a holdout")
-    if not any(sources.values()):
+    if not (asked or any(sources.values())):
         raise nothing
     # A model of ours has the tokenizer that it was trained with, which may differ from the one that its run began with.
     key, choice = ("model", model) if saved_languages(model) else tokenizer_choice(config)
     logger.info("scoring %s with the tokenizer of %s", model, choice)
     tokenizer = load_tokenizer(str(choice), config.trust_remote_code, key)
-    if data.language_tokens and (missing := missing_language_tokens(tokenizer, data.source_languages)):
+    if data.language_tokens and (missing := missing_language_tokens(tokenizer, needed)):
         raise UserError(
             f"data.language_tokens: {model} has no token {missing[0]}; score it with data.language_tokens=false"
         )
-    tokenizer = RunTokenizer.of(tokenizer, data.source_languages, data.language_tokens)
+    tokenizer = RunTokenizer.of(tokenizer, needed, data.language_tokens)
     named = NamedTokenizer(tokenizer, str(choice))
     documents = validation_documents(
         data, {name: each and each.checked_against(named) for name, each in sources.items()}
     )
-    if not any(documents.values()):
+    if not (asked or any(documents.values())):
         raise nothing
     languages = language_list(config)
-    return tokenizer.size, languages, ValidationSet.build(data, documents, languages, tokenizer)
+    tasks = TaskSet.build(config, items, languages, tokenizer)
+    return tokenizer, languages, replace(ValidationSet.build(data, documents, languages, tokenizer), tasks=tasks)

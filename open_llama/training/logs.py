@@ -8,6 +8,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from tqdm import tqdm
 from transformers import TrainerCallback
 from transformers.integrations import WandbCallback
 
-from open_llama.console import MANY
+from open_llama.console import MANY, listed
 from open_llama.data.cursor import Cursor
 from open_llama.data.plan import DataPlan
 from open_llama.errors import as_user_error
@@ -28,11 +29,15 @@ from open_llama.run.folder import WANDB_FILE
 from open_llama.run.metrics import (
     FORMAT_VERSION,
     METRICS_FILE,
+    SCORES,
     last_with,
     metrics_lines,
     read_metrics,
+    task_names,
+    with_error,
     write_lines,
 )
+from open_llama.run.samples import Sample, read_samples, samples_up_to, write_samples
 from open_llama.sources.rows import IGNORED
 from open_llama.sources.text import TextSource
 from open_llama.storage import finite, read_versioned, write_versioned
@@ -63,15 +68,16 @@ class MetricsFile(TrainerCallback):
         if state.is_world_process_zero:
             done = state.global_step
             lines = (line for line in (metrics_lines(self._path.parent) if done else ()) if line.step <= done)
-            kept = (line for line in lines if not (args.eval_on_start and line.step == done and line.has("eval_loss")))
+            kept = (line for line in lines if not (args.eval_on_start and line.step == done and line.has(SCORES)))
             write_lines(self._path.parent, kept)
+            write_samples(self._path.parent, samples_up_to(self._path.parent, done) if done else [])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step >= state.max_steps:
             control.should_log = True  # so that the last line has the whole run's token counts
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        if state.is_world_process_zero and ("loss" in logs or "eval_loss" in logs):
+        if state.is_world_process_zero and ("loss" in logs or "eval_runtime" in logs):
             line = {"step": state.global_step, **logs, "format_version": FORMAT_VERSION}
             line.pop("epoch", None)  # to the Trainer, the whole run is one epoch
             with as_user_error(f"cannot write {self._path}"), self._path.open("a", encoding="utf-8") as file:
@@ -95,11 +101,16 @@ class Progress(TrainerCallback):
         elif "eval_loss" in logs and state.max_steps:
             bits = f"  macro bpb {logs['eval_macro_bpb']:.4f}" if "eval_macro_bpb" in logs else ""
             logger.info("%s  validation loss %.4f%s", step, logs["eval_loss"], bits)
+        if state.max_steps and (names := task_names(logs)):
+            scores = [f"{name} {with_error(logs, f'eval_task_{name}_acc', '.1%')}" for name in names]
+            logger.info("%s  accuracy: %s", step, listed(scores))
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, eval_dataloader: Any, **_: Any) -> None:
         if state.is_world_process_zero and not args.disable_tqdm:
             if self._bar is None:
                 self._bar = tqdm(desc="validation", total=len(eval_dataloader), leave=False, disable=None)
+            if eval_dataloader is None:  # the batches of tasks and samples follow, uncounted
+                self._bar.total = None
             self._bar.update()
 
 
@@ -226,7 +237,7 @@ class WandbLog(WandbCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, model: Any = None, logs: Any = None, **kwargs: Any) -> None:
         super().on_log(args, state, control, model, logs, **kwargs)
-        scored = "eval_loss" in logs
+        scored = "eval_runtime" in logs
         # A chart is a file, so shares are drawn at validations, at the end, and without validation at every save.
         if state.is_world_process_zero and (scored or "train_runtime" in logs):
             self._draw(args, state, scored)
@@ -283,5 +294,10 @@ class WandbLog(WandbCallback):
                 xs, ys = ([[point[axis] for point in points] for points in series.values()] for axis in (0, 1))
                 chart = self._library.plot.line_series(xs, ys, list(series), title.replace("_", " "), "step")
                 drawn[f"languages/{title}"] = chart
+        if scored and (samples := [each for each in read_samples(run) if each.step == state.global_step]):
+            # A table can be searched, but only HTML sets a script from right to left.
+            page = "".join(f"<h4>{escape(each.lang)}</h4>{each.html}" for each in samples)
+            drawn["samples/table"] = self._library.Table(columns=list(Sample._fields), data=list(map(list, samples)))
+            drawn["samples/text"] = self._library.Html(f'<meta charset="utf-8">{page}', data_is_not_path=True)
         if drawn:
             self._library.log({**drawn, "train/global_step": state.global_step})

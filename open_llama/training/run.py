@@ -6,6 +6,7 @@ import shlex
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,16 +17,17 @@ from transformers import TrainerCallback
 from open_llama.config.optimizer_settings import MUON, kept_settings, new_settings
 from open_llama.config.schema import Config, global_batch_size, in_steps, with_data
 from open_llama.config.training_fields import with_training_defaults
-from open_llama.console import progress_on_stderr
+from open_llama.console import listed, progress_on_stderr
 from open_llama.data.batches import warn_of_repeated_work
 from open_llama.data.cursor import Cursor
 from open_llama.data.run_data import RunData, new_run_data
+from open_llama.data.tasks import TaskSet, task_items
 from open_llama.errors import UserError
 from open_llama.model.loading import check_architecture, initial_model, model_size, resumed_model
 from open_llama.run.checkpoints import CheckpointRecord, UnloggedProgress
 from open_llama.run.folder import RunFolder, only_launch
 from open_llama.run.hub import check_own_repository, restore
-from open_llama.run.metrics import last_with
+from open_llama.run.metrics import SCORES, last_with
 from open_llama.run.resume import SavedRun, in_steps_of, resumed_run_data
 from open_llama.training import muon
 from open_llama.training.evaluation import score_unextended_base
@@ -206,10 +208,16 @@ def run_data(config: Config, args: Any, saved: SavedRun | None) -> RunData:
         check_lora(args, config.lora.rows_only_steps)
         if config.lora.rows_only_steps >= args.max_steps and args.process_index == 0:
             logger.warning("lora.rows_only_steps: covers the whole run, so only new tokens are trained")
-    if saved:
-        return from_first_rank(args, lambda: resumed_run_data(config, saved))
-    check_architecture(config)
-    return from_first_rank(args, lambda: new_run_data(config, args.world_size))
+    if not saved:
+        check_architecture(config)
+    return from_first_rank(args, lambda: _data_and_tasks(config, args.world_size, saved))
+
+
+def _data_and_tasks(config: Config, ranks: int, saved: SavedRun | None) -> RunData:
+    items = task_items(config)  # first, since a mistake in them is found sooner than the sources are measured
+    data = resumed_run_data(config, saved) if saved else new_run_data(config, ranks)
+    tasks = TaskSet.build(config, items, data.plan.languages, data.tokenizer)
+    return replace(data, validation=replace(data.validation, tasks=tasks))
 
 
 def ready_trainer(
@@ -258,22 +266,25 @@ def _new_model(config: Config, data: RunData) -> Any:
 
 
 def _fit_to_validation(args: Any, data: RunData) -> None:
-    """Refuse settings that need a score which this run lacks, and turn validation off if it has no documents."""
+    """Refuse settings that need a score which this run lacks, and turn validation off if it has nothing to do."""
     sizes = zip(data.plan.languages, data.validation.text_bytes, strict=True)
     scored = {language: size is not None for language, size in sizes if size != 0}  # and whether its bytes are known
     with_macro = scored | {"macro": all(scored.values())}
     names = [f"{name}_loss" for name in with_macro] + [f"{name}_bpb" for name, known in with_macro.items() if known]
+    names = ["loss", *names] if scored else []
+    kinds = ("acc", "acc_bytes", "answer_bits")
+    names += [f"task_{task.name}_{kind}" for task in data.validation.tasks.tasks for kind in kinds]
     best = args.metric_for_best_model
-    if best and not scored:
+    if best and not names:
         raise UserError("data.validation: required, because the training settings choose by a validation score")
-    if best and best.removeprefix("eval_") not in ("loss", *names):
-        raise UserError(f"training.metric_for_best_model: this run has no score {best}")
-    if not scored:
+    if best and best.removeprefix("eval_") not in names:
+        raise UserError(f"training.metric_for_best_model: this run has no score {best}, only {listed(names)}")
+    if data.validation.is_empty:
         args.eval_strategy, args.eval_on_start = type(args.eval_strategy).NO, False
 
 
 def _last_scores(folder: RunFolder) -> dict[str, float]:
-    return {key: value for key, value in last_with(folder.path, "eval_loss").items() if key != "format_version"}
+    return {key: value for key, value in last_with(folder.path, SCORES).items() if key != "format_version"}
 
 
 def _report_end(config: Config, folder: RunFolder) -> None:

@@ -24,7 +24,9 @@ from open_llama.loader import Batch
 from open_llama.model.lora import weights_besides_embeddings
 from open_llama.model.probes import ModelFlops
 from open_llama.run.checkpoints import STAGING, STATE_FILE, UnloggedProgress, commit, rotate
+from open_llama.run.item_scores import save_item_scores
 from open_llama.run.metrics import METRICS_FILE, language_keys
+from open_llama.run.samples import add_samples
 from open_llama.storage import finite, sync
 from open_llama.training.fast_path import FastPath, NamedAttentionProbe
 from open_llama.training.launch import configure_fsdp, matmul_dtype, set_wrapper_defaults
@@ -78,7 +80,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         fast = FastPath(model, loaded.traits, config, args, data.plan.packs_documents)
         find_peak = partial(peak_flops, args.device, matmul_dtype(args))
         self._throughput = Throughput(data.plan, ModelFlops.of(model), find_peak)
-        super().__init__(model, args, data.validation, data.plan.languages, fast, callbacks)
+        super().__init__(model, args, data.validation, data.plan.languages, fast, data.tokenizer.encode, callbacks)
         if self.is_fsdp_enabled:
             configure_fsdp(self.accelerator.state.fsdp_plugin)
             logger.info("the model is sharded by FSDP")
@@ -147,7 +149,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         """Finish the set-up. The Trainer calls this once it has sharded the model and restored the callbacks."""
         self._loaded.fill_shards(self.accelerator)
         if self._user_callbacks:
-            self.add_callback(CallbackRequests(can_validate=len(self.eval_dataset) > 0))
+            self.add_callback(CallbackRequests(can_validate=not self.eval_dataset.is_empty))
             for each in self.callback_handler.callbacks:
                 if isinstance(each, ExportableState):  # the Trainer could not save one that the checkpoint lacks
                     self.state.stateful_callbacks.setdefault(type(each).__name__, each.state())
@@ -204,11 +206,17 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
             return super().evaluate(*args, **kwargs)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Add the token counts and the speed to a log of training, with a mean loss that spans launches."""
+        """Add the token counts and the speed to a log of training, with a mean loss that spans launches.
+
+        With that of a validation, save its samples and the scores of its items.
+        """
         if "loss" in logs:
             logs["loss"] = self._watch.take_mean_loss()
             logs |= token_counts(self._loader.plan, self._loader.gather_cursor()) | self._throughput.read(self.args)
             logs |= {"skipped_steps": self._spikes.skipped} if self._spikes.enabled else {}
+        elif "eval_runtime" in logs and self.args.process_index == 0:
+            save_item_scores(self._run, self.state.global_step, self.item_scores)
+            add_samples(self._run, self.samples)
         super().log(logs, start_time)
         # Each checkpoint saves the history as JSON. With many languages, only metrics.jsonl has their own figures.
         entry = finite(self.state.log_history[-1])

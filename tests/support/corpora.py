@@ -87,3 +87,10 @@ def read_batches(batches, cursor, steps, ranks=1, workers=1):
             rows[part.step, slot] = source, [column.tolist() for column in row]
         cursor.positions |= part.positions
     return rows, Cursor(cursor.step + steps, cursor.positions)
+
+
+def word_order_task(project, lang="en", count=40):
+    """Minimal pairs, with the right choice first in every other one."""
+    pairs = [[text, " ".join(text.split()[::-1])] for text in documents(lang, 1000 + count, words=(2, 4))[1000:]]
+    items = [{"choices": pair[::-1] if n % 2 else pair, "answer": n % 2} for n, pair in enumerate(pairs)]
+    return {"files": project.file(f"{lang}-pairs.jsonl", "\n".join(map(json.dumps, items)).encode()), "lang": lang}

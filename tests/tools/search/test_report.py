@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import tool
+from tests.support.corpora import word_order_task
 from tests.support.runs import write_run
 
 HOSTILE = ["<script>document.title='x'</script>", "</svg><img src=x>", "$\\nope{$ & _co", "ខ្មែរ"]
@@ -21,11 +22,15 @@ const labels = all('text', page.querySelector('h2 + svg')).filter(text => /^l[0-
 found.textContent = JSON.stringify({
   title: page.title, runs: rows(page.querySelector('table')),
   languages: Object.fromEntries(all('section').map(part => [part.querySelector('h3').textContent, rows(part)])),
-  all: all('#all-languages').flatMap(rows),
+  all: all('.all-languages').flatMap(rows),
   charts: all('svg:not(.spark)').map(chart => chart.getBoundingClientRect().height),
   texts: all('h2 + svg text').map(text => text.textContent),
   labels: labels.map(text => text.getBoundingClientRect()).map(box => [box.top, box.bottom]),
   marks: ['stage', 'resume'].map(kind => all(`[id=${kind}-mark]`, page.querySelector('svg')).length),
+  tasks: Object.fromEntries(all('.task').map(part => [part.querySelector('h3').textContent, rows(part)])),
+  chances: all('[id=chance]').length, differences: all('.differences').flatMap(rows),
+  samples: all('.samples p').map(text => [text.textContent, page.defaultView.getComputedStyle(text).direction,
+    text.querySelector('b').getBoundingClientRect().left - text.getBoundingClientRect().left]),
   foreign: all('script, img, link, iframe').length, loaded: this.contentWindow.performance.getEntriesByType('resource'),
   overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth})"></iframe>"""
 
@@ -65,11 +70,30 @@ def test_a_live_run_beside_a_resumed_one_with_a_stage(trilingual):
         "62.50%",
         "640",
         f"{640 / size:.2f}",
-        *(f"{scores[f'eval_om_{k}']:.4f}" for k in ("loss", "bpb")),
+        *(f"{scores[f'eval_om_{k}']:.4f}" for k in ("loss", "bpb")),  # a single document has no standard error
     ]
     assert found["languages"]["om"][0][1:] == expected
     assert found["languages"]["om"][1][1:4] == ["25.00%", "25.00%", "64"]
     assert found["marks"] == [4, 4] and len(found["charts"]) == 2 + 3
+
+
+def test_tasks_samples_and_the_differences_between_runs(trilingual):
+    prompts = ["مرحبا بكم", "<script>document.title='x'</script>"]
+    trilingual.config.update(tasks={"<i>pairs": word_order_task(trilingual)}, samples={"en": prompts})
+    trilingual.training.update(max_steps=20, eval_steps=20)
+    trilingual.train()
+    trilingual.train("training.output_dir=untrained", "training.learning_rate=0")
+    trilingual.train("training.output_dir=other", "training.max_steps=1", "data.max_validation_documents=2")
+    found, scores = in_a_browser("untrained", "out", "other"), trilingual.metrics("eval_loss")[-1]
+    accuracy = "{:.1%} ± {:.1%}".format(*(scores[f"eval_task_<i>pairs_acc{end}"] for end in ("", "_stderr")))
+    assert found["tasks"]["<i>pairs"][1][:5] == ["■ out", "40", "0", "50.0%", accuracy] and found["chances"] == 6
+    verdicts = {(score, run): verdict for score, run, *_, verdict in found["differences"]}
+    assert verdicts["en, bits per byte", "■ out"] == "better" and ("en, bits per byte", "■ other") not in verdicts
+    assert verdicts["om, bits per byte", "■ out"] == "within the noise"  # of which one document says nothing
+    assert "scores of other cannot be paired" in Path("report.html").read_text()
+    for prompt, direction in zip(prompts, ("rtl", "ltr"), strict=True):
+        shown = [each for text, *each in found["samples"] if text.startswith(prompt)]
+        assert len(shown) == 6 and all(way == direction and (left > 300) == (way == "rtl") for way, left in shown)
 
 
 def test_a_branch_is_drawn_from_where_it_leaves_its_parent(trilingual, monkeypatch):
