@@ -4,6 +4,7 @@ A process can be killed, and a node can fail, at any moment. So everything is wr
 the disk, and then renamed.
 """
 
+import io
 import json
 import math
 import os
@@ -87,6 +88,23 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+class SeekableFile(io.RawIOBase):
+    """The base of a file of known size that holds nothing open. A subclass reads at `position` in `readinto`."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.position = size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = offset + (0, self.position, self.size)[whence]
+        return self.position
 
 
 def _hidden_sibling(path: Path) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 
 import fsspec
 
-from open_llama.errors import UserError, as_user_error, from_folder_or_hub, near_matches
+from open_llama.errors import UserError, as_user_error, from_folder_or_hub, near_matches, retried
 from open_llama.sources.dataset import BUILDERS, card_configurations
 from open_llama.sources.hub_files import HubPath, Repository, within_rate_limit
 
@@ -87,10 +87,7 @@ def _languages(pattern: str, key: str, keys: dict[str, Any], path: str) -> set[s
     if key == "name":
         if configurations := card_configurations(dataset, revision):
             return _matches(pattern, configurations, path)
-        import datasets
-
-        with from_folder_or_hub(path, dataset, "cannot list the configurations of"):
-            return _matches(pattern, datasets.get_dataset_config_names(dataset, revision=revision), path)
+        return _matches(pattern, retried(partial(_configurations, dataset, revision, path), only_if_asked=True), path)
     if key == "data_dir" and dataset not in BUILDERS:
         on_hub = f"hf://datasets/{dataset}" + (f"@{revision}" if revision else "")
         pattern = f"{glob.escape(dataset) if os.path.isdir(dataset) else on_hub}/{pattern}"
@@ -109,6 +106,13 @@ def _languages(pattern: str, key: str, keys: dict[str, Any], path: str) -> set[s
             found = glob.glob(wide(pattern), recursive=True)
             names = [name for name in found if os.path.isdir(name) == (kind != "file")]
     return _matches(pattern.rstrip("/"), names, path)
+
+
+def _configurations(dataset: str, revision: str | None, path: str) -> list[str]:
+    import datasets
+
+    with from_folder_or_hub(path, dataset, "cannot list the configurations of"):
+        return datasets.get_dataset_config_names(dataset, revision=revision)
 
 
 def _paths_on_hub(where: HubPath) -> list[str]:

@@ -289,6 +289,11 @@ def _explain_unknown_key(path: str, key: str, known: list[str]) -> str:
         return f"{dotted}: unknown key; dots are for overrides, so nest the keys here"
     if key in Config.model_fields or not near_matches(key, known):
         if homes := [each for each in _dotted_keys(Config) if each.rpartition(".")[2] == key]:
+            homes = (
+                [each for each in homes if not each.startswith("tasks.")]
+                if path != "tasks" and len(homes) > 1
+                else homes
+            )
             home = min(homes, key=lambda each: each.replace(".NAME", "").count("."))
             return f"{dotted}: unknown key; it belongs at {home if '.' in home else 'the top of the config'}"
         if key in training_field_types():

@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 SAMPLE_TOKENS = 48
 # Batches follow from the config's tasks alone. So a score is the same to the last bit at any batch or world size.
 _BATCH_TOKENS = 2048
+_LIKE_CONTEXT = {"context", "ctx", "passage", "premise", "prompt", "query", "question"}
 _FIELDS = Layout(("context", "choices", "answer"), "line", "\n")
 
 Longs = NDArray[np.int64]
@@ -48,8 +49,8 @@ def _items_in_files(task: Task) -> Iterator[Item]:
             if fault := _fault(record):
                 raise UserError(f"{reader.place(unit, number)}: {fault}")
             choices, context = record["choices"], record.get("context") or ""
-            sizes = [len(choice.encode()) for choice in choices]
-            yield Item([(context, choice) for choice in choices], sizes, [record["answer"]], reader.place(unit, number))
+            sizes, answer = [len(choice.encode()) for choice in choices], int(record["answer"])
+            yield Item([(context, choice) for choice in choices], sizes, [answer], reader.place(unit, number))
 
 
 def _fault(record: Any) -> str | None:
@@ -60,8 +61,12 @@ def _fault(record: Any) -> str | None:
         return "choices must be a list of two or more strings that are not empty"
     if not isinstance(context, str | None):
         return "context must be a string"
-    if type(answer) is not int or not 0 <= answer < len(choices):
-        return f"answer must be the index of the right choice, from 0 to {len(choices) - 1}"
+    if "context" not in record and (meant := [key for key in record if key.strip().lower() in _LIKE_CONTEXT]):
+        return f"{meant[0]} would not be read; call it context, or add an empty context for a minimal pair"
+    if type(answer) not in (int, float) or answer not in range(len(choices)):
+        return (
+            f"answer must be the index of the right choice, a number from 0 to {len(choices) - 1}, not {answer!r:.40}"
+        )
     if any("\ud800" <= character <= "\udfff" for character in "".join([context or "", *choices])):
         return "the text holds half of a surrogate pair, so it is not valid Unicode"
     return None

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from open_llama.errors import UserError, as_user_error
-from open_llama.storage import write_whole
+from open_llama.storage import finite, write_whole
 
 Item = TypeVar("Item")
 
@@ -104,7 +104,12 @@ def thinned(items: Sequence[Item], most: int) -> Sequence[Item]:
 
 def write_lines(folder: Path, lines: Iterable[MetricsLine]) -> None:
     """Replace the metrics in `folder` by these lines, which may come from that file itself."""
-    write_whole(folder / METRICS_FILE, (line.text + "\n" for line in lines))
+    write_whole(folder / METRICS_FILE, (_as_json(line) + "\n" for line in lines))
+
+
+def _as_json(line: MetricsLine) -> str:
+    """Earlier releases wrote NaN and Infinity, which are not JSON."""
+    return json.dumps(finite(line.values())) if "NaN" in line.text or "Infinity" in line.text else line.text
 
 
 def by_language(line: dict[str, Any], prefix: str, suffix: str = "") -> dict[str, Any]:

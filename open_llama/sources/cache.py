@@ -26,6 +26,7 @@ _VERSION = 1  # of the layout. It is part of every name, so releases never read 
 _CHECKSUM = 8
 _PAGE = 4096 - _CHECKSUM  # bytes of content
 _HEADER = 8 + _CHECKSUM  # the length of the content
+_TRIES = 3
 _KEPT_DOWNLOADS = 2_000_000_000  # bytes
 _ELSEWHERE = "set HF_ASSETS_CACHE to a folder with room"
 
@@ -72,14 +73,13 @@ class CachedFile:
         """Return the bytes from each start to its stop. As in a slice, a negative start counts from the end."""
         with suppress(_Damaged):
             return self._read(spans)
-        with self._only_writer() as staged:
-            with suppress(_Damaged):  # another process may have written it meanwhile
+        for _ in range(_TRIES):  # the folder may be deleted meanwhile
+            with suppress(_Damaged), self._only_writer() as staged:
+                with suppress(_Damaged):  # another process may have written it
+                    return self._read(spans)
+                self._write(staged)
                 return self._read(spans)
-            self._write(staged)
-            try:
-                return self._read(spans)
-            except _Damaged:
-                raise _CannotWrite(f"{self._path} does not hold what was just written; {_ELSEWHERE}") from None
+        raise _CannotWrite(f"{self._path} does not keep what is written to it; {_ELSEWHERE}")
 
     def _read(self, spans: Sequence[tuple[int, int | None]]) -> list[bytes]:
         """The file is open only for this call, since a run may have thousands."""
@@ -130,6 +130,8 @@ class CachedFile:
     def _writing(self) -> Iterator[None]:
         try:
             yield
+        except FileNotFoundError:
+            raise _Damaged from None
         except OSError as error:
             raise _CannotWrite(f"cannot write the cache in {self._path.parent}: {error}; {_ELSEWHERE}") from None
 

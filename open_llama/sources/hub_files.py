@@ -5,7 +5,6 @@ looked up once for all its sources, a file at a commit is read with no call of t
 the cache, which the ranks and workers of a machine share.
 """
 
-import io
 import json
 import posixpath
 import re
@@ -21,6 +20,7 @@ from fsspec.utils import glob_translate
 
 from open_llama.errors import as_user_error, retried
 from open_llama.sources.cache import cached_bytes
+from open_llama.storage import SeekableFile
 
 Result = TypeVar("Result")
 
@@ -125,39 +125,29 @@ def within_rate_limit(subject: str, work: Callable[[], Result]) -> Result:
     return retried(attempt, only_if_asked=True)
 
 
-class HubFile(io.RawIOBase):
+class HubFile(SeekableFile):
     """A file at a commit. It is fetched in large blocks or, if it is read at `scattered` places, just as it is read."""
 
     def __init__(self, where: HubPath, size: int, scattered: bool) -> None:
-        self._where, self._size, self._scattered = where, size, scattered
-        self._position, self._start, self._block = 0, 0, b""
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
+        super().__init__(size)
+        self._where, self._scattered, self._start, self._block = where, scattered, 0, b""
 
     def readinto(self, buffer: Any) -> int:
-        if self._position >= self._size or not len(buffer):
+        if self.position >= self.size or not len(buffer):
             return 0
         if self._scattered:
-            content = self._range(self._position, len(buffer))
+            content = self._range(self.position, len(buffer))
         else:
-            if not 0 <= self._position - self._start < len(self._block):
-                start = self._position // _BLOCK * _BLOCK
+            if not 0 <= self.position - self._start < len(self._block):
+                start = self.position // _BLOCK * _BLOCK
                 self._start, self._block = start, self._range(start, _BLOCK)
-            content = self._block[self._position - self._start : self._position - self._start + len(buffer)]
+            content = self._block[self.position - self._start : self.position - self._start + len(buffer)]
         memoryview(buffer).cast("B")[: len(content)] = content
-        self._position += len(content)
+        self.position += len(content)
         return len(content)
 
     def _range(self, start: int, count: int) -> bytes:
-        stop = min(start + count, self._size)
+        stop = min(start + count, self.size)
         return cached_bytes("downloads", [_endpoint(), *self._where, start, stop], partial(self._fetch, start, stop))
 
     def _fetch(self, start: int, stop: int) -> bytes:

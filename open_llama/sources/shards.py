@@ -20,6 +20,7 @@ from pydantic import Field, TypeAdapter
 
 from open_llama.errors import UserError, as_user_error, is_transient
 from open_llama.sources.hub_files import HubFile, HubPath
+from open_llama.storage import SeekableFile
 
 logger = logging.getLogger(__name__)
 
@@ -249,26 +250,17 @@ class CheckedFile:
                 os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # or a read would fetch what follows it
 
 
-class _Reopened(io.RawIOBase):
+class _Reopened(SeekableFile):
     """Some bytes of a local file, which is open only while a block of it is read. A run may have thousands of lanes."""
 
     def __init__(self, shard: Shard, start: int, stop: int) -> None:
-        self._shard, self._start, self._size, self._position = shard, start, stop - start, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
+        super().__init__(stop - start)
+        self._shard, self._start = shard, start
 
     def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), _READ_BYTES, self._size - self._position))
-        buffer[:count] = CheckedFile(self._shard).read(self._start + self._position, count)
-        self._position += count
+        count = max(0, min(len(buffer), _READ_BYTES, self.size - self.position))
+        buffer[:count] = CheckedFile(self._shard).read(self._start + self.position, count)
+        self.position += count
         return count
 
 

@@ -101,6 +101,18 @@ def test_any_span_reads_back_and_readers_at_the_same_time_make_the_file_once():
     assert results == [[content[start:stop] for start, stop in spans]] * 4 and len(made) == 1
 
 
+def test_the_folder_may_be_deleted_while_a_file_is_written(folder):
+    deletions = [folder]
+
+    def make():
+        yield b"first "
+        while deletions:
+            shutil.rmtree(deletions.pop())
+        yield b"second"
+
+    assert cache.CachedFile("tokens", "key", make).read([(0, None)]) == [b"first second"]
+
+
 def test_old_downloads_make_room_for_new_ones(folder, monkeypatch):
     monkeypatch.setattr(cache, "_KEPT_DOWNLOADS", 20_000)
     for number in range(50):

@@ -26,6 +26,11 @@ def expected_scores(folder, tokenizer, language_tokens=False):
     }
 
 
+def without_errors(scores):
+    """test_tasks.py has the standard errors."""
+    return {key: value for key, value in scores.items() if not key.endswith("_stderr")}
+
+
 @pytest.fixture
 def published(trilingual, tokenizer):
     torch.manual_seed(0)
@@ -39,7 +44,7 @@ def published(trilingual, tokenizer):
 @pytest.mark.parametrize("batch_size", [1, 3, 64])
 def test_scores_are_exact_at_any_batch_size(published, tokenizer, batch_size):
     scores = published.evaluate(f"training.per_device_eval_batch_size={batch_size}", "data.packing=pad")
-    assert scores == pytest.approx(expected_scores("base", tokenizer), abs=1e-5)
+    assert without_errors(scores) == pytest.approx(expected_scores("base", tokenizer), abs=1e-5)
 
 
 @pytest.mark.parametrize(("ranks", "batch_size"), [(2, 3), (3, 64)])
@@ -47,7 +52,7 @@ def test_scores_are_exact_when_a_rank_has_no_row_of_a_language(published, tokeni
     override = f"training.per_device_eval_batch_size={batch_size}"
     forks.run(published.path, override, module="open_llama.evaluate", ranks=ranks)
     scores = json.loads((published.output / "eval_results.json").read_text())
-    assert scores == pytest.approx(expected_scores("base", tokenizer), abs=1e-5)
+    assert without_errors(scores) == pytest.approx(expected_scores("base", tokenizer), abs=1e-5)
     assert "".join(rank.stdout for rank in forks.started).count(f"{scores['eval_om_bpb']:.4f}") == 1
 
 
@@ -57,7 +62,7 @@ def test_a_training_config_scores_the_model_that_it_trained_as_the_run_did(trili
     trilingual.train()
     logged, expected = trilingual.metrics("step"), expected_scores("out", tokenizer, language_tokens)
     assert {key: logged[-1][key] for key in expected} == pytest.approx(expected, abs=1e-5)
-    assert trilingual.evaluate() == pytest.approx(expected, abs=1e-5)
+    assert without_errors(trilingual.evaluate()) == pytest.approx(expected, abs=1e-5)
     assert trilingual.metrics("step") == logged
 
 
@@ -72,7 +77,7 @@ def test_scoring_warns_where_the_user_probably_meant_something_else(published, c
 
 def test_scoring_needs_no_training_files_or_steps(published, tokenizer):
     scores = published.evaluate("data.sources.en.files=gone/*", "training={output_dir: out}")
-    assert scores == pytest.approx(expected_scores("base", tokenizer), abs=1e-5)
+    assert without_errors(scores) == pytest.approx(expected_scores("base", tokenizer), abs=1e-5)
 
 
 @pytest.mark.parametrize(

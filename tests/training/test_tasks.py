@@ -154,7 +154,11 @@ def test_choices_that_tie_share_the_credit_and_one_that_melts_into_its_context_i
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (b'{"choices": ["a", "b"], "answer": 2}', "line 2: answer must be the index of the right choice, from 0 to 1"),
+        (
+            b'{"choices": ["a", "b"], "answer": 2}',
+            "line 2: answer must be the index of the right choice, a number from 0 to 1",
+        ),
+        (b'{"question": "Why?", "choices": ["a", "b"], "answer": 1.0}', "line 2: question would not be read"),
         (b'{"choices": ["a", "b"], "answer": true}', "line 2: answer must be"),
         (b'{"choices": "ab", "answer": 0}', "line 2: choices must be a list"),
         (b'{"choices": ["a", ""], "answer": 0}', "line 2: choices must be a list"),

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from open_llama import loader
 from open_llama.data.batches import warn_of_repeated_work
 from open_llama.model.probes import ModelFlops
 from open_llama.training import logs, trainer
@@ -62,7 +63,7 @@ def test_the_log_has_speed_utilisation_and_waiting_and_a_slow_loader_is_named(tr
     peaks = iter([1e3, 1e9])  # the first trial was disturbed
     monkeypatch.setattr(trainer, "peak_flops", lambda *_: next(peaks))
     monkeypatch.setattr(ModelFlops, "of", lambda model: ModelFlops(1e6, 0))
-    monkeypatch.setattr("open_llama.loader.collate", taking(wait, trainer.collate))
+    monkeypatch.setattr("open_llama.loader.collate", taking(wait, loader.collate))
     monkeypatch.setattr(trainer.MixtureTrainer, "compute_loss", taking(1, trainer.MixtureTrainer.compute_loss))
     trilingual.train("training.logging_steps=2", "training.max_steps=6")
     keys = ("tokens_per_second", "mfu_over_runtime", "data_wait_over_runtime")

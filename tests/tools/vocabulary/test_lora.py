@@ -107,7 +107,7 @@ def test_rows_go_first_a_resume_is_exact_and_two_ranks_agree(adapt, forks):
 def test_rounding_the_frozen_layers_once_changes_no_result_in_bf16(adapt, monkeypatch):
     project = adapt()
     project.train("training.bf16=true")
-    monkeypatch.setattr("open_llama.training.trainer.round_frozen_layers", lambda *_: None)
+    monkeypatch.setattr("open_llama.training.scores.round_frozen_layers", lambda *_: None)
     project.train("training.bf16=true", "training.output_dir=fp32")
     assert adapter() == adapter("fp32")
 
