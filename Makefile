@@ -40,7 +40,7 @@ test-oldest:
 	$(OLDEST)/bin/python -m pip install --quiet uv
 	grep -o 'torch>=[0-9.]*' setup.py | tr '>' = > $(OLDEST)/torch.txt
 	$(OLDEST)/bin/uv pip compile --quiet --python $(OLDEST) --resolution lowest-direct setup.py -c $(OLDEST)/torch.txt \
-		--extra demo --extra liger --extra ray --extra tasks --extra wandb > $(OLDEST)/versions.txt
+		--extra demo --extra liger --extra nf4 --extra ray --extra tasks --extra wandb > $(OLDEST)/versions.txt
 	$(OLDEST)/bin/uv pip install --python $(OLDEST) --constraint $(OLDEST)/versions.txt --editable ".[dev]"
 	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist worksteal
 

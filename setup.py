@@ -5,6 +5,7 @@ from setuptools import find_packages, setup
 DEMO = ["django>=4.2,<7"]  # never imported: its translation catalogs are the demo corpus
 LIGER = ["liger-kernel>=0.8.7; sys_platform == 'linux'"]
 TASKS = ["lm-eval>=0.4.13,<0.5"]
+NF4 = ["bitsandbytes>=0.51"]
 RAY = ["ray>=2.50"]
 WANDB = ["wandb>=0.32"]
 DEV = [
@@ -39,6 +40,7 @@ setup(
         "datatrove>=0.10.1,<0.11",
         "filelock>=4.7",
         "fsspec[http]>=2026.1",
+        "gguf>=0.19",
         "huggingface_hub>=2.8,<2.9",
         "matplotlib>=3.8.4",
         "multiprocess>=0.70.16",
@@ -61,10 +63,11 @@ setup(
     extras_require={
         "demo": DEMO,
         "liger": LIGER,
+        "nf4": NF4,
         "ray": RAY,
         "tasks": TASKS,
         "wandb": WANDB,
-        "dev": [*DEMO, *LIGER, *RAY, *TASKS, *WANDB, *DEV],
+        "dev": [*DEMO, *LIGER, *NF4, *RAY, *TASKS, *WANDB, *DEV],
     },
     entry_points={"console_scripts": ["open-llama = data_tools.__main__:main"]},
 )

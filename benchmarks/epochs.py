@@ -1,4 +1,4 @@
-"""What is trained on uneven corpora, against what the plan says: under today's rules, and under `data.version=2`."""
+"""What is trained on uneven corpora, against what the plan says: by default, streamed, and under `data.version=2`."""
 
 import itertools
 import random
@@ -19,7 +19,7 @@ from open_llama.data.run_data import RunData, new_run_data
 from open_llama.sources.rows import Row
 
 LENGTH, BATCH, BOOK_BYTES = 2048, 32, 1_000_000
-RULES = {"version 2": {"version": 2}, "today": {}, "today, streamed": {"max_cached_bytes": 0}}
+RULES = {"version 2": {"version": 2}, "default": {}, "streamed": {"max_cached_bytes": 0}}
 MARKS = "\U000f0000"  # the first of the characters that number the documents
 Line = tuple[str, ...]
 
@@ -30,6 +30,7 @@ class Bench:
     pages: dict[str, list[str]]  # by language
     tokenizer: Any  # with a token for each digit of a mark
     scale: int
+    rules: list[dict[str, Any]]  # of each column
 
     def run(self, files: str, rules: dict[str, Any], **keys: Any) -> RunData:
         data = {"seq_length": LENGTH, "global_batch_size": BATCH, "sources": {"x": {"files": f"{self.folder}/{files}"}}}
@@ -69,7 +70,7 @@ def steps(data: RunData) -> Iterator[list[Row]]:
 def one_epoch(bench: Bench, name: str, files: str, pages: int, first: int) -> Line:
     """Count the marks of the pages, which are numbered from `first`, in as many rows as the plan gives an epoch."""
     cells = []
-    for rules in RULES.values():
+    for rules in bench.rules:
         data, seen = bench.run(files, rules), Counter[int]()
         for row in itertools.islice(
             itertools.chain.from_iterable(steps(data)), round(data.plan.sources[0].size.epoch_rows)
@@ -99,7 +100,7 @@ def uneven_epochs(bench: Bench) -> Iterator[Line]:
 
     write_texts(bench.folder / "books.jsonl.zst", books)
     full = len(books) * (1 - (1 - 1 / len(books)) ** BATCH)
-    batches = (itertools.islice(steps(bench.run("books.jsonl.zst", rules)), 30) for rules in RULES.values())
+    batches = (itertools.islice(steps(bench.run("books.jsonl.zst", rules)), 30) for rules in bench.rules)
     means = [np.mean([len(set(bench.marks(rows))) for rows in each]) for each in batches]
     yield f"books in a batch, of a full shuffle's {full:.1f}", *(f"{mean:.1f}" for mean in means)
 
@@ -108,7 +109,7 @@ def sorted_file(bench: Bench) -> Iterator[Line]:
     by_language = [bench.drawn(1100 * bench.scale, [language]) for language in bench.pages]
     texts = [mark(number) + page for number, pages in enumerate(by_language) for page in pages]
     size = write_texts(bench.folder / "sorted.jsonl", texts).stat().st_size
-    runs, tokens = [bench.run("sorted.jsonl", rules) for rules in RULES.values()], sum(bench.tokens(texts))
+    runs, tokens = [bench.run("sorted.jsonl", rules) for rules in bench.rules], sum(bench.tokens(texts))
     errors = (data.plan.sources[0].size.tokens / tokens - 1 for data in runs)
     yield f"a sorted file of {size / 1e6:.0f} MB: error of its size", *(f"{error:+.1%}" for error in errors)
     found = (len(set(bench.marks(next(steps(data))))) for data in runs)
@@ -122,7 +123,7 @@ def holdout(bench: Bench) -> Iterator[Line]:
         lines = (text for n, page in enumerate(pages) for text in (page, *[f"Page not found {n % 10}"] * 2))
         write_texts(bench.folder / f"held/{shard}.jsonl.zst", lines)
     cells = []
-    for rules in RULES.values():
+    for rules in bench.rules:
         windows = bench.run("held/*", rules, validation={"holdout": 0.2}).validation.windows
         files = set(bench.marks([Row(inputs, targets, inputs) for _, inputs, targets, _ in windows]))
         cells.append(f"{len(files)}, {len({window.targets.tobytes() for window in windows})}")
@@ -136,7 +137,7 @@ def padding(bench: Bench) -> Iterator[Line]:
         n: {"files": str(write_texts(bench.folder / f"{n}.jsonl", each)), "weight": 1} for n, each in texts.items()
     }
     cut, cuts, shares = sum(max(0, count - 256) for count in bench.tokens(pages)), [], []
-    for rules in RULES.values():
+    for rules in bench.rules:
         data, seen = bench.run("", rules, sources=sources, packing="pad", seq_length=256), Counter[int]()
         for part in itertools.islice(data.batches.parts(Cursor()), 500):
             for _, source, row in part.rows:
@@ -151,15 +152,16 @@ def padding(bench: Bench) -> Iterator[Line]:
 def main() -> None:
     parser = corpus_parser(__doc__)
     parser.add_argument("--scale", type=int, default=1, help="how many times the usual size")
+    parser.add_argument("--columns", nargs="+", choices=RULES, default=list(RULES))
     args = parser.parse_args()
     pages = {language: read_texts(paths) for language, paths in training_files(args.corpus).items()}
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     tokenizer.add_tokens([chr(ord(MARKS) + digit) for digit in range(2000)])
     with empty_cache() as folder:
         tokenizer.save_pretrained(folder / "tokenizer")
-        bench = Bench(folder, pages, tokenizer.backend_tokenizer, args.scale)
+        bench = Bench(folder, pages, tokenizer.backend_tokenizer, args.scale, [RULES[name] for name in args.columns])
         lines = [line for case in (uneven_epochs, sorted_file, holdout, padding) for line in case(bench)]
-    print(table(("case", *RULES), lines))
+    print(table(("case", *args.columns), lines))
 
 
 if __name__ == "__main__":

@@ -43,6 +43,7 @@ _COMMANDS: dict[str, Command | Group] = {
     "verify": Command(corpus.verify, corpus.verify_arguments),
     "tokenizer": Group(tokenizer.__doc__, _TOKENIZER_COMMANDS),
     "export": Command(runs.export, runs.export_arguments),
+    "merge": Command(runs.merge, runs.merge_arguments),
     "push": Command(runs.push, runs.push_arguments),
     "overlap": Command(runs.overlap, runs.overlap_arguments),
     "report": Command(runs.report, runs.report_arguments),

@@ -63,7 +63,8 @@ def find_overlap(config: Config, max_bytes: int | None) -> Overlap:
     decode: Callable[[TokenDocument], str] = str
     if any(isinstance(source, TokenSource) for pair in found.values() for source in pair):
         key, name = tokenizer_choice(config)
-        tokenizer = RunTokenizer.of(load_tokenizer(str(name), config.trust_remote_code, key), [], language_tokens=False)
+        loaded = load_tokenizer(str(name), config.trust_remote_code, key)
+        tokenizer = RunTokenizer.of(loaded, [], False, data.tokens_around_documents(loaded))
         found = checked_against(found, NamedTokenizer(tokenizer, str(name)))
         decode = lambda document: tokenizer.encode.decode(document.ids.tolist())  # noqa: E731
     documents = validation_documents(data, {name: validation for name, (_, validation) in found.items()}, quiet=True)

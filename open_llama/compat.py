@@ -5,8 +5,11 @@ Importing this module imports neither torch nor transformers.
 """
 
 import gettext
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 _Trainer: Any = object  # the mixin's real base follows it in the bases of our Trainer
 
@@ -82,11 +85,44 @@ def set_attention_name(model_config: Any, name: str) -> None:
     model_config._attn_implementation = name
 
 
-def optional_model_file(folder_or_hub_name: str, filename: str) -> str | None:
+def optional_model_file(folder_or_hub_name: str, filename: str, revision: str | None = None) -> str | None:
     """Return the local path of a model's file, downloaded if need be, or None if the model has no such file."""
     from transformers.utils import cached_file
 
-    return cached_file(folder_or_hub_name, filename, _raise_exceptions_for_missing_entries=False)
+    return cached_file(folder_or_hub_name, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def names_in_model(model: Any, saved_names: Iterable[str]) -> dict[str, tuple[str, bool]]:
+    """Return the weight of the model that each tensor of its files is loaded into, and whether it is reshaped for that.
+
+    An expert's matrix, for one, becomes a part of a stack. A tensor that the model has no use for is left out.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    transforms, state, found = get_model_conversion_mapping(model), model.state_dict(), {}
+    rules = [[each for each in transforms if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)]
+    for name in saved_names:
+        for renamings, converters in (rules, ([], [])):
+            key, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+            if key in state:
+                found[name] = key, pattern is not None
+                break
+    return found
+
+
+def as_in_files(model: Any, weights: dict[str, Any]) -> dict[str, Any]:
+    """Return these weights of the model with the names and in the shapes that `save_pretrained` would give them."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, weights)
+
+
+def reading_without_mapping() -> AbstractContextManager[Any]:
+    """Make `from_pretrained` read each tensor by itself. A file that it maps stays in memory beside any copies."""
+    from safetensors import safe_open
+
+    return patch("transformers.modeling_utils.safe_open", lambda *a, **k: safe_open(*a, **k | {"backend": "pread"}))
 
 
 def render_chat(template: str, messages: list[dict[str, Any]], **variables: Any) -> str:

@@ -180,6 +180,7 @@ def _lasting_settings(data: RunData) -> dict[str, Any]:
         "data.lanes": plan.lanes,
         "data.language_tokens": plan.language_tokens,
         "tokenizer": tokenizer.encode.checksum(tokenizer.eos),
+        "data.document_tokens": list(tokenizer.document_tokens),
         **{f"data.languages.{code}": language for code, language in enumerate(plan.languages)},
         **{f"data.sources.{source.name}": source.checksum for source in plan.sources},
         "data.validation": checksum(sorted(plan.withheld)),

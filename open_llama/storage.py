@@ -123,7 +123,11 @@ def read_text(path: Path) -> str:
 
 def write_versioned(path: Path, version: int, content: dict[str, Any], compact: bool = False) -> None:
     """Write `content` as a JSON file that starts with its `format_version`."""
-    write_whole(path, json.dumps({"format_version": version, **finite(content)}, indent=None if compact else 1) + "\n")
+    write_whole(path, versioned_text(version, content, compact))
+
+
+def versioned_text(version: int, content: dict[str, Any], compact: bool = False) -> str:
+    return json.dumps({"format_version": version, **finite(content)}, indent=None if compact else 1) + "\n"
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:

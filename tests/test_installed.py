@@ -12,9 +12,9 @@ import nbformat
 import pytest
 
 from tests.support import ROOT, documents, jsonl, python
+from tests.support.bases import khmer, prose, save_base
 from tests.support.corpora import C4_CARD
 from tests.support.hub_server import TOKEN, Hub
-from tests.tools.vocabulary.bases import khmer, prose, save_base
 
 # pip reads the first as "build isolation: 0".
 NO_DOWNLOADS = {"PIP_NO_BUILD_ISOLATION": "0", "PIP_NO_INDEX": "1"}

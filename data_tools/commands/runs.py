@@ -1,4 +1,4 @@
-"""The commands around a training run: demo and preview before it, and report, export and push after it."""
+"""The commands around a training run: demo and preview before it, and report, export, merge and push after it."""
 
 import argparse
 import json
@@ -9,6 +9,8 @@ from pathlib import Path
 from data_tools.commands.arguments import RUNS_HELP, add_config, count
 from open_llama.console import table
 from open_llama.errors import UserError
+
+_DTYPES = ("float32", "bfloat16", "float16")
 
 
 def demo_arguments(parser: argparse.ArgumentParser) -> None:
@@ -101,18 +103,36 @@ def report(args: argparse.Namespace) -> None:
 
 
 def export_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN_DIR", help="a finished run, one of its checkpoints, or its name on the Hub")
+    parser.add_argument("run", metavar="RUN_DIR", help="a finished run, a checkpoint or any model, here or on the Hub")
     parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="a new folder")
     parser.add_argument("--base", metavar="NAME_OR_FOLDER", help="where the base model is now, if it has moved")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    parser.add_argument("--dtype", choices=_DTYPES, default="float32")
+    parser.add_argument(
+        "--gguf", nargs="?", const="f16", choices=("f16", "q8_0"), help="also write DIR/model.gguf, for llama.cpp"
+    )
     parser.add_argument("--trust-remote-code", action="store_true", help="if the base model brings its own code")
 
 
 def export(args: argparse.Namespace) -> None:
-    """Merge the adapter of a LoRA run into its base, as a plain model that loads without peft."""
-    from data_tools.shipping import export_model
+    """Merge the adapter of a LoRA run into its base, as a plain model, and with --gguf as a file for llama.cpp."""
+    from data_tools.shipping.export import export_model
 
-    print(export_model(args.run, args.output, args.base, args.dtype, args.trust_remote_code))
+    print(export_model(args.run, args.output, args.base, args.dtype, args.trust_remote_code, args.gguf))
+
+
+def merge_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="a model, a finished run or a checkpoint")
+    parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="a new folder")
+    parser.add_argument("--weights", nargs="+", type=float, metavar="W", help="one for each model (default: the mean)")
+    parser.add_argument("--dtype", choices=_DTYPES, help="default: the first model's, or float32 for an adapter")
+    parser.add_argument("--trust-remote-code", action="store_true", help="if the models bring their own code")
+
+
+def merge(args: argparse.Namespace) -> None:
+    """Write the weighted sum of models: an average of checkpoints, a blend with the base, or a chat vector."""
+    from data_tools.shipping.merge import merge_models
+
+    print(merge_models(args.models, args.weights, args.output, args.dtype, args.trust_remote_code))
 
 
 def push_arguments(parser: argparse.ArgumentParser) -> None:
@@ -126,7 +146,7 @@ def push_arguments(parser: argparse.ArgumentParser) -> None:
 
 def push(args: argparse.Namespace) -> None:
     """Upload a run's newest checkpoint and its final model to the Hub, such as from a login node."""
-    from data_tools.shipping import push_run
+    from data_tools.shipping.push import push_run
 
     if args.keep_tags is not None and args.keep_tags < 1:
         raise UserError("--keep-tags: must be 1 or more")

@@ -72,6 +72,7 @@ def extend_arguments(parser: argparse.ArgumentParser) -> None:
         parser, "learn from these alone, and not from a language that is only replayed (default: all)"
     )
     parser.add_argument("--new-tokens", required=True, type=count, metavar="N")
+    parser.add_argument("--portable", action="store_true", help="so that `export --gguf` works; it may cost tokens")
     _add_output(parser, max_bytes=20_000_000)
 
 
@@ -80,7 +81,11 @@ def extend(args: argparse.Namespace) -> None:
     from data_tools.vocabulary.extension import extend_vocabulary
 
     config, languages = _config_and_languages(args)
-    print(_outcome_table(extend_vocabulary(config, languages, args.output, args.new_tokens, args.max_bytes)))
+    print(
+        _outcome_table(
+            extend_vocabulary(config, languages, args.output, args.new_tokens, args.max_bytes, args.portable)
+        )
+    )
 
 
 def trim_arguments(parser: argparse.ArgumentParser) -> None:
@@ -142,11 +147,16 @@ def _audit_table(audits: Mapping[str, Mapping[str, "Findings"]]) -> str:
 
 
 def _outcome_table(outcome: "Outcome") -> str:
-    header = ("language", "documents", "tokens before", "tokens after", "ratio", "unchanged documents")
-    lines = [
+    header: tuple[str, ...] = ("language", "documents", "tokens before", "tokens after", "ratio", "unchanged documents")
+    lines: list[tuple[str, ...]] = [
         (language, f"{documents:,}", f"{before:,}", f"{after:,}", f"{after / before:.3f}", f"{unchanged:.1%}")
         for language, (documents, before, after, unchanged) in outcome.effects.items()
     ]
+    if outcome.if_not_portable:
+        header += ("without --portable", "cost")
+        free = (outcome.if_not_portable[language] for language in outcome.effects)
+        costs = zip(lines, free, outcome.effects.values(), strict=True)
+        lines = [(*line, f"{count:,}", f"{each.tokens_after / count - 1:+.1%}") for line, count, each in costs]
     what = "the model and its tokenizer" if outcome.has_model else "the tokenizer"
     summary = f"{outcome.size_after:,} entries, from {outcome.size_before:,}. {outcome.output} holds {what}."
     return f"{table(header, lines)}\n\n{summary}"

@@ -109,7 +109,7 @@ def _training_the_tokenizer(workspace: Workspace) -> list[Work]:
             if copy.record is None and not isinstance(choice, str):
                 sources = {name: workspace.final_texts(name) for name in config.data.sources}
                 tokenizer = mixture_tokenizer(config, choice, sources, global_batch_size(config, ranks=1))
-                copy.store(tokenizer, copy.name_of(choice), training_settings(workspace).values)
+                copy.store(tokenizer, copy.name_of(choice), config.data, training_settings(workspace).values)
 
     return [Action("the tokenizer", copy.record is not None, train)]
 

@@ -17,11 +17,11 @@ from data_tools.preparation.outputs import SETTINGS_FILE, UNFINISHED, locked
 from data_tools.preparation.settings import Settings, tokenizer_settings
 from data_tools.preparation.workspace import FOLDERS, Workspace
 from open_llama.config.base_model import tokenizer_choice
-from open_llama.config.schema import TrainedTokenizer
+from open_llama.config.schema import Data, TrainedTokenizer
 from open_llama.errors import UserError, as_user_error
 from open_llama.sources.manifest import TokenizerRecord
 from open_llama.storage import read_text, read_versioned, whole_folder, write_versioned
-from open_llama.tokenizer.chat import default_template
+from open_llama.tokenizer.documents import DocumentTokens, default_template
 from open_llama.tokenizer.encoding import Encoder
 from open_llama.tokenizer.loading import delimiters, load_tokenizer
 
@@ -71,17 +71,21 @@ class TokenizerCopy:
                             *(self.folder, changed, self.root / FOLDERS["tokenize"]),
                         )
                 return name
-            if record and record.name == choice and not os.path.exists(os.path.expanduser(choice)):
+            local = os.path.exists(os.path.expanduser(choice))
+            if record and record.name == choice and not (local or config.data.document_tokens):
                 return record.checksum
-            return self.store(load_tokenizer(choice, config.trust_remote_code, key), choice).checksum
+            return self.store(load_tokenizer(choice, config.trust_remote_code, key), choice, config.data).checksum
 
     @staticmethod
     def name_of(choice: TrainedTokenizer) -> str:
         return f"trained with vocab_size {choice.train.vocab_size} and max_bytes {choice.train.max_bytes}"
 
-    def store(self, tokenizer: Any, name: str, trained_on: dict[str, Any] | None = None) -> TokenizerRecord:
+    def store(self, tokenizer: Any, name: str, data: Data, trained_on: dict[str, Any] | None = None) -> TokenizerRecord:
         """Make `tokenizer` the copy, unless the copy has its checksum already. The caller holds the lock."""
-        eos, before = delimiters(tokenizer).eos, self.record
+        before, tokens = self.record, data.tokens_around_documents(tokenizer)
+        if before and not data.document_tokens and "document_tokens" not in self._origin():
+            tokens = DocumentTokens.own(tokenizer)  # as the release that began the corpus had it
+        eos = delimiters(tokenizer, tokens).eos
         size = max(tokenizer.get_vocab().values()) + 1
         record = TokenizerRecord(name, Encoder(tokenizer).checksum(eos), eos, size)
         same_ids = before and before.checksum == record.checksum
@@ -94,6 +98,7 @@ class TokenizerCopy:
             origin = {
                 "tokenizer": _RECORD.dump_python(record, by_alias=True),
                 "special_tokens": sorted(tokenizer.all_special_tokens),
+                "document_tokens": tokens,
             }
             write_versioned(staged / _ORIGIN_FILE, _VERSION, origin | {"trained_on": trained_on or {}})
         return record
@@ -168,7 +173,8 @@ def _encoder(copy: TokenizerCopy, record: TokenizerRecord, trust_remote_code: bo
         del backend
     else:
         tokenizer = load_tokenizer(str(copy.folder), trust_remote_code)
-    encoder = Encoder(tokenizer)
+    tokens = copy._origin().get("document_tokens")
+    encoder = Encoder(tokenizer, tokens and DocumentTokens(*tokens))
     del tokenizer
     if encoder.checksum(record.eos_token_id) != record.checksum:
         raise UserError(f"{copy.folder} has been changed; remove it, and the same command makes it again")

@@ -2,25 +2,34 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
-import transformers
-from torch import Tensor
 
 from data_tools.folders import checked_output, new_output
 from data_tools.vocabulary.spec import Spec, loads_alike, save_tokenizer, spec_of
-from open_llama.config.base_model import EXTENSION_FIELD, adapter_base, tokenizer_choice
+from open_llama.config.base_model import EXTENSION_FIELD, LANGUAGES_FIELD, adapter_base, tokenizer_choice
 from open_llama.config.schema import Config
-from open_llama.errors import UserError, as_user_error, folder_or_hub_name
+from open_llama.errors import UserError
+from open_llama.model.saved import SavedModel
+from open_llama.model.vocabulary import (
+    Parts,
+    first_untrained,
+    parts_of_tokens,
+    with_new_rows,
+    with_only_rows,
+    with_other_tokens,
+)
+from open_llama.run.model_card import CARD_FILE, derived_card
+from open_llama.run.origin import inherited_files, write_files
 from open_llama.tokenizer.encoding import Encoder
 from open_llama.tokenizer.loading import load_tokenizer
 
-_ID_FIELDS = ("_token_id", "suppress_tokens")  # endings of the settings of a model that hold token ids
+_ID_FIELDS = ("_token_id", "_token_index", "suppress_tokens")  # endings of the settings of a model that hold token ids
 
 
 class Effect(NamedTuple):
@@ -38,6 +47,7 @@ class Outcome(NamedTuple):
     size_after: int
     output: Path
     has_model: bool
+    if_not_portable: Mapping[str, int] = {}  # with --portable, each language's tokens without it
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ class Edit:
     output: Path
     tokenizer: Any
     spec: Spec
-    model: Any  # None where the config names no weights
+    model: SavedModel | None  # None where the config names no weights
 
     @classmethod
     def begin(cls, config: Config, output: Path, tool: str, kinds: Sequence[str]) -> "Edit":
@@ -58,9 +68,48 @@ class Edit:
             raise UserError(f"tokenizer: `{tool}` needs one that exists; name it, or a model")
         output = checked_output(output, config.model, name)
         tokenizer = load_tokenizer(name, config.trust_remote_code, key)
-        spec, size = spec_of(tokenizer, name, tool, kinds), max(tokenizer.get_vocab().values()) + 1
-        model = _load_as_saved(config.model, config.trust_remote_code, size) if isinstance(config.model, str) else None
-        return cls(config, output, tokenizer, spec, model)
+        edit = cls(config, output, tokenizer, spec_of(tokenizer, name, tool, kinds), None)
+        if not isinstance(config.model, str):
+            return edit
+        model = _opened(config.model, config.trust_remote_code)
+        first = first_untrained(config, tokenizer, model.config.get_text_config().vocab_size)
+        return replace(edit, model=model)._with_rows(first, parts_of_tokens(tokenizer, first))
+
+    @property
+    def configured_ids(self) -> set[int]:
+        """The token ids that the model's settings name, such as the end of a turn."""
+        values = [value for _, _, value in _id_settings(self.model)] if self.model else []
+        return {index for value in values for index in ([value] if isinstance(value, int) else value)}
+
+    def with_new_tokens(self, replaced: Parts) -> Self:
+        """Give the model rows for tokens after the tokenizer's own, each the mean of those that the token replaces."""
+        return self._with_rows(max(self.spec["model"]["vocab"].values()) + 1, replaced)
+
+    def _with_rows(self, first: int, replaced: Parts) -> Self:
+        """The model's config records the new ids, and its base."""
+        if self.model is None or not replaced:
+            return self
+        model = with_other_tokens(self.model, partial(with_new_rows, first=first, parts=replaced))
+        folder = os.path.expanduser(model.name)
+        origin = {"base": os.path.abspath(folder) if os.path.isdir(folder) else model.name, "first_row": first}
+        origin |= getattr(model.config, EXTENSION_FIELD, {})  # the embeddings of an earlier extension are untrained too
+        setattr(model.config, EXTENSION_FIELD, origin | {"end_row": first + len(replaced)})
+        return replace(self, model=model)
+
+    def with_only_tokens(self, kept: Sequence[int]) -> Self:
+        """Keep only the model's rows for the ids in `kept`, and renumber the ids in its settings."""
+        if self.model is None:
+            return self
+        model = with_other_tokens(self.model, partial(with_only_rows, kept=kept))
+        new = {old: index for index, old in enumerate(kept)}
+        for settings, key, value in _id_settings(model):
+            if isinstance(value, list):
+                setattr(settings, key, [new[i] for i in value if i in new])
+            elif value in new or key == "pad_token_id":  # the others name no token, and some configs require a number
+                setattr(settings, key, new.get(value))
+        if extension := getattr(model.config, EXTENSION_FIELD, None):
+            extension |= {key: sum(old < extension[key] for old in kept) for key in ("first_row", "end_row")}
+        return replace(self, model=model)
 
     def would_load(self, spec: Spec, texts: Sequence[str]) -> bool:
         """Return whether transformers, given this type of model, would load `spec` so that it encodes `texts` alike."""
@@ -77,8 +126,13 @@ class Edit:
         """
         with new_output(self.output) as folder:
             if self.model is not None:
-                self.model.save_pretrained(folder)
+                self.model.save(folder)
+                write_files(folder, inherited_files([self.model.name]))
             save_tokenizer(spec, self.tokenizer, folder)
+            if self.model is not None:
+                languages = getattr(self.model.config, LANGUAGES_FIELD, [])
+                card = derived_card(folder, "given another vocabulary", languages)
+                (folder / CARD_FILE).write_text(card, encoding="utf-8")
             texts = [text[:2000] for documents in judged.values() for text in documents[:20]]
             if not loads_alike(spec, folder, texts, self.config.trust_remote_code):
                 raise UserError("tokenizer: for this type of model, transformers would not load the result as it is")
@@ -93,80 +147,18 @@ class Edit:
         return Outcome(effects, len(self.tokenizer), len(new), self.output, self.model is not None)
 
 
-def _load_as_saved(name: str, trust_remote_code: bool, vocabulary: int) -> Any:
-    """Load a model in its own class and precision, so that all weights but the embeddings are saved as they were."""
-    path = folder_or_hub_name("model", name)
+def _opened(name: str, trust_remote_code: bool) -> SavedModel:
     if adapter_base(name):
         raise UserError(f"model: {name} is an adapter; merge it first, with `open-llama export`")
-    with as_user_error(f"model: cannot load {name}"):
-        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
-        kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM)
-        model, report = kind.from_pretrained(
-            path, dtype="auto", trust_remote_code=trust_remote_code, output_loading_info=True
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(f"model: {name} lacks weights that would be left random: {', '.join(missing[:3])}")
-    if vocabulary > (embeddings := model.get_input_embeddings().num_embeddings):
-        raise UserError(f"tokenizer: it has {vocabulary} entries, and the model's embeddings only {embeddings} rows")
-    return model
+    return SavedModel.open(name, trust_remote_code).complete()
 
 
-def add_embeddings(model: Any, name: str, first: int, replaced: Sequence[Sequence[int]]) -> None:
-    """Give each new token, from the id `first` on, the mean embedding of the old tokens that it replaces.
-
-    The spare embeddings of a padded vocabulary are used first. The model's config records the new ids and its base
-    `name`.
-    """
-
-    def grown(old: Tensor) -> Tensor:
-        new = torch.stack([old[list(ids) or slice(first)].float().mean(0) for ids in replaced]).to(old.dtype)
-        return torch.cat([old[:first], new, old[first + len(new) :]])
-
-    _replace_embeddings(model, grown)
-    folder = os.path.expanduser(name)
-    origin = {"base": os.path.abspath(folder) if os.path.isdir(folder) else name, "first_row": first}
-    origin |= getattr(model.config, EXTENSION_FIELD, {})  # the embeddings of an earlier extension are untrained too
-    setattr(model.config, EXTENSION_FIELD, origin | {"end_row": first + len(replaced)})
-
-
-def configured_ids(model: Any) -> set[int]:
-    """Return the token ids that the model's settings name, such as the end of a turn."""
-    return {index for _, _, value in _id_settings(model) for index in ([value] if isinstance(value, int) else value)}
-
-
-def keep_embeddings(model: Any, kept: Sequence[int]) -> None:
-    """Keep only the embeddings of the ids in `kept`, and renumber the ids in the model's settings."""
-    new = {old: index for index, old in enumerate(kept)}
-    for settings, key, value in _id_settings(model):
-        setattr(settings, key, new.get(value) if isinstance(value, int) else [new[i] for i in value if i in new])
-    if extension := getattr(model.config, EXTENSION_FIELD, None):
-        extension |= {key: sum(old < extension[key] for old in kept) for key in ("first_row", "end_row")}
-    model.get_input_embeddings().padding_idx = None  # the old id may lie past the new end
-    _replace_embeddings(model, lambda old: old[list(kept)])
-
-
-def _id_settings(model: Any) -> list[tuple[Any, str, int | list[int]]]:
+def _id_settings(model: SavedModel) -> list[tuple[Any, str, int | list[int]]]:
     """Return the holder, the name and the value of each of the model's settings that holds token ids."""
-    holders = (model.config, model.config.get_text_config(), getattr(model, "generation_config", None))
+    holders = (model.config, model.config.get_text_config(), model.generation_config)
     return [
         (settings, key, value)
         for settings in {id(each): each for each in holders if each is not None}.values()
         for key, value in vars(settings).items()
         if key.endswith(_ID_FIELDS) and isinstance(value, int | list)
     ]
-
-
-@torch.no_grad()
-def _replace_embeddings(model: Any, change: Callable[[Tensor], Tensor]) -> None:
-    """Apply `change` to the input embeddings and to the output layer's weight and bias, and resize the model to fit."""
-
-    def tensors() -> list[Tensor]:
-        head = model.get_output_embeddings()
-        found = (model.get_input_embeddings().weight, getattr(head, "weight", None), getattr(head, "bias", None))
-        return [tensor for tensor in found if tensor is not None]
-
-    values = list(map(change, tensors()))
-    with as_user_error("model: cannot resize its embeddings"):
-        model.resize_token_embeddings(len(values[0]), mean_resizing=False)
-        for tensor, value in zip(tensors(), values, strict=True):
-            tensor.copy_(value)

@@ -5,31 +5,42 @@ import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from data_tools.vocabulary.editing import Edit, Outcome, add_embeddings
+from data_tools.vocabulary.editing import Edit, Outcome
 from data_tools.vocabulary.merging import GAP, MIN_OCCURRENCES, Places, merges
-from data_tools.vocabulary.spec import BYTE_TOKEN, Spec, backend_of, encodings, is_byte_level, is_text, piece_bytes
+from data_tools.vocabulary.portability import KnownTokenizer, known_tokenizer, with_every_merge
+from data_tools.vocabulary.spec import (
+    BYTE_LEVEL_WORDS,
+    BYTE_TOKEN,
+    Spec,
+    backend_of,
+    encodings,
+    is_byte_level,
+    is_text,
+    piece_bytes,
+)
 from data_tools.vocabulary.text import Portion, judged_documents, mixture_sample, text_languages
 from open_llama.config.schema import Config
 from open_llama.errors import UserError
+from open_llama.tokenizer.training import WORDS
 
 logger = logging.getLogger("open_llama.extend")
 
-# The pattern by which the ByteLevel pre-tokenizer cuts text into words, unless it is told not to.
-_BYTE_LEVEL_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _BLOCK = 128  # a script's combining marks lie together in a block of this many code points
 
 
 def extend_vocabulary(
-    config: Config, languages: Sequence[str], output: Path, new_tokens: int, max_bytes: int
+    config: Config, languages: Sequence[str], output: Path, new_tokens: int, max_bytes: int, portable: bool = False
 ) -> Outcome:
     """Write the config's tokenizer and model to `output`, with `new_tokens` more tokens and embeddings."""
     edit = Edit.begin(config, output, "extend", ["BPE"])
+    if portable and isinstance(reason := known_tokenizer(edit.spec), str):
+        raise UserError(f"--portable: llama.cpp gives other ids than the base's tokenizer already: {reason}")
     portions = [portion for portion in mixture_sample(config, languages, max_bytes) if portion.weight]
     judged = judged_documents(config, text_languages(config.data))
     if not any(re.match(r"(en|eng|english)(?![a-z])", language.lower()) for language in judged):
@@ -48,9 +59,35 @@ def extend_vocabulary(
         spec = _with_whole_words(edit, spec, language, found)
     logger.info("learning %d tokens from %s", new_tokens, ", ".join(characters))
     spec, replaced = _extended(spec, portions, own_script, new_tokens)
-    if edit.model is not None:
-        add_embeddings(edit.model, str(config.model), max(edit.spec["model"]["vocab"].values()) + 1, replaced)
-    return edit.finish(spec, judged)
+    free = {}
+    if portable:
+        free = {language: sum(map(len, encodings(backend_of(spec), texts))) for language, texts in judged.items()}
+        if isinstance(known_tokenizer(spec), str):
+            old = [text for language, texts in judged.items() if language not in characters for text in texts]
+            spec, replaced = _extended(_with_known_pattern(edit, characters, old), portions, own_script, new_tokens)
+            spec = spec if is_byte_level(spec) else with_every_merge(spec)
+    elif isinstance(known_tokenizer(spec), str) and not isinstance(known_tokenizer(edit.spec), str):
+        logger.info("llama.cpp cannot read the result; if it has to, add --portable")
+    return edit.with_new_tokens(replaced).finish(spec, judged)._replace(if_not_portable=free)
+
+
+def _with_known_pattern(edit: Edit, characters: Mapping[str, Counter[str]], old_texts: Sequence[str]) -> Spec:
+    """Return the base's spec, with a pattern that keeps combining marks if llama.cpp has one that cuts old text alike.
+
+    Only Qwen 2's has such a twin. Under it, other bases would get their spaces, lines or digits cut anew.
+    """
+    marks = [mark for found in characters.values() for mark in _cut_marks(edit.spec, found)]
+    if marks and known_tokenizer(edit.spec) == KnownTokenizer("gpt2", "qwen2"):
+        split = {"type": "Split", "pattern": {"Regex": WORDS}, "behavior": "Isolated", "invert": False}
+        as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+        twin = edit.spec | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, as_bytes]}}
+        before, after = ([each.ids for each in encodings(backend_of(spec), old_texts)] for spec in (edit.spec, twin))
+        if before == after and edit.would_load(twin, [f"a{mark}a" for mark in marks]):
+            logger.info("--portable: the pattern is Qwen 3.5's, which keeps every script's combining marks in words")
+            return twin
+    if marks:
+        logger.info("--portable: the pattern stays the base's, which cuts words at each combining mark")
+    return edit.spec
 
 
 def _with_whole_words(edit: Edit, spec: Spec, language: str, characters: Counter[str]) -> Spec:
@@ -60,7 +97,7 @@ def _with_whole_words(edit: Edit, spec: Spec, language: str, characters: Counter
         return spec
     mended = _keeping_marks(spec, marks)
     if edit.would_load(mended, [f"a{mark}a" for mark in marks]) and not _cut_marks(mended, characters):
-        logger.info("the pre-tokenizer cut words of %s at each combining mark, and now keeps them whole", language)
+        logger.info("the base cuts words of %s at each combining mark; a pattern of ours keeps them whole", language)
         return mended
     logger.warning(
         "the pre-tokenizer cuts words of %s at each combining mark, and cannot be changed for this type of model; "
@@ -228,7 +265,7 @@ def _steps_keeping(step: dict[str, Any], word: str) -> list[dict[str, Any]]:
         return [each for inner in step["pretokenizers"] for each in _steps_keeping(inner, word)]
     if step["type"] == "ByteLevel" and step["use_regex"]:
         space = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
-        pattern = {"Regex": f"{word}|{_BYTE_LEVEL_WORDS}"}
+        pattern = {"Regex": f"{word}|{BYTE_LEVEL_WORDS}"}
         split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
         # After the split, ByteLevel would put its space before every word.
         return [*[space] * step["add_prefix_space"], split, step | {"use_regex": False, "add_prefix_space": False}]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from data_tools.vocabulary.editing import Edit, Outcome, configured_ids, keep_embeddings
+from data_tools.vocabulary.editing import Edit, Outcome
 from data_tools.vocabulary.spec import BYTE_TOKEN, Spec, backend_of, encodings, is_byte_level, piece_bytes
 from data_tools.vocabulary.text import Portion, judged_documents, mixture_sample, text_languages
 from open_llama.config.schema import Config
@@ -21,11 +21,9 @@ def trim_vocabulary(
     edit = Edit.begin(config, output, "trim", ["BPE", "Unigram"])
     portions = mixture_sample(config, languages, max_bytes)
     judged = judged_documents(config, text_languages(config.data))
-    required = {*edit.tokenizer.all_special_ids, *(() if edit.model is None else configured_ids(edit.model))}
+    required = {*edit.tokenizer.all_special_ids, *edit.configured_ids}
     kept = _kept_ids(edit.spec, portions, vocab_size, required)
-    if edit.model is not None:
-        keep_embeddings(edit.model, kept)
-    return edit.finish(_trimmed(edit.spec, kept), judged, kept)
+    return edit.with_only_tokens(kept).finish(_trimmed(edit.spec, kept), judged, kept)
 
 
 def _kept_ids(spec: Spec, portions: Sequence[Portion], size: int | None, required: set[int]) -> list[int]:

@@ -1,5 +1,6 @@
 """The tokenizer and the languages of the model that a config names, found without loading its weights."""
 
+import json
 import logging
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from open_llama import compat
 from open_llama.config.schema import Config, FromScratch, TrainedTokenizer
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub
-from open_llama.storage import read_versioned, write_versioned
+from open_llama.storage import read_text, read_versioned, write_versioned
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +58,17 @@ def tokenizer_choice(config: Config) -> tuple[str, str | TrainedTokenizer]:
     if not isinstance(name, str):
         raise UserError("tokenizer: required, as a name, a folder or {train: {vocab_size: N}}")
     return "model", name
+
+
+def model_type(config: Config) -> str | None:
+    """Return the `model_type` of the config's model, if it has a model."""
+    given = config.model.config if isinstance(config.model, FromScratch) else config.model
+    if not isinstance(given, str):
+        return None if given is None else str(given.get("model_type", "llama"))
+    if given.endswith(".json"):
+        with as_user_error(f"model.config: cannot load {given}"):
+            return json.loads(read_text(Path(given).expanduser())).get("model_type")
+    return saved_fields(given).get("model_type")
 
 
 def language_list(config: Config) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -13,6 +13,7 @@ from open_llama.mixture.policies import POLICIES, ConfiguredStage, Mixture
 from open_llama.sections import Count, Duration, Globs, Name, Packing, Section, Step, StepOrFraction, Weight
 from open_llama.sources.order import largest_divisor
 from open_llama.sources.source import DATA_VERSION, CommonKeys, SourceConfig, Validation, kind_of, source_kinds
+from open_llama.tokenizer.documents import DocumentTokens
 
 _DEFAULT_DEVICE_BATCH = 8
 _DEFAULT_LANES = 8
@@ -59,6 +60,13 @@ class Stage(Section):
         return stage
 
 
+class DocumentTokenKeys(Section):
+    """`data.document_tokens`."""
+
+    start: Name | None = None
+    end: Name | None = None
+
+
 class Data(Section):
     """The `data` section."""
 
@@ -70,12 +78,23 @@ class Data(Section):
     stages: list[Stage] = Field(default_factory=list)
     languages: list[Name] | None = None
     language_tokens: bool = False
+    document_tokens: DocumentTokenKeys | None = None
     validation: Validation | None = None  # for sources with none of their own
     max_validation_documents: Count | None = 1000  # per language
     skip_bad_rows: bool = False
     lanes: Count | None = None
     max_cached_bytes: Step | None = None  # of a source as it is stored. A larger one is streamed.
     version: Annotated[Count, Field(le=DATA_VERSION)] | None = None  # for a new run, the newest
+
+    @property
+    def follows_earlier_rules(self) -> bool:
+        return (self.version or DATA_VERSION) < 3
+
+    def tokens_around_documents(self, tokenizer: Any) -> DocumentTokens:
+        """Return the tokens that open and close the documents of a new run."""
+        usual = DocumentTokens.own if self.follows_earlier_rules else DocumentTokens.for_plain_text
+        given = self.document_tokens or DocumentTokenKeys()
+        return usual(tokenizer).with_given(tokenizer, given.start, given.end)
 
     def language_of(self, name: str) -> str:
         return self.sources[name].lang or name
@@ -178,6 +197,7 @@ class Lora(BaseModel):
 
     target_modules: Name | list[Name] = "all-linear"
     rows_only_steps: Step = 0
+    quantize: Literal["nf4"] | None = None
 
 
 class Task(Section):

@@ -18,6 +18,7 @@ from open_llama.sources.files import file_shards
 from open_llama.sources.order import Lane
 from open_llama.sources.rows import IGNORED, Packer, Position
 from open_llama.sources.text import TextSource
+from open_llama.tokenizer.documents import DocumentTokens
 from open_llama.tokenizer.encoding import Encoder
 from open_llama.tokenizer.loading import Delimiters, delimiters
 
@@ -85,7 +86,9 @@ def construct_dataset(
         )
     else:
         packing: Packing = "window" if config.concat_multiple_sequence else "pad"
-        rows = _Rows(Encoder(tokenizer), delimiters(tokenizer), packing, config.seq_length)
+        rows = _Rows(
+            Encoder(tokenizer), delimiters(tokenizer, DocumentTokens.own(tokenizer)), packing, config.seq_length
+        )
         sizes = [found.size(rows.encoder, packing, rows.length) for found in measured]
         amounts = [(size.epoch_rows, found.documents, size.tokens) for size, found in zip(sizes, measured, strict=True)]
     count = min(source_lanes(_MAX_LANES, *amount) for amount in amounts)

@@ -19,6 +19,7 @@ from open_llama.sections import Packing
 from open_llama.sources.source import Source, source_kinds
 from open_llama.sources.text import TextSource
 from open_llama.storage import read_versioned, write_versioned
+from open_llama.tokenizer.documents import DocumentTokens
 from open_llama.tokenizer.loading import DocumentStart
 
 PLAN_FILE = "data_plan.json"
@@ -79,6 +80,7 @@ class DataPlan:
     fixed_fractions: dict[float, int] = field(default_factory=dict)  # the step of each stage that starts at a fraction
     version: int = 2  # `data.version`. A plan that lacks it may have sources of version 1 too.
     start: DocumentStart | None = None  # of the first language, for the model card
+    document_tokens: DocumentTokens | None = None  # a plan that lacks them has the tokenizer's own BOS and EOS
 
     @property
     def streams(self) -> list[PlannedSource]:

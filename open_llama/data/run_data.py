@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from open_llama.config.base_model import language_list, tokenizer_choice
+from open_llama.config.base_model import language_list, model_type, tokenizer_choice
 from open_llama.config.schema import Config, Data, TrainedTokenizer, global_batch_size, in_steps, lane_count
 from open_llama.console import MANY, with_progress
 from open_llama.data.batches import Batches
@@ -18,14 +18,15 @@ from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, Size, ignored_keys
 from open_llama.sources.holdout import content_hash
 from open_llama.sources.source import DATA_VERSION, SizeRequest, Source
 from open_llama.sources.text import TextSource, text_sources
+from open_llama.tokenizer.documents import DocumentTokens
 from open_llama.tokenizer.encoding import Encoder
 from open_llama.tokenizer.loading import (
     NamedTokenizer,
     RunTokenizer,
     load_tokenizer,
     missing_language_tokens,
-    train_tokenizer,
 )
+from open_llama.tokenizer.training import EARLIER_WORDS, WORDS, train_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -93,6 +94,7 @@ def new_run_data(config: Config, ranks: int) -> RunData:
         fixed_fractions=data.fixed_fractions,
         version=data.version or DATA_VERSION,
         start=tokenizer.document_start(sources[0].language),
+        document_tokens=tokenizer.document_tokens,
     )
     return RunData(plan, tokenizer, ValidationSet.build(data, documents, languages, tokenizer), steps, new_tokens)
 
@@ -134,7 +136,10 @@ def _run_tokenizer(tokenizer: Any, data: Data, languages: Sequence[str]) -> tupl
     """Return the tokenizer with any language tokens that it lacks, and how many were added."""
     added = missing_language_tokens(tokenizer, languages) if data.language_tokens else []
     tokenizer.add_tokens(added, special_tokens=True)
-    return RunTokenizer.of(tokenizer, languages, data.language_tokens), len(added)
+    tokens = data.tokens_around_documents(tokenizer)
+    if tokens != DocumentTokens.own(tokenizer):
+        logger.info("documents open with %s and close with %s (see data.document_tokens)", *tokens)
+    return RunTokenizer.of(tokenizer, languages, data.language_tokens, tokens), len(added)
 
 
 def _require_text(found: Mapping[str, SourcePair]) -> None:
@@ -171,7 +176,8 @@ def mixture_tokenizer(
                 left -= len(piece.encode())
                 yield piece
 
-    return train_tokenizer(mixed_text(), choice.train.vocab_size)
+    pattern = EARLIER_WORDS if config.data.follows_earlier_rules else WORDS
+    return train_tokenizer(mixed_text(), choice.train.vocab_size, pattern, model_type(config))
 
 
 def in_short_pieces(documents: Iterable[str]) -> Iterator[str]:

@@ -142,7 +142,7 @@ class Layout(NamedTuple):
 
 
 def attention_layouts(model: Any, length: int) -> set[Layout] | str:
-    """Return the layouts of a model that is still on the CPU, or the reason why it cannot attend by document."""
+    """Return the layouts of a model, or the reason why it cannot attend by document."""
     config = model.config.get_text_config()
     if (name := compat.attention_name(model.config)) != "sdpa":
         return f"the model uses {name}"
@@ -198,7 +198,10 @@ def _probed_layouts(model: Any, length: int) -> set[Layout]:
         layers.add(module)
         return attend(module, *arguments, **inputs)
 
-    tokens, positions = sample_tokens(model, length), torch.arange(length)[None] % (length // 2 + 1)
+    tokens, positions = (
+        sample_tokens(model, length),
+        torch.arange(length, device=model.device)[None] % (length // 2 + 1),
+    )
     inputs: dict[str, Any] = {"position_ids": positions, BOUNDS: document_bounds(positions)}
     expected = logits_of(model, tokens, position_ids=positions)
     with by_document(model, recording):

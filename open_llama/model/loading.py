@@ -1,8 +1,10 @@
 """Build or load the model of a run, and check that it fits the tokenizer and the length of the rows."""
 
 import inspect
+import logging
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +13,24 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, set_s
 
 from open_llama.config.base_model import EXTENSION_FIELD, LANGUAGES_FIELD, AdapterBase, adapter_base
 from open_llama.config.optimizer_settings import ModelSize
-from open_llama.config.schema import Config, FromScratch
+from open_llama.config.schema import Config, FromScratch, Lora
 from open_llama.data.run_data import RunData
-from open_llama.errors import UserError, as_user_error, folder_or_hub_name, from_folder_or_hub, unknown_key
+from open_llama.errors import UserError, as_user_error, from_folder_or_hub, unknown_key
+from open_llama.model.frozen import check_quantizer, load_as_saved, widen_on_use
 from open_llama.model.lora import (
     base_location,
+    clear_new_bias,
     lora_config,
-    merged,
     weights_checksum,
     with_new_adapter,
     with_saved_adapter,
 )
+from open_llama.model.merging import merged
+from open_llama.model.saved import SavedModel, auto_class
+from open_llama.model.vocabulary import add_rows, first_untrained, parts_of_tokens, set_vocabulary_size, vocabulary_size
 from open_llama.tokenizer.loading import RunTokenizer
+
+logger = logging.getLogger(__name__)
 
 # The config classes of transformers accept these fields without listing them.
 _UNLISTED_FIELDS = {
@@ -37,6 +45,8 @@ def check_architecture(config: Config) -> None:
         _check_fit(_given_architecture(config, config.model.config), 0, config.data.seq_length)
     elif config.lora:
         lora_config(config.lora)
+        if config.lora.quantize:
+            check_quantizer()
         if adapter_base(str(config.model)):
             raise UserError(f"model: {config.model} is an adapter itself; merge it first, with `open-llama export`")
 
@@ -47,7 +57,7 @@ def model_size(config: Config) -> ModelSize | None:
         architecture = _given_architecture(config, config.model.config)
     elif config.lora and config.model:
         check_architecture(config)
-        architecture = _saved_architecture(config, config.model)
+        architecture = _named_config(config, config.model, "model")
     else:
         return None
     text = architecture.get_text_config()
@@ -59,87 +69,162 @@ def model_size(config: Config) -> ModelSize | None:
     return ModelSize(text.hidden_size, text.num_hidden_layers, sum(each.numel() for each in hidden))
 
 
-def initial_model(config: Config, data: RunData) -> Any:
-    """Return the model at step 0, which is the same on every rank."""
+def initial_model(config: Config, data: RunData, device: torch.device | None = None) -> Any:
+    """Return the model at step 0, which is the same on every rank.
+
+    Given a `device`, the base of an adapter goes straight there and stays in its own precision. All else is in fp32.
+    """
     set_seed(config.seed)
-    needed = data.tokenizer.size
+    tokenizer, languages = data.tokenizer, list(data.plan.languages)
     if isinstance(config.model, FromScratch):
-        architecture = _architecture(config, config.model.config, data.tokenizer)
-        _check_fit(architecture, needed - data.new_tokens, config.data.seq_length)
+        architecture = _architecture(config, config.model.config, tokenizer)
+        known = tokenizer.size - data.new_tokens
+        _check_fit(architecture, min(tokenizer.used_size, known), config.data.seq_length)
         model = _from_architecture(config, architecture)
+        if tokenizer.used_size > vocabulary_size(model):
+            add_rows(model, known, [()] * data.new_tokens)
+        if tokenizer.plain.eos != tokenizer.eos and model.can_generate():
+            model.generation_config.eos_token_id = [tokenizer.eos, tokenizer.plain.eos]
     else:
-        model = load_model(str(config.model), config, needed - data.new_tokens)
-    extension = vars(model.config).pop(EXTENSION_FIELD, {})  # its new tokens are about to be trained
-    if config.lora:
-        size = max(needed, model.get_input_embeddings().num_embeddings)
-        location, languages = base_location(str(config.model)), list(data.plan.languages)
-        base = AdapterBase(location, None, weights_checksum(model), size, languages)
-        new_ids = set(range(extension.get("first_row", 0), extension.get("end_row", 0)))
-        new_ids |= {ids.start for ids in data.tokenizer.delimiters.values() if ids.start_opens_rows}
-        return with_new_adapter(model, config.lora, base, sorted(new_ids))
-    if needed > model.get_input_embeddings().num_embeddings:
-        model.resize_token_embeddings(needed)
-    setattr(model.config, LANGUAGES_FIELD, list(data.plan.languages))
-    return model
-
-
-def resumed_model(config: Config, checkpoint: Path, data: RunData) -> Any:
-    """Return the model in a checkpoint, ready to be trained further. An adapter stays apart from its base."""
-    languages, base = list(data.plan.languages), AdapterBase.load(checkpoint)
-    if base:
-        return _load_adapter(
-            str(checkpoint), replace(base, languages=languages), config.trust_remote_code, str(config.model)
-        )
-    model = load_model(str(checkpoint), config, data.tokenizer.size)
+        name = str(config.model)
+        first = _first_untrained(config, data, _fitting_architecture(config, name, 0))
+        if config.lora:
+            return _with_new_adapter(config, config.lora, data, first, device)
+        model = _trainable_model(name, config.trust_remote_code)
+        _add_untrained_rows(model, config, data, first)
+    vars(model.config).pop(EXTENSION_FIELD, None)  # its new tokens are about to be trained
     setattr(model.config, LANGUAGES_FIELD, languages)
     return model
 
 
-def load_model(name: str, config: Config, vocabulary: int) -> Any:
-    """Return the plain model at `name`, after checking that it fits the vocabulary and the length of the rows."""
-    if not adapter_base(name):  # refuse a misfit before its weights are downloaded
-        _check_fit(_saved_architecture(config, name), vocabulary, config.data.seq_length)
-    model = load_plain_model(name, config.trust_remote_code)
-    _check_fit(model.config, vocabulary, config.data.seq_length)
+def _with_new_adapter(config: Config, lora: Lora, data: RunData, first: int, device: torch.device | None) -> Any:
+    saved = SavedModel.open(str(config.model), config.trust_remote_code)
+    model = _frozen_model(saved, device, bool(lora.quantize))
+    checksum, size = weights_checksum(model, saved), vocabulary_size(model)
+    _add_untrained_rows(model, config, data, first)
+    clear_new_bias(model, size)
+    extension = getattr(saved.config, EXTENSION_FIELD, {})
+    new_ids = {*range(extension.get("first_row", 0), extension.get("end_row", 0)), *range(first, data.tokenizer.size)}
+    new_ids |= {ids.start for ids in data.tokenizer.delimiters.values() if ids.start_opens_rows}
+    base = AdapterBase(base_location(saved.name), None, checksum, vocabulary_size(model), list(data.plan.languages))
+    return with_new_adapter(model, lora, base, sorted(new_ids))
+
+
+def _first_untrained(config: Config, data: RunData, architecture: Any) -> int:
+    """Return the id from which on tokens need new rows. Unused control tokens of the model's own get none."""
+    rows, tokenizer = architecture.get_text_config().vocab_size, data.tokenizer
+    if isinstance(config.tokenizer, str) and config.tokenizer != config.model:
+        return first_untrained(config, tokenizer.load(config.trust_remote_code), rows, data.new_tokens)
+    first = min(rows, tokenizer.size - data.new_tokens)
+    return first if tokenizer.used_size > first else tokenizer.size
+
+
+def _add_untrained_rows(model: Any, config: Config, data: RunData, first: int) -> None:
+    """Give the model rows for the tokens from the id `first` on, as `extend` does."""
+    if (count := data.tokenizer.size - first) > data.new_tokens:
+        logger.info(
+            "the tokenizer has %d tokens that are new to the model; each starts as the mean of its parts", count
+        )
+        add_rows(model, first, parts_of_tokens(data.tokenizer.load(config.trust_remote_code), first))
+    else:
+        add_rows(model, first, [()] * count)
+
+
+def resumed_model(config: Config, checkpoint: Path, data: RunData, device: torch.device | None = None) -> Any:
+    """Return the model in a checkpoint, ready to be trained further. An adapter stays apart from its base."""
+    languages, base = list(data.plan.languages), AdapterBase.load(checkpoint)
+    if base:
+        saved = saved_base(str(checkpoint), base, config.trust_remote_code, str(config.model))
+        quantize = bool(config.lora and config.lora.quantize)
+        return _with_adapter(saved, str(checkpoint), replace(base, languages=languages), device, quantize)
+    _fitting_architecture(config, str(checkpoint), data.tokenizer.used_size)
+    model = _trainable_model(str(checkpoint), config.trust_remote_code)
+    setattr(model.config, LANGUAGES_FIELD, languages)
     return model
 
 
-def load_plain_model(name: str, trust_remote_code: bool, base_name: str | None = None) -> Any:
+def scored_model(name: str, config: Config, vocabulary: int, device: torch.device, quantize: bool) -> Any:
+    """Return the model or adapter at `name`, frozen and in its own precision. It must fit the data."""
+    _fitting_architecture(config, name, vocabulary)
+    if base := adapter_base(name):
+        return _with_adapter(saved_base(name, base, config.trust_remote_code), name, base, device, quantize)
+    model = _frozen_model(SavedModel.open(name, config.trust_remote_code), device, quantize)
+    widen_on_use(model)
+    return model
+
+
+def plain_model(name: str, trust_remote_code: bool, base_name: str | None = None, key: str = "model") -> SavedModel:
     """Return the model at `name`. An adapter is merged into its base, which is at `base_name` if it has moved."""
     base = adapter_base(name)
     if base is None:
-        return _load_weights(name, trust_remote_code)
-    if base_name is None and os.path.isabs(base.model) and not os.path.isdir(base.model):
-        raise UserError(f"model: the base of {name} was {base.model}, which has gone; `open-llama export` takes --base")
-    model = merged(_load_adapter(os.path.expanduser(name), base, trust_remote_code, base_name or base.model))
-    vars(model.config).pop(EXTENSION_FIELD, None)
-    setattr(model.config, LANGUAGES_FIELD, base.languages)
-    return model
+        return SavedModel.open(name, trust_remote_code, key=key).complete()
+    saved = saved_base(name, base, trust_remote_code, base_name)
+    if saved.is_quantized:
+        raise UserError(f"{key}: the base of {name} is quantized in its files, so the adapter cannot be merged into it")
+    return merged(_with_adapter(saved, name, base, torch.device("cpu"), quantize=False), saved)
 
 
-def _load_adapter(adapter: str, base: AdapterBase, trust_remote_code: bool, name: str) -> Any:
-    """Return the base at `name` with the saved adapter on it. Refuse a base that the adapter was not trained on."""
-    model = _load_weights(name, trust_remote_code, base.revision if name == base.model else None)
-    location = base_location(name)
-    if weights_checksum(model) != base.checksum:
+def saved_base(adapter: str, base: AdapterBase, trust_remote_code: bool, moved: str | None = None) -> SavedModel:
+    """Return the files of an adapter's base, which are at `moved` if that is given."""
+    if moved is None and os.path.isabs(base.model) and not os.path.isdir(base.model):
+        raise UserError(
+            f"model: the base of {adapter} was {base.model}, which has gone; `open-llama export` takes --base"
+        )
+    return SavedModel.open(
+        moved or base.model, trust_remote_code, base.revision if moved in (None, base.model) else None
+    )
+
+
+def _with_adapter(
+    saved: SavedModel, adapter: str, base: AdapterBase, device: torch.device | None, quantize: bool
+) -> Any:
+    """Return the saved base with the adapter on it. Refuse a base that the adapter was not trained on."""
+    model, location = _frozen_model(saved, device, quantize), base_location(saved.name)
+    if weights_checksum(model, saved) != base.checksum:
         change = "has changed since" if location == base.model else f"has other weights than {base.model}, on which"
-        raise UserError(f"model: the wrong base: {name} {change} the adapter in {adapter} was trained")
-    return with_saved_adapter(model, adapter, replace(base, model=location, revision=None))
+        raise UserError(f"model: the wrong base: {saved.name} {change} the adapter in {adapter} was trained")
+    return with_saved_adapter(model, os.path.expanduser(adapter), replace(base, model=location, revision=None))
 
 
-def _load_weights(name: str, trust_remote_code: bool, revision: str | None = None) -> Any:
-    """Return a pretrained model in fp32, whatever it was saved in, because small updates vanish in bf16 weights."""
-    with as_user_error(f"model: cannot load {name}"):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder_or_hub_name("model", name),
-            dtype=torch.float32,
-            revision=revision or "main",
-            trust_remote_code=trust_remote_code,
+def _frozen_model(saved: SavedModel, device: torch.device | None, quantize: bool) -> Any:
+    """Return a model in the class that peft would load it in. Without a `device`, it is in fp32 on the CPU."""
+    load = partial(_from_files, saved, whole=False)
+    return load(dtype=torch.float32) if device is None else load_as_saved(load, saved, device, quantize)
+
+
+def _trainable_model(name: str, trust_remote_code: bool) -> Any:
+    """Return a whole model in fp32, whatever it was saved in, because small updates vanish in bf16 weights."""
+    if not adapter_base(name):
+        return _from_files(SavedModel.open(name, trust_remote_code), whole=True, dtype=torch.float32)
+    plain = plain_model(name, trust_remote_code)
+    weights = {key: weight.to(torch.float32).whole().clone() for key, weight in plain.weights.items()}
+    settings = {"config": plain.config, "generation_config": plain.generation_config, "dtype": torch.float32}
+    return type(plain.skeleton).from_pretrained(None, state_dict=weights, **settings)
+
+
+def _from_files(saved: SavedModel, whole: bool, **options: Any) -> Any:
+    with as_user_error(f"model: cannot load {saved.name}"):
+        model, report = auto_class(saved.config, whole).from_pretrained(
+            os.path.expanduser(saved.name),
+            revision=saved.revision or "main",
+            trust_remote_code=saved.trust_remote_code,
             output_loading_info=True,
+            **options,
         )
     if missing := sorted(report["missing_keys"]):
-        raise UserError(f"model: {name} lacks weights that would be left random: {', '.join(missing[:3])}")
+        raise UserError(f"model: {saved.name} lacks weights that would be left random: {', '.join(missing[:3])}")
     return model
+
+
+def _fitting_architecture(config: Config, name: str, vocabulary: int) -> Any:
+    """Return the config of the model or adapter at `name`. A misfit is refused before any weights are downloaded."""
+    if base := adapter_base(name):
+        architecture = saved_base(name, base, config.trust_remote_code).config
+        set_vocabulary_size(architecture, base.vocab_size)
+    else:
+        architecture = _named_config(config, name, "model")
+    _check_fit(architecture, vocabulary, config.data.seq_length)
+    return architecture
 
 
 def _check_fit(architecture: Any, vocabulary: int, seq_length: int) -> None:
@@ -159,11 +244,6 @@ def _from_architecture(config: Config, architecture: Any) -> Any:
         )
 
 
-def _saved_architecture(config: Config, name: str) -> Any:
-    with from_folder_or_hub("model", name) as path:
-        return AutoConfig.from_pretrained(path, trust_remote_code=config.trust_remote_code)
-
-
 def _given_architecture(config: Config, given: str | dict[str, Any]) -> Any:
     """Return the config of a model that starts from scratch, as far as it is known without the tokenizer."""
     return _named_config(config, given) if isinstance(given, str) else _inline_config(config, given)
@@ -178,18 +258,22 @@ def _architecture(config: Config, given: str | dict[str, Any], tokenizer: RunTok
         named = _named_config(config, given)
         if config.tokenizer is not None:
             named.get_text_config().update(from_tokenizer)
+            set_vocabulary_size(named, tokenizer.size)
         return named
-    return _inline_config(config, from_tokenizer | given)
+    inline = _inline_config(config, from_tokenizer | given)
+    if not any(key.startswith("vocab_size_") for key in given):
+        set_vocabulary_size(inline, inline.get_text_config().vocab_size)
+    return inline
 
 
-def _named_config(config: Config, name: str) -> Any:
+def _named_config(config: Config, name: str, key: str = "model.config") -> Any:
     """Return the model config in a JSON file, a folder or a repository on the Hub."""
-    if name.endswith(".json"):
+    if name.endswith(".json") and key == "model.config":
         if not os.path.isfile(file := os.path.expanduser(name)):
             raise UserError(f"model.config: there is no file {name}")
         with as_user_error(f"model.config: cannot load {name}"):
             return AutoConfig.from_pretrained(file, trust_remote_code=config.trust_remote_code)
-    with from_folder_or_hub("model.config", name) as path:
+    with from_folder_or_hub(key, name) as path:
         return AutoConfig.from_pretrained(path, trust_remote_code=config.trust_remote_code)
 
 

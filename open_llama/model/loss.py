@@ -6,6 +6,8 @@ In this file `hidden` has the shape (tokens, width), and a target may be `IGNORE
 import importlib.util
 import inspect
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -39,10 +41,14 @@ class LossHooks:
     `shift_labels` of the same shape the result is each one's loss, and without them their logits.
 
     With a `transform`, a kernel computes the loss in place of the output layer. With None it comes from the logits.
+
+    With `balances`, a mixture of experts is trained with its balance loss, which its config leaves off by default.
     """
 
-    def __init__(self, model: Any, transform: LogitTransform | None, kernel: LossKernel | None = None) -> None:
-        self._transform, self._kernel = transform, kernel
+    def __init__(
+        self, model: Any, transform: LogitTransform | None, kernel: LossKernel | None = None, balances: bool = True
+    ) -> None:
+        self._transform, self._kernel, self._balances = transform, kernel, balances
         self._takes_lang_code = takes_lang_code(model)
         self._balance_weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0)
         self._targets: Tensor | None = None
@@ -65,6 +71,10 @@ class LossHooks:
             self._hook = self._head.register_forward_hook(self._take_nll)
         if not self._takes_lang_code:
             inputs.pop("lang_code", None)
+        if self._balances and self._balance_weight and self._targets is not None and torch.is_grad_enabled():
+            inputs["output_router_logits"] = True
+            if "position_ids" not in inputs:  # one document a row, whose padding must not count
+                inputs["attention_mask"] = (self._targets != IGNORED).index_fill(1, self._targets.new_zeros(1), True)
         # Restarting positions keep documents apart only without a cache and without an attention mask.
         return args, {**inputs, "use_cache": False}
 
@@ -76,7 +86,7 @@ class LossHooks:
             return self._plain_forward(hidden)
         parameters = head_parameters(self._head)
         assert parameters is not None, "the output layer has changed since its transform was measured"
-        arguments = hidden.flatten(0, 1), *parameters, targets.flatten(), self._transform
+        arguments = hidden.flatten(0, 1), *parameters(product_dtype(hidden)), targets.flatten(), self._transform
         if torch.is_grad_enabled():
             return summed_nll(*arguments, self._kernel)
         nll = token_nll(*arguments).view_as(targets)
@@ -114,27 +124,40 @@ def _at_places(values: Tensor, places: Tensor | None) -> Tensor:
 def takes_lang_code(model: nn.Module) -> bool:
     """Return whether the model's `forward` has a parameter `lang_code`."""
     inner: Any = model
-    inner = inner.get_base_model() if hasattr(inner, "peft_config") else inner
+    inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner
     return "lang_code" in inspect.signature(inner.forward).parameters
 
 
-def head_parameters(head: Any) -> tuple[Tensor, Tensor | None] | None:
-    """Return the output layer as one matrix and a bias, whether it is plain or wrapped by peft.
+def head_parameters(head: Any) -> Callable[[torch.dtype], tuple[Tensor, Tensor | None]] | None:
+    """Return a function that gives the output layer as one matrix and a bias, whether it is plain or wrapped by peft.
 
-    Gradients flow from them to whatever is trained. Return None for a layer that is no such map, as under dropout.
+    It takes the precision of the matmul. Gradients flow from the two to whatever is trained. Return None for a layer
+    that is no such map, as under dropout.
     """
     if getattr(type(head), "forward", None) is nn.Linear.forward:  # by its method, since FSDP gives it a subclass
-        return head.weight, head.bias
+        return lambda _: (head.weight, head.bias)
     if not type(head).__module__.startswith("peft."):
         return None
     if hasattr(head, "token_adapter"):
-        return (head.weight, head.original_module.bias) if type(head.original_module) is nn.Linear else None
+        return partial(_with_trained_rows, head) if type(head.original_module) is nn.Linear else None
     if hasattr(head, "modules_to_save"):
         return head_parameters(head.modules_to_save["default"])
     plain = hasattr(head, "lora_A") and not (head.lora_variant or head.lora_bias["default"])
     if plain and type(head.base_layer) is nn.Linear and type(head.lora_dropout["default"]) is nn.Identity:
-        return head.base_layer.weight + head.get_delta_weight("default"), head.base_layer.bias
+        return lambda _: (head.base_layer.weight + head.get_delta_weight("default"), head.base_layer.bias)
     return None
+
+
+def trained_rows(adapter: Any) -> tuple[Tensor, Tensor]:
+    """Return the ids of the tokens that one of peft's `TrainableTokensLayer`s trains, and their rows."""
+    rows = adapter.trainable_tokens_delta["default"]
+    return torch.tensor(adapter.token_indices["default"], device=rows.device), rows
+
+
+def _with_trained_rows(head: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    layer, (ids, rows) = head.original_module, trained_rows(head.token_adapter)
+    dtype = layer.weight.dtype if layer.weight.dtype == rows.dtype else dtype  # or a 16-bit base would round the rows
+    return layer.weight.to(dtype, copy=True).index_copy_(0, ids, rows.to(dtype)), layer.bias
 
 
 def chosen_kernel(device: torch.device, dtype: torch.dtype, transform: LogitTransform) -> LossKernel:
@@ -156,10 +179,10 @@ def token_nll(
 
     This always uses our own kernels, so that scores never depend on an optional library.
     """
-    dtype = _matmul_dtype(weight)
+    dtype = product_dtype(hidden)
     with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
         kernel = _OUR_KERNELS[_our_kernel(hidden.device, dtype)]
-        return kernel(hidden.to(dtype), weight.to(dtype), bias, targets, transform, Gradients())
+        return kernel(hidden.to(dtype), weight, bias, targets, transform, Gradients())
 
 
 def summed_nll(
@@ -171,7 +194,7 @@ def summed_nll(
     kernel: LossKernel | None = None,
 ) -> Tensor:
     """Return the sum of the targets' negative log-likelihoods, with gradients."""
-    kernel = kernel or _our_kernel(hidden.device, _matmul_dtype(weight))
+    kernel = kernel or _our_kernel(hidden.device, product_dtype(hidden))
     # Liger gives no gradient at all if `hidden` needs none, as when only the output layer is trained.
     if kernel == "liger" and hidden.requires_grad:
         return _by_liger(hidden, weight, bias, targets, transform)
@@ -199,9 +222,9 @@ class _SummedNll(torch.autograd.Function):
             torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and needed else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
-        dtype = _matmul_dtype(weight)
+        dtype = product_dtype(hidden)
         with torch.autocast(hidden.device.type, enabled=False):
-            return kernel(hidden.to(dtype), weight.to(dtype), bias, targets, transform, Gradients(*ctx.sums)).sum()
+            return kernel(hidden.to(dtype), weight, bias, targets, transform, Gradients(*ctx.sums)).sum()
 
     @staticmethod
     @once_differentiable
@@ -216,10 +239,10 @@ def _our_kernel(device: torch.device, dtype: torch.dtype) -> LossKernel:
     return "tiles" if device.type == "cpu" and dtype != torch.float16 else "chunks"
 
 
-def _matmul_dtype(weight: Tensor) -> torch.dtype:
-    """Return the dtype in which mixed precision, if it is on, would multiply by this weight."""
-    device = weight.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+def product_dtype(hidden: Tensor) -> torch.dtype:
+    """Return the dtype in which mixed precision, if it is on, would multiply these values."""
+    device = hidden.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
 
 
 def _by_liger(
@@ -230,7 +253,7 @@ def _by_liger(
 
     if transform.scale != 1:
         hidden, bias = hidden * transform.scale, None if bias is None else bias * transform.scale
-    dtype = _matmul_dtype(weight)
+    dtype = product_dtype(hidden)
     with torch.autocast(hidden.device.type, enabled=False):
         return fused(
             hidden.to(dtype),

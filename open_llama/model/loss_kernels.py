@@ -1,6 +1,7 @@
 """Our two kernels for cross-entropy over the output layer: chunks of tokens for a GPU, and tiles for a CPU.
 
-Each returns every target's negative log-likelihood, and adds the gradients of their sum to `sums`.
+Each returns every target's negative log-likelihood, and adds the gradients of their sum to `sums`. It multiplies in the
+precision of `hidden`.
 """
 
 from dataclasses import dataclass
@@ -51,6 +52,7 @@ def nll_by_chunks(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, sums: Gradients
 ) -> Tensor:
     """Compute the loss for a chunk of tokens at a time, in a few large operations that never wait for the device."""
+    weight = weight.to(hidden.dtype)
     size = _CPU_CHUNK if hidden.device.type == "cpu" else _ACCELERATOR_CHUNK
     real, targets = (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
     hidden = hidden * real  # so padding adds nothing to the weight's gradient
@@ -119,9 +121,11 @@ def nll_by_tiles(
     nll = hidden.new_zeros(len(targets), dtype=torch.float32)
     if not len(real):
         return nll
-    size = max(_TRAINED_CHUNK, weight.shape[1]) * 4 // weight.element_size() if sums.wanted else _SCORED_CHUNK
+    size = max(_TRAINED_CHUNK, weight.shape[1]) * 4 // hidden.element_size() if sums.wanted else _SCORED_CHUNK
     chunks = real.tensor_split(-(-len(real) // size))
-    layer = _TiledLayer(weight, bias, transform, len(chunks[0]), sums)
+    # A frozen 16-bit weight is widened tile by tile, which spares a copy of twice its size.
+    weight = weight if weight.element_size() < hidden.element_size() else weight.to(hidden.dtype)
+    layer = _TiledLayer(weight, bias, transform, len(chunks[0]), sums, hidden.dtype)
     for chunk in chunks:
         nll[chunk], d_hidden = layer.nll(hidden[chunk], targets[chunk])
         if sums.hidden is not None:
@@ -133,15 +137,22 @@ class _TiledLayer:
     """The output layer, cut into tiles of shape (vocabulary entries, tokens). Matmuls are a tenth faster that way."""
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, transform: LogitTransform, tokens: int, sums: Gradients
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        transform: LogitTransform,
+        tokens: int,
+        sums: Gradients,
+        dtype: torch.dtype,
     ) -> None:
         self._weight, self._bias, self._transform, self._sums = weight, bias, transform, sums
         logits = 4 * _TILE if sums.wanted else _TILE
-        self._height = min(len(weight), max(64, logits // tokens // 64 * 64))
+        across = tokens if weight.dtype == dtype else max(tokens, weight.shape[1])
+        self._height = min(len(weight), max(64, logits // across // 64 * 64))
         self._parts = [slice(first, first + self._height) for first in range(0, len(weight), self._height)]
         # For training, each tile is computed where it is kept, in the matmul's precision. Scores reuse one, in fp32.
         if sums.wanted:
-            self._memory = weight.new_empty(len(weight) * tokens)
+            self._memory = weight.new_empty(len(weight) * tokens, dtype=dtype)
         else:
             self._memory = weight.new_empty(self._height * tokens, dtype=torch.float32)
         self._shifted = False
@@ -158,7 +169,7 @@ class _TiledLayer:
 
         for tile, factor, part in zip(tiles, (peaks - normaliser).exp(), self._parts, strict=True):
             if sums.hidden is not None:
-                d_hidden.addcmul_(tile.T @ self._weight[part], factor[:, None])
+                d_hidden.addcmul_(tile.T @ self._weight[part].to(tile.dtype), factor[:, None])
             if sums.weight is not None:
                 _add_matmul_(sums.weight[part], tile, (hidden * factor[:, None]).to(tile.dtype))
             if sums.bias is not None:
@@ -181,7 +192,7 @@ class _TiledLayer:
         for number, part in enumerate(self._parts):
             weight, bias = self._weight[part], None if self._bias is None else self._bias[part, None]
             tile = self._memory[part.start * count if wanted else 0 :][: len(weight) * count].view(-1, count)
-            _logits_into(tile, weight, hidden, bias, self._transform)
+            _logits_into(tile, weight.to(hidden.dtype), hidden, bias, self._transform)
             tokens = (target_tile == number).nonzero()[:, 0]
             at_targets = targets[tokens] - part.start, tokens
             picked[tokens] = tile[at_targets].float()

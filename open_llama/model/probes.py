@@ -1,9 +1,10 @@
 """Probes that find out how a model behaves and what it costs, so that no list of architectures has to be kept.
 
-Most are tiny forward passes on the CPU.
+Most are tiny forward passes in fp32, on the CPU unless the model was loaded straight to its device.
 """
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,37 +23,72 @@ _TOLERANCE = 1e-3
 
 
 @torch.no_grad()
-def check_attention(model: Any, length: int, packed: bool) -> None:
-    """Refuse a model that attends to later tokens or, if rows are `packed`, to the previous document."""
-    half = min(length // 2, 6)
-    first, second = sample_tokens(model, 2 * half).split(half)
-    alone = logits_of(model, torch.cat([second, first]))[:half]
-    name = model.config.model_type
-    if differ(alone, logits_of(model, torch.cat([second, second]))[:half]):
-        raise UserError(f"model: this {name} model attends to later tokens, so it is not a causal language model")
-    if not packed:
-        return
-    positions = torch.arange(half, device=model.device).repeat(1, 2)
-    try:
-        leaks = differ(alone, logits_of(model, torch.cat([first, second]), position_ids=positions)[half:])
-    except UserError:  # the model ran above, so it is the positions that it does not take
-        leaks = True
-    if leaks:
+def check_causal(model: Any, length: int) -> None:
+    """Refuse a model that attends to later tokens."""
+    first, second = sample_tokens(model, 2 * min(length // 2, 6)).chunk(2)
+    logits = (logits_of(model, torch.cat([second, later]))[: len(second)] for later in (first, second))
+    if differ(*logits):
         raise UserError(
-            f"data.packing: in a packed row, the attention of this {name} model crosses documents; set data.packing=pad"
+            f"model: this {model.config.model_type} model attends to later tokens, so it is not a causal language model"
         )
+
+
+def keeps_documents_apart(model: Any, length: int) -> bool:
+    """Return whether a document of a packed row gets the logits that it would get alone.
+
+    A small or untrained model may leak less than it rounds. But its gradient is exactly zero only if nothing leaks.
+    """
+    first, second = sample_tokens(model, 2 * min(length // 2, 6)).chunk(2)
+    half, embedded = len(first), []
+
+    def watched(module: nn.Module, args: Any, result: Tensor) -> Tensor:
+        embedded.append(result.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    positions = torch.arange(half, device=model.device).repeat(1, 2)
+    with model.get_input_embeddings().register_forward_hook(watched), torch.enable_grad():
+        try:
+            packed = logits_of(model, torch.cat([first, second]), position_ids=positions)[half:]
+        except UserError:  # it takes no positions
+            return False
+        gradients = torch.autograd.grad(packed.square().sum(), embedded, allow_unused=True) if embedded else ()
+    if any(each is not None and each.reshape(2 * half, -1)[:half].any() for each in gradients):
+        return False
+    with torch.no_grad():
+        return not differ(logits_of(model, second), packed)
 
 
 def logit_transform(model: Any) -> LogitTransform | None:
     """Return what the model does to its output layer's result, or None if our loss kernels cannot reproduce it."""
-    head = model.get_output_embeddings()
-    parameters = head_parameters(head)
-    transform = parameters and _measured_transform(model, head, len(parameters[0]))
+    head, transform = model.get_output_embeddings(), None
+    if head_parameters(head):
+        size = next(layer for layer in head.modules() if isinstance(layer, nn.Linear)).out_features
+        transform = _measured_transform(model, head, size)
     if transform is None:
         logger.warning(
             "the output layer of this model is unusual, so the loss holds whole logits and needs more memory"
         )
     return transform
+
+
+def towers(model: Any) -> list[str]:
+    """Return the names of the parts that text never reaches, such as a vision tower and its projector."""
+    if model.config.get_text_config() is model.config:
+        return []
+    inside = {model.get_decoder(), model.get_output_embeddings()}
+
+    def others(module: nn.Module, prefix: str) -> Iterator[str]:
+        for name, child in module.named_children():
+            if inside.isdisjoint(child.modules()):
+                yield prefix + name
+            elif child not in inside:
+                yield from others(child, f"{prefix}{name}.")
+
+    return list(others(model, ""))
+
+
+def idle_weights(model: Any) -> set[Tensor]:
+    return {weight for name in towers(model) for weight in model.get_submodule(name).parameters()}
 
 
 def leaves_weights_unused(model: Any) -> bool:
@@ -88,7 +124,7 @@ def _measured_transform(model: Any, head: nn.Module, size: int) -> LogitTransfor
 
 def sample_tokens(model: Any, count: int) -> Tensor:
     """Return `count` distinct token ids, away from the control tokens at either end of the vocabulary."""
-    size = len(model.get_input_embeddings().weight)
+    size = model.config.get_text_config().vocab_size
     return torch.linspace(size // 4, 3 * size // 4, count, device=model.device).long()
 
 
@@ -105,6 +141,11 @@ def differ(logits: Tensor, others: Tensor, tolerance: float = _TOLERANCE) -> boo
     return bool((logits - others).square().mean().sqrt() > tolerance * logits.std())
 
 
+def true_size(weight: Tensor) -> int:
+    """Return the number of a weight's entries. One in 4 bits holds two in each of its own."""
+    return getattr(weight, "quant_state", weight).shape.numel()
+
+
 @dataclass(frozen=True)
 class ModelFlops:
     """The arithmetic of a forward and a backward pass. Nothing that is recomputed, masked or padded counts."""
@@ -117,11 +158,17 @@ class ModelFlops:
         config, head = model.config.get_text_config(), model.get_output_embeddings()
         looked_up = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}
         looked_up -= set(head.parameters())
-        per_token = 0.0
+        per_token, idle = 0.0, idle_weights(model)
         for weight in model.parameters():
-            if weight.ndim > 1 and weight not in looked_up:
+            if weight.ndim > 1 and weight not in looked_up and weight not in idle:
                 used = getattr(config, "num_experts_per_tok", len(weight)) / len(weight) if weight.ndim == 3 else 1
-                per_token += (6 if weight.requires_grad else 4) * weight.numel() * used
-        heads = getattr(config, "num_attention_heads", 0)
-        width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-        return cls(per_token, 12 * getattr(config, "num_hidden_layers", 0) * width)
+                per_token += (6 if weight.requires_grad else 4) * true_size(weight) * used
+        layers = (
+            config.per_layer_config if config.is_heterogeneous else [config] * getattr(config, "num_hidden_layers", 0)
+        )
+        return cls(per_token, 12 * sum(map(_attention_width, layers)))
+
+
+def _attention_width(config: Any) -> int:
+    heads = getattr(config, "num_attention_heads", 0)
+    return heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)

@@ -20,7 +20,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from open_llama.config.loading import dump_yaml, stored_config
-from open_llama.config.schema import Config, with_data
+from open_llama.config.schema import Config, DocumentTokenKeys, with_data
 from open_llama.console import listed
 from open_llama.credentials import has_credentials
 from open_llama.data.cursor import CURSOR_FILE, Cursor
@@ -152,8 +152,7 @@ class RunFolder:
         self.save(saved.config.model_copy(update={"branch_from": os.path.abspath(saved.folder)}), saved.plan)
         write_lines(self.path, (line for line in metrics_lines(parent.path) if line.step <= step))
         write_samples(self.path, [each for each in samples_up_to(parent.path, step) if each.step is not None])
-        if scores := parent.base_scores():
-            write_versioned(self.path / BASE_SCORES_FILE, FORMAT_VERSION, scores)
+        self.save_base_scores(parent.base_scores())
         # The best checkpoint so far may become the final model.
         best = parent.source_of_final_model(step, best=True) if config.training.get("load_best_model_at_end") else None
         for checkpoint in dict.fromkeys([saved.folder, best or saved.folder]):
@@ -219,6 +218,12 @@ class RunFolder:
         path = self.path / BASE_SCORES_FILE
         return read_versioned(path, FORMAT_VERSION) if path.exists() else {}
 
+    def save_base_scores(self, scores: dict[str, float] | None) -> None:
+        if scores:
+            write_versioned(self.path / BASE_SCORES_FILE, FORMAT_VERSION, scores)
+        else:
+            (self.path / BASE_SCORES_FILE).unlink(missing_ok=True)
+
     def resumes(self) -> list[int]:
         """Return the steps at which the run was resumed. Its metrics hide them: they equal an unbroken run's."""
         path = self.path / RESUMES_FILE
@@ -266,12 +271,21 @@ def _last_names(checkpoint: str | None) -> tuple[str, ...]:
 
 
 def as_stored(config: Config) -> Config:
-    """Return the config with the `data.version` of the run in `output_dir` or `model`, and so with its holdout."""
-    model = [Path(config.model).expanduser()] if isinstance(config.model, str) else []
-    runs = [
-        run for run in (Path(config.output_dir), *model, *(each.parent for each in model)) if (run / PLAN_FILE).exists()
-    ]
-    return with_data(config, version=DataPlan.load(runs[0]).version) if runs and not config.data.version else config
+    """Return the config with what it leaves open taken from the run in `output_dir` or `model`.
+
+    That is `data.version`, and so the holdout, and the tokens that the model's documents began with.
+    """
+    model = Path(config.model).expanduser() if isinstance(config.model, str) else None
+    own, of_model = _first_plan(Path(config.output_dir)), model and _first_plan(model, model.parent)
+    if (plan := own or of_model) and not config.data.version:
+        config = with_data(config, version=plan.version)
+    if (plan := of_model if model else own) and plan.document_tokens and not config.data.document_tokens:
+        config = with_data(config, document_tokens=DocumentTokenKeys(**plan.document_tokens._asdict()))
+    return config
+
+
+def _first_plan(*folders: Path) -> DataPlan | None:
+    return next((DataPlan.load(folder) for folder in folders if (folder / PLAN_FILE).exists()), None)
 
 
 def saved_or_new_data(config: Config) -> RunData:

@@ -20,7 +20,7 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, HfApi
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
-from open_llama.config.base_model import ADAPTER_BASE_FILE, AdapterBase
+from open_llama.config.base_model import ADAPTER_BASE_FILE
 from open_llama.config.loading import dump_yaml, read_yaml
 from open_llama.config.schema import Config
 from open_llama.credentials import masked
@@ -37,6 +37,7 @@ from open_llama.run.folder import (
 from open_llama.run.hub_storage import LAST_CHECKPOINT, RESUME_FILE, SIGNATURE, History, Tags, call_hub, clean_up
 from open_llama.run.metrics import METRICS_FILE, metrics_lines, write_lines
 from open_llama.run.model_card import CARD_FILE, run_card
+from open_llama.run.origin import INHERITED_FILES
 from open_llama.run.resume import differences
 from open_llama.run.samples import SAMPLES_FILE
 from open_llama.storage import publish_folder, read_text, read_versioned, write_versioned, write_whole
@@ -49,7 +50,7 @@ _MODEL_FILES = (
     *("model.safetensors.index.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.jinja", "tokenizer.model", "spiece.model", "sentencepiece*.model"),
     *("vocab.json", "vocab.txt", "merges.txt", "configuration_*.py", "modeling_*.py", "tokenization_*.py"),
-    *("adapter_config.json", "adapter_model.safetensors", ADAPTER_BASE_FILE),
+    *("adapter_config.json", "adapter_model.safetensors", ADAPTER_BASE_FILE, *INHERITED_FILES),
 )
 _STATE_FILES = ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", "trainer_state.json", "cursor.json")
 # These travel inside a whole checkpoint.
@@ -267,7 +268,7 @@ def _link_model(source: Path, into: Path, run: Path, model_step: int, step: int,
     for name in _matching(source, _MODEL_FILES):
         _link(source / name, into / name)
     write_lines(into, (line for line in metrics_lines(run) if line.step <= step))
-    write_whole(into / CARD_FILE, run_card(run, model_step, repo, AdapterBase.load(source)))
+    write_whole(into / CARD_FILE, run_card(run, model_step, repo, source))
 
 
 def _mask_credentials(folder: Path) -> None:

@@ -14,6 +14,7 @@ from open_llama.console import MANY, abridged
 from open_llama.data.plan import DataPlan
 from open_llama.run.folder import RunFolder
 from open_llama.run.metrics import SCORES, last_with, task_names, with_error
+from open_llama.run.origin import Origin
 from open_llama.tokenizer.loading import DocumentStart, language_token
 
 CARD_FILE = "README.md"
@@ -23,27 +24,48 @@ _TASK_METRICS = {
     "acc_bytes": "accuracy by bytes",
     "chance": "chance",
 }
+_FROM_SCRATCH = "It was pretrained with open_llama, and is not tuned to follow instructions.\n"
+_OWN_START = "tokenizer.bos_token or tokenizer.eos_token"
 _MARK = "<!-- Written by open_llama, which replaces this file for as long as it holds this line. -->"
 
 
-def run_card(run: Path, step: int, repo: str | None, adapter: AdapterBase | None) -> str:
-    """Return the card of a run's model after `step` steps, in Markdown. `repo` is its name on the Hub, if any."""
-    plan = DataPlan.load(run)
+def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
+    """Return the card of a run's model after `step` steps, in Markdown.
+
+    `model` is the folder that holds it, and `repo` its name on the Hub, if any.
+    """
+    plan, adapter, origin = DataPlan.load(run), AdapterBase.load(model), Origin.load(model)
     languages = list(dict.fromkeys(source.language for source in plan.sources))
     scores, name = last_with(run, SCORES, step), repo.rpartition("/")[2] if repo else None
+    continued = origin is not None or isinstance(RunFolder(run).saved_config().model, str)
+    chats = continued and _has_chat_template(model)
     lines = [
-        f"---\n{_metadata(languages, adapter, _model_index(name or 'model', run, scores))}---\n{_MARK}\n",
+        _header(languages, origin or Origin(), adapter, _model_index(name or "model", run, scores)),
         f"# {_escaped(name or 'Language model')}\n",
         f"A language model after {step:,} steps of {plan.global_batch_size:,} rows of {plan.seq_length:,} tokens.",
-        "It was pretrained with open_llama, and is not tuned to follow instructions.\n",
+        *(_descent("continued", origin or Origin(), chats) if continued else [_FROM_SCRATCH]),
         "## Languages\n",
         *_language_table(languages, last_with(run, "tokens_seen", step), scores),
         *_task_table(scores),
         "## Loading\n",
         *([_adapter_note(adapter)] if adapter else []),
-        *_loading_example(repo, adapter is not None, languages[0] if plan.language_tokens else None),
+        *_loading_example(repo, adapter is not None, chats, _start(plan, languages[0])),
         *(['\nEarlier checkpoints have tags: add `revision="step-N"` for the one after N steps.'] if repo else []),
         *(_harness_commands(plan, plan.start, repo, adapter) if plan.start else []),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def derived_card(model: Path, how: str, languages: Sequence[str], details: Sequence[str] = ()) -> str:
+    """Return the card of the model in a folder, which a tool has made from others. `how` is a verb such as "merged"."""
+    origin, chats = Origin.load(model) or Origin(), _has_chat_template(model)
+    lines = [
+        _header(languages, origin, None, []),
+        "# Language model\n",
+        *_descent(how, origin, chats),
+        *(f"- {_escaped(line)}" for line in details),
+        "\n## Loading\n",
+        *_loading_example(None, False, chats, _OWN_START),
     ]
     return "\n".join(lines) + "\n"
 
@@ -54,17 +76,34 @@ def is_users_card(folder: Path) -> bool:
     return path.exists() and _MARK.encode() not in path.read_bytes()
 
 
-def _metadata(languages: Sequence[str], adapter: AdapterBase | None, index: list[Any]) -> str:
+def _has_chat_template(model: Path) -> bool:
+    return (model / "chat_template.jinja").exists()
+
+
+def _descent(how: str, origin: Origin, chats: bool) -> list[str]:
+    """Return the sentences on where a model comes from, and under which licences."""
+    names = ", ".join(map(_escaped, origin.models)) or "an existing model"
+    licences = [_escaped(each.get("license_name") or each.get("license", "")) for each in origin.licences]
+    return [
+        f"It was {how} with open_llama, and descends from {names}.",
+        *([f"The licence of its base applies to it: {', '.join(licences)}."] if licences else []),
+        *(["It has the chat template of its base. How well it chats is not measured here."] if chats else []),
+        "",
+    ]
+
+
+def _header(languages: Sequence[str], origin: Origin, adapter: AdapterBase | None, index: list[Any]) -> str:
     """Return the YAML header that the Hub reads. Its values are JSON, so that `no` stays Norwegian."""
     library = "peft" if adapter else "transformers"
     header: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["open_llama"]}
-    if adapter and not os.path.isabs(adapter.model):
-        header["base_model"] = adapter.model
+    if bases := [adapter.model] if adapter and not os.path.isabs(adapter.model) else origin.models:
+        header["base_model"] = bases[0] if len(bases) == 1 else bases
+    header |= origin.licences[0] if origin.licences else {}
     # The Hub refuses a card whose `language` holds anything but ISO 639 codes.
     if codes := [match[0] for name in languages if (match := re.match(r"[a-z]{2,3}(?![a-zA-Z0-9])", name))]:
         header["language"] = list(dict.fromkeys(codes))
     header |= {"model-index": index} if index else {}
-    return "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items())
+    return "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items()) + f"---\n{_MARK}\n"
 
 
 def _model_index(name: str, run: Path, scores: Mapping[str, Any]) -> list[Any]:
@@ -152,17 +191,30 @@ def _adapter_note(adapter: AdapterBase) -> str:
     return f"This is a LoRA adapter, and needs its base: {base}. `open-llama export` merges the two.\n"
 
 
-def _loading_example(repo: str | None, is_adapter: bool, language: str | None) -> list[str]:
-    """Return the lines of a program that loads the model and generates text, after the token of `language` if given."""
+def _start(plan: DataPlan, language: str) -> str:
+    """Return the token that the documents of a language began with, as an expression in Python."""
+    if plan.language_tokens:
+        return ascii(language_token(language))
+    return ascii(plan.start.token) if plan.start and plan.start.id != plan.start.default_id else _OWN_START
+
+
+def _loading_example(repo: str | None, is_adapter: bool, chats: bool, start: str) -> list[str]:
+    """Return the lines of a program that loads the model, and has it answer a message or continue a text."""
     name = ascii(repo or "PATH_OF_THIS_FOLDER")
-    start = ascii(language_token(language)) if language else "tokenizer.bos_token or tokenizer.eos_token"
+    chat = [
+        'messages = [{"role": "user", "content": "Your question"}]',
+        'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
+    ]
+    text = [
+        f"start = {start}  # every document began with it",
+        'inputs = tokenizer(start + "Your text", add_special_tokens=False, return_tensors="pt")',
+    ]
     return [
         "```python\nfrom peft import AutoPeftModelForCausalLM" if is_adapter else "```python",
         f"from transformers import {'' if is_adapter else 'AutoModelForCausalLM, '}AutoTokenizer\n",
         f"tokenizer = AutoTokenizer.from_pretrained({name})",
         f"model = Auto{'Peft' if is_adapter else ''}ModelForCausalLM.from_pretrained({name})",
-        f"start = {start}  # every document began with it",
-        'inputs = tokenizer(start + "Your text", add_special_tokens=False, return_tensors="pt")',
+        *(chat if chats else text),
         "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=30)[0]))\n```",
     ]
 

@@ -23,6 +23,7 @@ from open_llama.mixture.plan import planned_stages, stages_from
 from open_llama.sources.holdout import content_hash
 from open_llama.sources.source import Source, source_kinds
 from open_llama.sources.text import text_sources
+from open_llama.tokenizer.encoding import Encoder
 from open_llama.tokenizer.loading import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
 
 logger = logging.getLogger(__name__)
@@ -58,6 +59,8 @@ def resolved(config: Config, plan: DataPlan) -> dict[str, Any]:
     derived = {"global_batch_size": plan.global_batch_size, "lanes": plan.lanes, "languages": list(plan.languages)}
     derived["version"] = plan.version
     tree["data"] = derived | tree["data"] | {"max_validation_documents": config.data.max_validation_documents}
+    if plan.document_tokens:
+        tree["data"]["document_tokens"] = plan.document_tokens._asdict() | tree["data"].get("document_tokens", {})
     tree["data"]["mixture"]["policy"] = config.data.policy_of(config.data.mixture)
     return tree
 
@@ -203,19 +206,22 @@ def _saved_tokenizer(config: Config, saved: SavedRun, languages: Sequence[str]) 
             f"data.language_tokens: the model has no token {missing[0]}, and cannot gain one in the middle of a run; "
             f"start another run with model={saved.folder}"
         )
-    tokenizer = RunTokenizer.of(loaded, languages, saved.plan.language_tokens)
+    tokenizer = RunTokenizer.of(loaded, languages, saved.plan.language_tokens, saved.plan.document_tokens)
     del loaded
     (key, name), (_, before) = tokenizer_choice(config), tokenizer_choice(saved.config)
     if isinstance(name, str) and (name != before or os.path.isdir(os.path.expanduser(name))):
-        named = RunTokenizer.of(load_tokenizer(name, config.trust_remote_code, key), [], language_tokens=False)
-        if _identity(named) != _identity(tokenizer):
+        # An earlier release may have begun the run with a tokenizer that transformers misreads.
+        named = (load_tokenizer(name, config.trust_remote_code, key, stock) for stock in (False, True))
+        identity = tokenizer.encode.checksum(tokenizer.eos), tokenizer.special_ids["bos_token_id"]
+        if identity not in (_identity(each, tokenizer.eos) for each in named):
             change = f"is {name}, and was {before}" if name != before else f"the tokenizer in {name} has changed"
             raise UserError(f"{key}: {change}; it gives other ids than the one in {saved.folder}")
     return tokenizer
 
 
-def _identity(tokenizer: RunTokenizer) -> tuple[str, int | None]:
-    return tokenizer.encode.checksum(tokenizer.eos), tokenizer.special_ids["bos_token_id"]
+def _identity(tokenizer: Any, default_eos: int) -> tuple[str, int | None]:
+    eos = default_eos if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    return Encoder(tokenizer).checksum(eos), tokenizer.bos_token_id
 
 
 def _with_new_sources(config: Config, plan: DataPlan, tokenizer: RunTokenizer) -> DataPlan:

@@ -143,7 +143,7 @@ class Place(NamedTuple):
 
     shard: Shard
     part: Part | None
-    weight: int = 1  # for how many equal parts of the source it stands
+    weight: float = 1  # for how much of the source it stands, beside the other places
 
     def documents(self, source: ShardedText, skipped: Skipped) -> Iterator[str]:
         return (text for _, text in source.documents(source.reader(self.shard, 0, self.part), skipped))
@@ -167,18 +167,23 @@ class _RowGroups(Part):
 
 
 def spread_places(source: ShardedText, count: int) -> list[Place]:
-    """Return places at even distances in the stored bytes. A shard that has to be read from its start has one."""
+    """Return places at even distances in the stored bytes. A shard that has to be read from its start has one.
+
+    If there are enough for all shards, each speaks for itself: one that compresses well would mislead about the others.
+    """
     ends = list(itertools.accumulate(shard.weight for shard in source.shards))
     hits = Counter(bisect_right(ends, (number + 0.5) / count * ends[-1]) for number in range(count) if ends)
-    places = []
-    for shard, times in ((source.shards[index], times) for index, times in hits.items()):
+    for_all, places = len(ends) <= count, []
+    for index in range(len(ends)) if for_all else hits:
+        shard, times = source.shards[index], hits[index] or 1
+        weight = shard.weight / times if for_all else 1
         spans = [(number / times, (number + 1) / times) for number in range(times)]
         if has_row_groups(shard):
-            places += [Place(shard, _RowGroups(*span)) for span in spans]
+            places += [Place(shard, _RowGroups(*span), weight) for span in spans]
         elif times > 1 and _has_a_record_on_each_line(source, shard):
-            places += [Place(shard, _Lines(span)) for span in spans]
+            places += [Place(shard, _Lines(span), weight) for span in spans]
         else:
-            places.append(Place(shard, None, times))
+            places.append(Place(shard, None, times * weight))
     return places
 
 

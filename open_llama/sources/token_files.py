@@ -47,7 +47,7 @@ class TokenShard(StoredFile):
 
 @dataclass(frozen=True)
 class TokenFiles:
-    """The files of a token folder, and how to read them. The last three fields are set once the tokenizer is known."""
+    """The files of a token folder, and how to read them. The last four fields are set once the tokenizer is known."""
 
     name: str
     folder: str
@@ -58,6 +58,7 @@ class TokenFiles:
     vocab_size: int = 0
     bos: int | None = None  # the id that every document opens with
     eos: tuple[int, ...] = ()  # the ids that documents were found to end with; empty where they have no EOS
+    swaps_eos: bool = False  # whether the run ends documents with another token
 
     @property
     def documents(self) -> int:
@@ -163,7 +164,7 @@ class TokenFile:
         """Return a range of the file's targets, which may be read-only, and where documents begin in that range."""
         source, added = self._source, self._source.added_targets
         first, bounds = self._documents_over(start, stop)
-        if source.eos and source.bos is None:
+        if source.eos and source.bos is None and not source.swaps_eos:
             return self._checked(self.stored(start, stop)), [each - start for each in bounds if start <= each < stop]
         stored_starts, stored_ends = np.array(bounds[:-1]), np.array(bounds[1:])
         starts = stored_starts + added * np.arange(first, first + len(stored_starts))
@@ -180,6 +181,8 @@ class TokenFile:
                 raise UserError(f"{self._shard.url}: some documents of this folder open with BOS, and some do not")
         targets = self._checked(stored.take(places - low, mode="clip")).astype(np.int32)
         targets[places == stored_ends[document]] = eos  # the place after a document that has none
+        if source.swaps_eos:
+            targets[(places == stored_ends[document] - 1) & np.isin(targets, source.eos)] = eos
         return targets, (starts[starts >= start] - start).tolist()
 
     def documents(self) -> Iterator[TokenDocument]:

@@ -88,17 +88,18 @@ class TokenSource(TokenFiles, Source):
     def checked_against(self, tokenizer: NamedTokenizer) -> Self:
         checksum, name = self.tokenizer_checksum, tokenizer.name
         fits = self.token_size == 4 or max(tokenizer.pieces) < 1 << 16
-        if not (
-            fits and (checksum == tokenizer.checksum if checksum else tokenizer.matches(self.tokenizer, self.folder))
-        ):
+        ending = tokenizer.ending_under(checksum) if checksum else None
+        if not (fits and (ending is not None if checksum else tokenizer.matches(self.tokenizer, self.folder))):
             made = self.tokenizer if self.tokenizer != name else f"an earlier state of {name}"
             copy = Path(os.path.normpath(f"{self.folder}/../../../tokenizer"))  # where `tokenize` keeps its own
             raise UserError(
                 f"{self.folder} was made with another tokenizer ({made or 'unnamed'}, {self.token_size} bytes a "
                 f"token) than {name}; use {copy if copy.is_dir() else 'that one'}, or tokenize the text again"
             )
-        source = replace(self, vocab_size=tokenizer.tokenizer.size, eos=(tokenizer.tokenizer.eos,))
-        return source if checksum else source._with_delimiters(tokenizer.tokenizer)
+        run = tokenizer.tokenizer
+        if ending is None:
+            return replace(self, vocab_size=run.size, swaps_eos=run.plain.eos != run.eos)._with_delimiters(run)
+        return replace(self, vocab_size=run.size, eos=(ending,), swaps_eos=run.plain.eos != ending)
 
     def _with_delimiters(self, tokenizer: RunTokenizer) -> Self:
         """Find out from a sample which BOS and EOS, if any, plain datatrove has put around the documents."""

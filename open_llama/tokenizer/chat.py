@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from open_llama import compat
 from open_llama.errors import UserError
+from open_llama.tokenizer.documents import DocumentTokens, default_template, named_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -31,21 +32,18 @@ class Conversation(str):
         return conversation
 
 
-def default_template(tokenizer: Any) -> str | None:
-    template = getattr(tokenizer, "chat_template", None)
-    return template.get("default") if isinstance(template, dict) else template
-
-
 @dataclass(frozen=True)
 class ChatTemplate:
     template: str | None
     special_tokens: dict[str, str]  # by the names that a template knows them by, such as `bos_token`
     renamed: Mapping[str, str]  # what the encoder calls each control token
+    document_tokens: DocumentTokens
 
     @classmethod
-    def of(cls, tokenizer: Any, renamed: Mapping[str, str]) -> Self:
-        named = {key: value for key, value in tokenizer.special_tokens_map.items() if isinstance(value, str)}
-        return cls(default_template(tokenizer), named, renamed)
+    def of(cls, tokenizer: Any, renamed: Mapping[str, str], tokens: DocumentTokens | None) -> Self:
+        return cls(
+            default_template(tokenizer), named_tokens(tokenizer), renamed, tokens or DocumentTokens.own(tokenizer)
+        )
 
     def rendered(self, conversation: Conversation) -> str:
         """Return the text for the encoder, without a first and a last token that every document gets anyway."""
@@ -71,8 +69,7 @@ class ChatTemplate:
             text = compat.render_chat(self.template, messages, strftime_now=_TODAY.strftime, **self.special_tokens)
         except Exception as error:  # a template may raise anything, as when roles do not alternate
             return self._refused(conversation, error)
-        eos = self.special_tokens.get("eos_token", "")
-        text = text.removeprefix(self.special_tokens.get("bos_token", eos)).removesuffix(eos)
+        text = text.removeprefix(self.document_tokens.start).removesuffix(self.document_tokens.end)
         text = control.sub(lambda token: self.renamed[token[0]], text)
         return re.sub(rf"{_HIDDEN}(\d+){_HIDDEN}", lambda number: tokens[int(number[1])], text)
 

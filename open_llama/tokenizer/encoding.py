@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from open_llama.tokenizer.chat import ChatTemplate, Conversation
+from open_llama.tokenizer.documents import DocumentTokens
 
 Ids = NDArray[np.int32]
 
@@ -51,12 +52,12 @@ class Encoder:
     Only a `Conversation` gets control tokens, from the chat template.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, document_tokens: DocumentTokens | None = None) -> None:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         self._spec, renamed = (
             _without_control_tokens(backend, set(tokenizer.all_special_tokens)) if backend else ("", {})
         )
-        self._chat = ChatTemplate.of(tokenizer, renamed)
+        self._chat = ChatTemplate.of(tokenizer, renamed, document_tokens)
         self._python_tokenizer = None if backend else tokenizer
 
     @cached_property

@@ -1,10 +1,11 @@
-"""Loading or training a tokenizer, the tokens that open and close a document, and what a run keeps of it."""
+"""Loading a tokenizer, and what a run keeps of it."""
 
+import json
 import logging
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,16 +13,14 @@ from typing import Any
 
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer, models
 
+from open_llama import compat
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub
+from open_llama.tokenizer.documents import DocumentTokens, default_template, named_tokens
 from open_llama.tokenizer.encoding import Encoder
 
 logger = logging.getLogger(__name__)
-
-# Combining marks (\p{M}) stay with their letters. GPT-2's pattern would cut Hindi or Khmer at every vowel sign.
-_WORDS = r" ?[\p{L}\p{M}\x{200c}\x{200d}]{1,64}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|\s{1,64}(?!\S)|\s{1,64}"
-_BOS, _EOS = "<s>", "</s>"
 
 
 @dataclass(frozen=True)
@@ -45,45 +44,47 @@ class DocumentStart:
     added: tuple[int, ...]  # the ids that the tokenizer puts around a text unasked
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False, key: str = "tokenizer") -> Any:
-    from transformers import AutoTokenizer
+def load_tokenizer(name: str, trust_remote_code: bool = False, key: str = "tokenizer", stock: bool = False) -> Any:
+    """Return the tokenizer at `name`. Unless `stock` is set, a class that would misread its files is passed over."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     empty = UserError(f"{key}: {name} holds no tokenizer vocabulary; name one with the tokenizer key")
     with from_folder_or_hub(key, name, "cannot load a tokenizer from") as path:
         if os.path.isdir(path) and not any(re.search("token|vocab|tekken|.model$", file) for file in os.listdir(path)):
             raise empty
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+        if not stock and type(tokenizer) is not PreTrainedTokenizerFast:
+            if _is_generic_in_a_run(
+                path
+            ):  # transformers forces Qwen2's class on its models, whatever they trained with
+                tokenizer = PreTrainedTokenizerFast.from_pretrained(path)
+            elif _is_unigram_read_as_bpe(tokenizer, path):
+                logger.warning("%s is a Unigram tokenizer, so its class %s is not used", name, type(tokenizer).__name__)
+                tokenizer = PreTrainedTokenizerFast.from_pretrained(path, **named_tokens(tokenizer))
     # From a folder with a model config and no vocabulary, transformers builds an empty tokenizer without a word.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise empty
     return tokenizer
 
 
-def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
-    """Train a byte-level BPE with no normalisation, so that any text survives a round trip."""
-    from transformers import PreTrainedTokenizerFast
+def _is_generic_in_a_run(path: str) -> bool:
+    """Return whether a run has saved this tokenizer under the generic class. Only a run's models have a cursor."""
+    cursor, settings = Path(path, "cursor.json"), Path(path, "tokenizer_config.json")
+    return cursor.is_file() and settings.is_file() and b'"TokenizersBackend"' in settings.read_bytes()
 
-    backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_WORDS), behavior="isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    backend.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        special_tokens=[_BOS, _EOS],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    backend.train_from_iterator(texts, trainer)
-    backend.post_processor = processors.TemplateProcessing(
-        single=f"{_BOS} $A", special_tokens=[(_BOS, backend.token_to_id(_BOS))]
-    )
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token=_BOS, eos_token=_EOS, model_input_names=["input_ids", "attention_mask"]
-    )
+
+def _is_unigram_read_as_bpe(tokenizer: Any, path: str) -> bool:
+    """Return whether a class such as Llama's has made BPE of the vocabulary of a Unigram model."""
+    if not isinstance(getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None), models.BPE):
+        return False
+    file = compat.optional_model_file(path, "tokenizer.json")
+    return bool(file and re.search(rb'"vocab":\s*\[', Path(file).read_bytes()))  # only Unigram has a list there
+
+
+def loaded_by_stock_code(folder: str, model_type: str, trust_remote_code: bool) -> Any:
+    """Return what `AutoTokenizer` makes of a temporary folder's tokenizer, once a model of this type lies beside it."""
+    Path(folder, "config.json").write_text(json.dumps({"model_type": model_type}))
+    return load_tokenizer(folder, trust_remote_code, stock=True)
 
 
 def language_token(language: str) -> str:
@@ -95,13 +96,16 @@ def missing_language_tokens(tokenizer: Any, languages: Sequence[str]) -> list[st
     return [token for token in map(language_token, languages) if token not in present]
 
 
-def delimiters(tokenizer: Any, language: str | None = None) -> Delimiters:
-    """Return the delimiters. A document starts with the token of `language` if one is given, else with BOS or EOS."""
-    eos, bos, pad = tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.pad_token_id
-    if eos is None:
-        raise UserError(f"tokenizer: {tokenizer.name_or_path} has no EOS token to end documents with")
-    start = tokenizer.convert_tokens_to_ids(language_token(language)) if language else eos if bos is None else bos
-    return Delimiters(start, eos, eos if pad is None else pad, start_opens_rows=language is not None)
+def delimiters(tokenizer: Any, tokens: DocumentTokens, language: str | None = None) -> Delimiters:
+    """Return the ids of the delimiters. A document starts with the token of `language` if one is given."""
+    if not tokens.end:
+        raise UserError(
+            f"tokenizer: {tokenizer.name_or_path} has no EOS token to end documents with; name one as "
+            "data.document_tokens.end"
+        )
+    start, end = tokenizer.convert_tokens_to_ids([language_token(language) if language else tokens.start, tokens.end])
+    pad = end if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    return Delimiters(start, end, pad, start_opens_rows=language is not None)
 
 
 @dataclass(frozen=True)
@@ -115,38 +119,69 @@ class RunTokenizer:
     encode: Encoder
     delimiters: dict[str, Delimiters]  # by language
     size: int  # embeddings that it needs, which are more than its length if its ids have gaps
+    used_size: int  # without the control tokens at its end that no row can hold, such as Gemma 3's for images
     special_ids: dict[str, int | None]  # named as in a model's config
-    eos: int
+    eos: int  # its own, which need not end the run's documents
     control_ids: frozenset[int]  # without the unknown token, which stands for text
     files: dict[Path, bytes]
-    default_start: tuple[str, int]  # the token that opens a document where there are no language tokens, and its id
+    document_tokens: DocumentTokens
+    plain: Delimiters  # their ids, which hold where there are no language tokens
+    endings: tuple[int, ...]  # the ids that a token folder of ours may end its documents with
     added_ids: tuple[int, ...]  # what the transformers object puts around a text
 
     @classmethod
-    def of(cls, tokenizer: Any, languages: Sequence[str], language_tokens: bool) -> "RunTokenizer":
+    def of(
+        cls, tokenizer: Any, languages: Sequence[str], language_tokens: bool, tokens: DocumentTokens | None = None
+    ) -> "RunTokenizer":
+        """Without `tokens`, documents get the tokenizer's own BOS and EOS."""
         if not language_tokens and len(missing_language_tokens(tokenizer, languages)) < len(languages):
             logger.warning("the tokenizer has language tokens, which go unused without data.language_tokens=true")
         with tempfile.TemporaryDirectory() as folder:
             tokenizer.save_pretrained(folder)
             files = {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-        control = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        eos = delimiters(tokenizer).eos
+        tokens = tokens or DocumentTokens.own(tokenizer)
+        plain, usual_end = delimiters(tokenizer, tokens), DocumentTokens.for_plain_text(tokenizer).end or tokens.end
+        by_language = {name: delimiters(tokenizer, tokens, name) if language_tokens else plain for name in languages}
+        special = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        special_ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        eos = plain.eos if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        template = default_template(tokenizer) or ""
+        unused = {index for index, token in special.items() if token not in template} - {*special_ids.values()}
+        unused -= {tokenizer.unk_token_id, plain.start, plain.eos, *(each.start for each in by_language.values())}
+        ids = set(tokenizer.get_vocab().values())
         return cls(
-            Encoder(tokenizer),
-            {language: delimiters(tokenizer, language if language_tokens else None) for language in languages},
-            max(tokenizer.get_vocab().values()) + 1,
-            {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")},
-            eos,
-            frozenset({*control, *tokenizer.all_special_ids} - {tokenizer.unk_token_id} | {eos}),
-            files,
-            (tokenizer.convert_ids_to_tokens(start := delimiters(tokenizer).start), start),
-            tuple(tokenizer("")["input_ids"]),
+            encode=Encoder(tokenizer, tokens),
+            delimiters=by_language,
+            size=max(ids) + 1,
+            used_size=max(ids - unused) + 1,
+            special_ids=special_ids,
+            eos=eos,
+            control_ids=frozenset({*special, *tokenizer.all_special_ids} - {tokenizer.unk_token_id} | {eos}),
+            files=files,
+            document_tokens=tokens,
+            plain=plain,
+            endings=tuple(dict.fromkeys([plain.eos, eos, tokenizer.convert_tokens_to_ids(usual_end)])),
+            added_ids=tuple(tokenizer("")["input_ids"]),
         )
 
     def document_start(self, language: str) -> DocumentStart:
-        found, (token, default) = self.delimiters[language], self.default_start
-        token = language_token(language) if found.start_opens_rows else token
-        return DocumentStart(language, token, found.start, default, self.added_ids)
+        found, bos = self.delimiters[language], self.special_ids["bos_token_id"]
+        token = language_token(language) if found.start_opens_rows else self.document_tokens.start
+        return DocumentStart(language, token, found.start, self.eos if bos is None else bos, self.added_ids)
+
+    def check_stock_loading(self, model_type: str, trust_remote_code: bool) -> None:
+        """Refuse a tokenizer that transformers would load with other ids, once it is saved with this type of model."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder)
+            loaded = loaded_by_stock_code(folder, model_type, trust_remote_code)
+        kind, encoder = type(loaded).__name__, Encoder(loaded)
+        del loaded
+        if encoder.checksum(self.eos) != self.encode.checksum(self.eos):
+            raise UserError(
+                f"tokenizer: transformers loads that of every {model_type} model as {kind}, which gives other ids than "
+                "this one, so the trained model would be unusable. Use the model's own tokenizer or, from scratch, "
+                "tokenizer.train or a model_type such as llama or qwen3"
+            )
 
     def save_pretrained(self, folder: str) -> None:
         """Write the tokenizer's files, which is all that the Trainer asks of a tokenizer."""
@@ -168,10 +203,16 @@ class NamedTokenizer:
     tokenizer: RunTokenizer
     name: str
     _matches: dict[str | None, bool] = field(default_factory=dict)
+    _checksums: dict[int, str] = field(default_factory=dict)
 
-    @cached_property
-    def checksum(self) -> str:
-        return self.tokenizer.encode.checksum(self.tokenizer.eos)
+    def ending_under(self, checksum: str) -> int | None:
+        """Return the id that ends the documents of a folder with this checksum, or None for another tokenizer's."""
+        for end in self.tokenizer.endings:
+            if end not in self._checksums:
+                self._checksums[end] = self.tokenizer.encode.checksum(end)
+            if self._checksums[end] == checksum:
+                return end
+        return None
 
     @cached_property
     def pieces(self) -> dict[int, str]:

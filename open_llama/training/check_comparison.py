@@ -28,7 +28,13 @@ from open_llama.model.loss import takes_lang_code
 from open_llama.run.checkpoints import UnloggedProgress
 from open_llama.sources.rows import IGNORED
 from open_llama.training.fast_path import documents_leak
-from open_llama.training.launch import fit_to_batch, from_first_rank, matmul_dtype, training_arguments
+from open_llama.training.launch import (
+    fit_to_batch,
+    from_first_rank,
+    frozen_base_device,
+    matmul_dtype,
+    training_arguments,
+)
 from open_llama.training.logs import Progress
 from open_llama.training.stops import StopRequests, explaining_out_of_memory, is_out_of_memory
 from open_llama.training.trainer import MixtureTrainer
@@ -90,7 +96,7 @@ def compare(
     layers = from_first_rank(args, lambda: _layers_that_fit(parameters, layer_parameters, args))
     while True:
         args, step = training_arguments(config.training), _OwnStep()
-        load = partial(_comparable_model, config, data, layers)
+        load = partial(_comparable_model, config, data, layers, frozen_base_device(args))
         step.take(load, config, args, data, requests)
         if found := from_first_rank(args, partial(_errors_if_it_fits, load, step, args, data)):
             return Comparison(*found, step.leaks, data.plan.global_batch_size, layers, len(layer_parameters))
@@ -133,9 +139,9 @@ def _layers_that_fit(parameters: int, layer_parameters: list[int], args: Any) ->
     return max(1, sum(total <= room for total in itertools.accumulate(layer_parameters)))
 
 
-def _comparable_model(config: Config, data: RunData, layers: int | None) -> Any:
+def _comparable_model(config: Config, data: RunData, layers: int | None, device: torch.device | None) -> Any:
     """Return the run's first model, cut to so many layers, and with no loss that depends on a whole micro-batch."""
-    model = initial_model(config, data)
+    model = initial_model(config, data, device)
     text = model.config.get_text_config()
     if hasattr(text, "router_aux_loss_coef"):
         text.router_aux_loss_coef = 0.0
@@ -183,7 +189,7 @@ class _OwnStep(TrainerCallback):
         free_memory()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.leaks = self._plan.packs_documents and documents_leak(self._trainer, self._plan.seq_length)
+        self.leaks = self._trainer.fast.packed and documents_leak(self._trainer, self._plan.seq_length)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "loss" in logs and not self._trainer.accelerator.optimizer_step_was_skipped:

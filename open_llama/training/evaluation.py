@@ -7,13 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from open_llama.config.base_model import EXTENSION_FIELD, language_list, saved_fields, saved_languages, tokenizer_choice
+from open_llama.config.base_model import (
+    EXTENSION_FIELD,
+    adapter_base,
+    language_list,
+    saved_fields,
+    saved_languages,
+    tokenizer_choice,
+)
 from open_llama.config.schema import Config, with_data
 from open_llama.data.tasks import TaskSet, task_items
 from open_llama.data.validation import ValidationSet, validation_documents
 from open_llama.errors import UserError
-from open_llama.model.loading import load_model
-from open_llama.run.folder import BASE_SCORES_FILE, RunFolder, as_stored
+from open_llama.model.loading import scored_model
+from open_llama.run.folder import RunFolder, as_stored
 from open_llama.run.metrics import FORMAT_VERSION
 from open_llama.run.samples import SAMPLES_FILE, Sample, add_samples
 from open_llama.storage import write_versioned
@@ -41,7 +48,7 @@ def evaluate(config: Config) -> None:
             logger.warning(
                 "these scores are of %s; for the model trained in %s, add model=%s", name, *[folder.path] * 2
             )
-        languages, results, samples = _scores(as_stored(config), args, name)
+        languages, results, samples = _scores(as_stored(config), args, name, quantize=bool(adapter_base(name)))
     if args.process_index == 0:
         write_versioned(folder.path / "eval_results.json", FORMAT_VERSION, results)
         add_samples(folder.path, [each._replace(step=None) for each in samples])
@@ -50,36 +57,40 @@ def evaluate(config: Config) -> None:
             logger.info("the samples are in %s", folder.path / SAMPLES_FILE)
 
 
-def score_unextended_base(config: Config, args: Any, folder: RunFolder) -> None:
+def scores_of_unextended_base(config: Config, args: Any) -> dict[str, float] | None:
     """Score the model whose vocabulary was extended for this run, if there is one, for the closing table.
 
     The scores at step 0 cannot stand in for it, because the new tokens are untrained then.
     """
     base = isinstance(config.model, str) and saved_fields(config.model).get(EXTENSION_FIELD, {}).get("base")
-    if args.process_index == 0:
-        (folder.path / BASE_SCORES_FILE).unlink(missing_ok=True)
     if not (base and args.eval_on_start) or wants("fsdp", args) or wants("deepspeed", args):
-        return
+        return None
     quiet = copy.copy(args)
     quiet.report_to = []
     plain = with_data(config, language_tokens=False, languages=None).model_copy(
         update={"tokenizer": None, "samples": None}
     )
     try:
-        scores = _scores(plain, quiet, base)[1]
+        scores = _scores(plain, quiet, base, quantize=True)[1]
     except UserError as error:
         logger.warning("the closing table will lack the scores of %s: %s", base, error)
-        return
+        return None
     gc.collect()  # hooks keep that model in a cycle, and on the device
-    if args.process_index == 0:
-        write_versioned(folder.path / BASE_SCORES_FILE, FORMAT_VERSION, scores)
+    return scores
 
 
-def _scores(config: Config, args: Any, name: str) -> tuple[tuple[str, ...], dict[str, float], list[Sample]]:
-    """Return the list of languages, and the scores and samples of the model at `name`."""
+def _scores(
+    config: Config, args: Any, name: str, quantize: bool
+) -> tuple[tuple[str, ...], dict[str, float], list[Sample]]:
+    """Return the list of languages, and the scores and samples of the model at `name`.
+
+    `quantize` says whether the config's `lora.quantize` applies to it.
+    """
     config = config.model_copy(update={"model": name})
     tokenizer, languages, validation = from_first_rank(args, lambda: _validation(config, name))
-    model = load_model(name, config, tokenizer.size)
+    model = scored_model(
+        name, config, tokenizer.used_size, args.device, bool(quantize and config.lora and config.lora.quantize)
+    )
     fast = FastPath(model, ModelTraits.of(model, config.data.seq_length, packed=False), config, args, packed=False)
     RunFolder(Path(args.output_dir)).create()
     with explaining_out_of_memory(config, args):
@@ -108,7 +119,7 @@ def _validation(config: Config, model: str) -> tuple[RunTokenizer, tuple[str, ..
         raise UserError(
             f"data.language_tokens: {model} has no token {missing[0]}; score it with data.language_tokens=false"
         )
-    tokenizer = RunTokenizer.of(tokenizer, needed, data.language_tokens)
+    tokenizer = RunTokenizer.of(tokenizer, needed, data.language_tokens, data.tokens_around_documents(tokenizer))
     named = NamedTokenizer(tokenizer, str(choice))
     documents = validation_documents(
         data, {name: each and each.checked_against(named) for name, each in sources.items()}

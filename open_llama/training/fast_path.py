@@ -26,7 +26,7 @@ from open_llama.model.attention import (
 )
 from open_llama.model.loss import LOSS_KERNELS, chosen_kernel, takes_lang_code
 from open_llama.model.loss_kernels import LogitTransform
-from open_llama.model.probes import check_attention, differ, leaves_weights_unused, logit_transform
+from open_llama.model.probes import check_causal, differ, keeps_documents_apart, leaves_weights_unused, logit_transform
 from open_llama.training.launch import COMPILE_FIELDS, matmul_dtype, wants
 
 logger = logging.getLogger(__name__)
@@ -44,17 +44,19 @@ _LEAK_TOLERANCE = 0.02
 
 @dataclass(frozen=True)
 class ModelTraits:
-    """What the probes find out about a model on the CPU. Under FSDP2 only rank 0 has the weights to run them."""
+    """What the probes find out about a model. Under FSDP2 only rank 0 has the weights to run them."""
 
     transform: LogitTransform | None
     layouts: set[Layout] | str  # or the reason why it cannot attend by document
     unused_weights: bool
+    unpacks: bool  # whether the documents of packed rows have to be given to it in rows of their own
 
     @classmethod
     def of(cls, model: Any, length: int, packed: bool) -> "ModelTraits":
-        """Probe the model, and refuse it if its attention cannot be trained on such rows."""
-        check_attention(model, length, packed)
-        return cls(logit_transform(model), attention_layouts(model, length), leaves_weights_unused(model))
+        """Probe the model, and refuse it if it is not causal. A `packed` row may hold several documents."""
+        check_causal(model, length)
+        unpacks = packed and not keeps_documents_apart(model, length)
+        return cls(logit_transform(model), attention_layouts(model, length), leaves_weights_unused(model), unpacks)
 
 
 class FastPath:
@@ -65,6 +67,7 @@ class FastPath:
 
     def __init__(self, model: Any, traits: ModelTraits, config: Config, args: Any, packed: bool) -> None:
         self._model, self._device, self._dtype = model, args.device, matmul_dtype(args)
+        self.unpacks, self.packed = traits.unpacks, packed and not traits.unpacks  # as the model gets its rows
         self._pinned = args.device.type == "cuda" and args.dataloader_pin_memory
         self.transform = traits.transform
         self.loss_kernel = chosen_kernel(args.device, self._dtype, self.transform) if self.transform else None
@@ -72,15 +75,15 @@ class FastPath:
         self._attention, self._attention_in_words = None, "by row"
         if self.named_attention:
             self._attention_in_words = _set_attention(model, self.named_attention, args.device, self._dtype)
-        elif packed or args.device.type in _ALL_ROWS_BY_DOCUMENT:
+        elif self.packed or args.device.type in _ALL_ROWS_BY_DOCUMENT:
             layouts = traits.layouts
             found = layouts if isinstance(layouts, str) else fastest_kernel(layouts, args.device, self._dtype)
             if not isinstance(found, str):
                 self._attention, self._attention_in_words = document_attention(found[1]), found[0]
-            elif packed:
+            elif self.packed:
                 self._attention_in_words = f"with a mask ({found})"
         self._compiler = LayerCompiler(config.training)
-        self._compiler.apply(model, args, by_document=self._attention is not None)
+        self._compiler.apply(model, args, by_document=self._attention is not None and not self.unpacks)
 
     def on_device(self, batch: dict[str, Tensor]) -> dict[str, Any]:
         """Return the batch on the device, with what its attention needs. A copy from pinned memory does not block."""
@@ -109,6 +112,7 @@ class FastPath:
         choices = [
             f"loss {LOSS_KERNELS[self.loss_kernel] if self.loss_kernel else 'from whole logits'}",
             f"attention {self._attention_in_words}",
+            *(["each document in a row of its own"] if self.unpacks else []),
             self._compiler.describe(),
             f"{checkpointed or 'no'} layers checkpointed",
             _PRECISIONS[self._dtype],

@@ -25,7 +25,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from open_llama import compat
 from open_llama.config.optimizer_settings import MUON
-from open_llama.config.schema import Config, micro_batches
+from open_llama.config.schema import Config, Lora, micro_batches
 from open_llama.config.training_fields import OWN_FIELDS
 from open_llama.errors import UserError, as_user_error
 
@@ -201,12 +201,19 @@ def configure_fsdp(plugin: Any) -> None:
         )
 
 
-def check_lora(args: Any, rows_only_steps: int) -> None:
+def frozen_base_device(args: Any) -> torch.device | None:
+    """Return where the base of an adapter is loaded in its own precision, or None since DeepSpeed converts it."""
+    return None if wants("deepspeed", args) else args.device
+
+
+def check_lora(args: Any, lora: Lora) -> None:
     """Refuse what LoRA cannot do under FSDP or DeepSpeed."""
     if wants("fsdp", args):
         raise UserError("lora: does not run under FSDP; launch with multi_gpu.yaml")
-    if rows_only_steps and wants("deepspeed", args):
+    if lora.rows_only_steps and wants("deepspeed", args):
         raise UserError("lora.rows_only_steps: DeepSpeed cannot hold weights back; launch with multi_gpu.yaml")
+    if lora.quantize and wants("deepspeed", args):
+        raise UserError("lora.quantize: does not run under DeepSpeed; launch with multi_gpu.yaml")
 
 
 def from_first_rank(args: Any, work: Callable[[], Result]) -> Result:

@@ -14,6 +14,7 @@ from typing import Any
 from accelerate.utils import broadcast_object_list
 from transformers import TrainerCallback
 
+from open_llama.config.base_model import model_type
 from open_llama.config.optimizer_settings import MUON, kept_settings, new_settings
 from open_llama.config.schema import Config, global_batch_size, in_steps, with_data
 from open_llama.config.training_fields import with_training_defaults
@@ -28,9 +29,10 @@ from open_llama.run.checkpoints import CheckpointRecord, UnloggedProgress
 from open_llama.run.folder import RunFolder, only_launch
 from open_llama.run.hub import check_own_repository, restore
 from open_llama.run.metrics import SCORES, last_with
+from open_llama.run.origin import files_kept_in, inherited_files
 from open_llama.run.resume import SavedRun, in_steps_of, resumed_run_data
 from open_llama.training import muon
-from open_llama.training.evaluation import score_unextended_base
+from open_llama.training.evaluation import scores_of_unextended_base
 from open_llama.training.fast_path import check_attention_name
 from open_llama.training.launch import (
     check_lora,
@@ -39,6 +41,7 @@ from open_llama.training.launch import (
     fit_to_batch,
     flattens_weights,
     from_first_rank,
+    frozen_base_device,
     training_arguments,
     wants,
 )
@@ -205,7 +208,7 @@ def run_data(config: Config, args: Any, saved: SavedRun | None) -> RunData:
     if config.training.get("skip_gradient_spikes") and wants("deepspeed", args):
         raise UserError("training.skip_gradient_spikes: DeepSpeed updates the weights before their gradient is known")
     if config.lora:
-        check_lora(args, config.lora.rows_only_steps)
+        check_lora(args, config.lora)
         if config.lora.rows_only_steps >= args.max_steps and args.process_index == 0:
             logger.warning("lora.rows_only_steps: covers the whole run, so only new tokens are trained")
     if not saved:
@@ -216,8 +219,13 @@ def run_data(config: Config, args: Any, saved: SavedRun | None) -> RunData:
 def _data_and_tasks(config: Config, ranks: int, saved: SavedRun | None) -> RunData:
     items = task_items(config)  # first, since a mistake in them is found sooner than the sources are measured
     data = resumed_run_data(config, saved) if saved else new_run_data(config, ranks)
+    if not saved and (kind := model_type(config)):
+        data.tokenizer.check_stock_loading(kind, config.trust_remote_code)
     tasks = TaskSet.build(config, items, data.plan.languages, data.tokenizer)
-    return replace(data, validation=replace(data.validation, tasks=tasks))
+    pretrained = [config.model] if isinstance(config.model, str) else []
+    inherited = files_kept_in(saved.folder) if saved else inherited_files(pretrained) if pretrained else {}
+    tokenizer = replace(data.tokenizer, files=inherited | data.tokenizer.files)  # so that every checkpoint has them
+    return replace(data, tokenizer=tokenizer, validation=replace(data.validation, tasks=tasks))
 
 
 def ready_trainer(
@@ -231,8 +239,9 @@ def ready_trainer(
 ) -> MixtureTrainer:
     """Load the model, write the config and the plan into the run folder, and return a Trainer at the run's step."""
     folder = RunFolder(Path(args.output_dir))
+    base_scores = None if saved else scores_of_unextended_base(config, args)  # first, so that only one model is held
     load = partial(resumed_model, config, saved.folder, data) if saved else partial(_new_model, config, data)
-    loaded = load_for_training(load, config, args)
+    loaded = load_for_training(partial(load, frozen_base_device(args)), config, args)
     dry_run_settings(args, loaded.model)
     unlogged = CheckpointRecord.load(saved.folder).unlogged if saved else UnloggedProgress()
     if saved:
@@ -243,6 +252,8 @@ def ready_trainer(
     if args.process_index == 0:
         folder.save(config, data.plan)
         folder.note_launch(saved.cursor.step if saved else 0)
+        if not saved:
+            folder.save_base_scores(base_scores)
         mixture = data.plan.mixture_plan(args.max_steps)
         print(mixture.describe(whole=False), flush=True)
         mixture.warn()
@@ -253,14 +264,12 @@ def ready_trainer(
         *(data.plan.global_batch_size, data.plan.seq_length),
         *(args.world_size, args.gradient_accumulation_steps, args.per_device_train_batch_size),
     )
-    if not saved:
-        score_unextended_base(config, args, folder)
     start = saved.cursor if saved else Cursor()
     return MixtureTrainer(loaded, config, args, data, start, requests, unlogged, callbacks, optimizer)
 
 
-def _new_model(config: Config, data: RunData) -> Any:
-    model = initial_model(config, data)
+def _new_model(config: Config, data: RunData, device: Any) -> Any:
+    model = initial_model(config, data, device)
     from_scratch = not isinstance(config.model, str)
     return muon.initialise(model) if from_scratch and config.training.get("optim") == MUON else model
 

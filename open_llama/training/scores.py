@@ -18,7 +18,7 @@ from open_llama.console import MANY, abridged, table
 from open_llama.data.plan import checksum
 from open_llama.data.validation import ValidationSet
 from open_llama.loader import Batch, collate
-from open_llama.model.lora import round_frozen_layers
+from open_llama.model.frozen import round_frozen_layers
 from open_llama.model.loss import LossHooks
 from open_llama.run.item_scores import ItemScores
 from open_llama.run.metrics import SCORES, first_and_last, last_with, task_names, with_error
@@ -45,15 +45,18 @@ class ScoringTrainer(Trainer):
         fast: FastPath,
         encoder: Encoder,
         callbacks: Sequence[TrainerCallback] = (),
+        balances_experts: bool = True,
     ) -> None:
         self.fast, self._encoder = fast, encoder
         self._language_scores = LanguageScores(languages, validation)
         self.samples: list[Sample] = []  # of the last validation
         self.item_scores: dict[str, ItemScores] = {}
-        LossHooks(model, fast.transform, fast.loss_kernel)
-        if hasattr(model, "adapter_base") and (args.bf16 or args.fp16):
+        LossHooks(model, fast.transform, fast.loss_kernel, balances_experts)
+        if args.bf16 or args.fp16:
             round_frozen_layers(model, torch.bfloat16 if args.bf16 else torch.float16)
         use_cache = getattr(model.config, "use_cache", True)
+        if not hasattr(model, "adapter_base"):
+            model.is_quantized = False  # or the Trainer would refuse even to score a model in 4 bits
         super().__init__(
             model=model,
             args=args,

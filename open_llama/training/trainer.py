@@ -23,6 +23,7 @@ from open_llama.data.run_data import RunData
 from open_llama.loader import Batch
 from open_llama.model.lora import weights_besides_embeddings
 from open_llama.model.probes import ModelFlops
+from open_llama.model.unpacking import documents_by_length, empty_group
 from open_llama.run.checkpoints import STAGING, STATE_FILE, UnloggedProgress, commit, rotate
 from open_llama.run.item_scores import save_item_scores
 from open_llama.run.metrics import METRICS_FILE, language_keys
@@ -80,7 +81,16 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         fast = FastPath(model, loaded.traits, config, args, data.plan.packs_documents)
         find_peak = partial(peak_flops, args.device, matmul_dtype(args))
         self._throughput = Throughput(data.plan, ModelFlops.of(model), find_peak)
-        super().__init__(model, args, data.validation, data.plan.languages, fast, data.tokenizer.encode, callbacks)
+        super().__init__(
+            model,
+            args,
+            data.validation,
+            data.plan.languages,
+            fast,
+            data.tokenizer.encode,
+            callbacks,
+            data.plan.version >= 3,
+        )
         if self.is_fsdp_enabled:
             configure_fsdp(self.accelerator.state.fsdp_plugin)
             logger.info("the model is sharded by FSDP")
@@ -103,7 +113,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         # The watch waits for the device, so the clock is read after it.
         for callback in (self._settings, MetricsFile(self._run), self._watch, self._throughput):
             self.add_callback(callback)
-        if config.attn_implementation and data.plan.packs_documents:
+        if config.attn_implementation and fast.packed:
             self.add_callback(NamedAttentionProbe(self, data.plan.seq_length, config.attn_implementation))
         self._wandb_log = None
         if "wandb" in args.report_to:
@@ -169,22 +179,33 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: Any
-    ) -> tuple[list[Batch], Any]:
-        """Return this rank's micro-batches of a step, and the number of targets in the whole global batch."""
+    ) -> tuple[list[dict[str, Any]], Any]:
+        """Return this rank's micro-batches of a step, and the number of targets in the whole global batch.
+
+        If the model needs its documents unpacked, each also has the inputs of several forward `passes`.
+        """
         start = time.perf_counter()
         batches = [next(epoch_iterator) for _ in range(num_batches)]
         waited = time.perf_counter() - start
         tokens, pairs = map(sum, zip(*map(tokens_and_pairs, batches), strict=True))  # on the host
         self._throughput.add(waited, tokens, pairs)
         targets = self.accelerator.reduce(torch.full((), tokens, device=device), reduction="sum")
-        return list(map(self.fast.on_device, batches)), targets
+        inputs = list(map(self.fast.on_device, batches))
+        for each, passes in zip(inputs, self._unpacked(batches, device) if self.fast.unpacks else (), strict=False):
+            each["passes"] = list(map(self.fast.on_device, passes))
+        return inputs, targets
 
-    def compute_loss(self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = 1) -> Any:
+    def _unpacked(self, batches: list[Batch], device: Any) -> list[list[Batch]]:
+        passes = list(map(documents_by_length, batches))
+        counts = self.accelerator.gather(torch.tensor([list(map(len, passes))], device=device)).amax(0).tolist()
+        return [each + [empty_group()] * (count - len(each)) for each, count in zip(passes, counts, strict=True)]
+
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = 1) -> Any:
         """Return this micro-batch's share of the step's mean loss.
 
         DDP averages gradients over the ranks, so the share is multiplied by the world size.
         """
-        outputs = model(**inputs)
+        outputs = {"nll": sum(model(**each)["nll"] for each in inputs.get("passes", [inputs]))}
         loss = outputs["nll"] / num_items_in_batch * self.args.world_size
         return (loss, outputs) if return_outputs else loss
 

@@ -14,12 +14,12 @@ import torch.distributed
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import TrainerCallback
 
-from open_llama.config.base_model import AdapterBase
 from open_llama.config.schema import Config
 from open_llama.data.cursor import Cursor
 from open_llama.errors import UserError, as_user_error, is_transient
+from open_llama.model.saved import auto_class
 from open_llama.run.checkpoints import STAGING, clear_staging, commit_final, copy_model
 from open_llama.run.folder import RunFolder
 from open_llama.run.hub import Repository, Uploads, checkpoint_snapshot, final_snapshot, whole_checkpoint_folder
@@ -102,7 +102,7 @@ class _Outline:
 
     def build(self, trust_remote_code: bool) -> Any:
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(self.config, trust_remote_code=trust_remote_code)
+            model = auto_class(self.config, whole=True).from_config(self.config, trust_remote_code=trust_remote_code)
         model.generation_config = self.generation_config
         return model
 
@@ -166,7 +166,7 @@ def on_saving_ranks(args: Any, work: Callable[[], object]) -> None:
 
 def write_card(folder: Path, run: Path, step: int) -> None:
     """Write the model card for the run at this step into `folder`."""
-    (folder / CARD_FILE).write_text(run_card(run, step, None, AdapterBase.load(folder)), encoding="utf-8")
+    (folder / CARD_FILE).write_text(run_card(run, step, None, folder), encoding="utf-8")
 
 
 class SaveAt(TrainerCallback):

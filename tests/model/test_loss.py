@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from open_llama import UserError
 from open_llama.model.loss import LogitTransform, LossHooks, summed_nll
-from open_llama.model.probes import check_attention, logit_transform
+from open_llama.model.probes import check_causal, keeps_documents_apart, logit_transform
 from tests.support.models import ARCHITECTURES, VOCABULARY, build, packed_batch, stock_row_sums
 
 
@@ -29,7 +29,8 @@ def assert_like_stock(model, transform):
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_loss_and_gradients_equal_the_stock_ones(model_type):
     model = build(model_type)
-    check_attention(model, 100, packed=True)
+    check_causal(model, 100)
+    assert keeps_documents_apart(model, 100)
     transform = logit_transform(model)
     assert transform is not None
     assert_like_stock(model, transform)
@@ -47,9 +48,9 @@ def test_a_model_with_weights_after_its_output_layer_falls_back_to_whole_logits(
 
 
 def test_the_balance_loss_of_experts_is_added_as_in_the_stock_loss():
-    model = build("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    model = build("mixtral", router_aux_loss_coef=0.5)
     inputs, targets = packed_batch()["input_ids"][:2], packed_batch()["shift_labels"][:2]
-    expected = model(input_ids=inputs, labels=inputs, shift_labels=targets).loss
+    expected = model(input_ids=inputs, labels=inputs, shift_labels=targets, output_router_logits=True).loss
     LossHooks(model, logit_transform(model))
     torch.testing.assert_close(model(input_ids=inputs, shift_labels=targets)["nll"] / 200, expected)
 
@@ -88,13 +89,19 @@ def test_no_tensor_is_as_large_as_the_logits_of_a_batch():
     assert 20_000 < max(sizes) <= rows.numel() * 20_000 / 16
 
 
-@pytest.mark.parametrize("model_type", ["bloom", "mamba"])
-def test_a_model_that_leaks_across_documents_may_only_pad(model_type):
-    check_attention(build(model_type), 100, packed=False)
-    with pytest.raises(UserError, match=r"crosses documents; set data\.packing=pad"):
-        check_attention(build(model_type), 100, packed=True)
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("bloom", {}),
+        ("mamba", {}),
+        ("lfm2", {"full_attn_idxs": [1], "num_key_value_heads": 1, "initializer_range": 1e-3}),
+    ],
+)
+def test_a_model_that_carries_anything_into_the_next_document_is_found_however_little_it_is(model_type, fields):
+    check_causal(model := build(model_type, **fields), 100)
+    assert not keeps_documents_apart(model, 100)
 
 
 def test_a_model_that_sees_later_tokens_is_refused():
     with pytest.raises(UserError, match="not a causal language model"):
-        check_attention(build("bert"), 100, packed=False)
+        check_causal(build("bert"), 100)

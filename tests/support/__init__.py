@@ -31,11 +31,16 @@ def documents(name, count, words=(3, 40)):
     return [f"{name} {i} " + " ".join(word() for _ in range(draw.randint(*words))) for i in range(count)]
 
 
-def mostly_slow(values, quick=1):
-    """Parameters of which `make test` takes the first few, and `make test-slow` the others."""
+def mostly_slow(values, quick=1, several=False):
+    """Parameters of which `make test` takes the first few, and `make test-slow` the others.
+
+    With `several`, each value is a tuple for several names.
+    """
     import pytest
 
-    return [each if i < quick else pytest.param(each, marks=pytest.mark.slow) for i, each in enumerate(values)]
+    later = list(values)[quick:]
+    slow = [pytest.param(*(each if several else [each]), marks=pytest.mark.slow) for each in later]
+    return [*list(values)[:quick], *slow]
 
 
 def jsonl(texts):

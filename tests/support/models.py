@@ -18,7 +18,7 @@ ARCHITECTURES = {
     "cohere": {"logit_scale": 0.3},
     "granite": {"logits_scaling": 4.0},
     "gemma2": {"final_logit_softcapping": 2.0, "num_key_value_heads": 1, "head_dim": 16},
-    "mixtral": {"num_key_value_heads": 1, "num_local_experts": 4},
+    "mixtral": {"num_key_value_heads": 1, "num_local_experts": 4, "router_aux_loss_coef": 0.0},
 }
 
 

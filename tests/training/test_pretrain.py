@@ -120,10 +120,10 @@ def test_a_named_config_trains_from_scratch(trilingual, base_model):
     assert not torch.allclose(torch.tensor(weights("out")["lm_head.weight"]), base_model.lm_head.weight, atol=0.01)
 
 
-def test_a_leaking_model_trains_on_padded_rows(trilingual, refusal):
+@pytest.mark.parametrize("packing", ["pad", "concat"])
+def test_a_model_that_takes_no_positions_trains(trilingual, packing):
     trilingual.config["model"] = {"config": {"model_type": "bloom", "hidden_size": 16, "n_layer": 1, "n_head": 2}}
-    assert "set data.packing=pad" in refusal(trilingual.train)
-    trilingual.train("data.packing=pad")
+    trilingual.train(f"data.packing={packing}")
     assert trilingual.metrics("loss")[-1]["loss"] < trilingual.metrics("loss")[0]["loss"]
 
 

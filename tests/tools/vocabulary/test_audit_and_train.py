@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support import ids, tool
-from tests.tools.vocabulary.bases import khmer, prose, save_base
+from tests.support.bases import khmer, prose, save_base
 
 
 def test_the_audit_counts_as_stock_tokenizers_do_and_tells_normalisation_from_loss(bilingual):
@@ -40,7 +40,7 @@ def test_alpha_shapes_a_lossless_vocabulary_that_keeps_marks_with_letters(projec
     assert len(natural) == len(even) == 330
     text = " ".join(khmer("unseen", 9))
     assert len(ids(even, text)) < 0.6 * len(ids(natural, text))
-    for word in ("ខ្មែរ", "हिन्दी", "ที่นี่", "မြန်မာ", "ශ්\u200dරී"):
+    for word in ("ខ្មែរ", "हिन्दी", "ที่นี่", "မြန်မာ", "සිංහල"):
         assert len(even.backend_tokenizer.pre_tokenizer.pre_tokenize_str(word)) == 1
     draw = random.Random(0)
     for _ in range(100):

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from data_tools.vocabulary.merging import GAP, merges
 from tests.support import ids, tool
-from tests.tools.vocabulary.bases import contents, khmer, load, prose, save_base
+from tests.support.bases import contents, khmer, load, prose, save_base
 
 
 def extend(project, *arguments, count=60, output="extended"):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support import ids, tool
-from tests.tools.vocabulary.bases import contents, khmer, load, prose, save_base
+from tests.support.bases import contents, khmer, load, prose, save_base
 
 BOTH = [*prose("base", 200), *khmer("base", 200)]
 

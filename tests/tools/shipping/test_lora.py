@@ -9,9 +9,9 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
 from tests.support import ROOT, naive_scores, tool
+from tests.support.bases import contents, khmer, load, save_base
 from tests.support.hub_server import TOKEN
 from tests.support.runs import assert_same_run, go_back
-from tests.tools.vocabulary.bases import contents, khmer, load, save_base
 
 
 def adapter(folder="out"):

@@ -1,51 +1,14 @@
-"""Taking a model out of its run folder: merged into a plain model, or uploaded to the Hub."""
+"""`push`: uploading a run to the Hub, such as from a login node."""
 
-import logging
 import tempfile
 from pathlib import Path
 
-from data_tools.folders import checked_output, new_output
-from open_llama.config.base_model import adapter_base
 from open_llama.data.cursor import Cursor
 from open_llama.data.plan import PLAN_FILE
 from open_llama.errors import UserError, as_user_error
-from open_llama.run.checkpoints import checkpoints_in, model_fault, newest_checkpoint, whole_checkpoints
+from open_llama.run.checkpoints import model_fault, newest_checkpoint, whole_checkpoints
 from open_llama.run.folder import RunFolder
 from open_llama.run.hub import Repository, checkpoint_snapshot, final_snapshot, whole_checkpoint_folder
-from open_llama.run.model_card import CARD_FILE, run_card
-from open_llama.tokenizer.loading import load_tokenizer
-
-logger = logging.getLogger("open_llama.export")
-
-
-def export_model(run: str, output: Path, moved_base: str | None, dtype: str, trust_remote_code: bool) -> Path:
-    """Write the model of `run` with its adapter merged into its base, and return the folder that holds it."""
-    import torch  # here, because `push_run` needs none
-
-    from open_llama.model.loading import load_plain_model
-
-    folder = Path(run).expanduser()
-    if (folder / PLAN_FILE).exists() and not RunFolder(folder).has_final_model():
-        newest = next(iter(checkpoints_in(folder).values()), None)
-        hint = f"; to export it as it is, give {newest}" if newest else ""
-        raise UserError(f"the run in {folder} is not finished{hint}")
-    if folder.resolve() == output.expanduser().resolve():
-        raise UserError(f"--output: {output} is the input, which is never changed; name a new folder")
-    base = adapter_base(run)
-    output = checked_output(output, moved_base or (base and base.model))
-    if base is None:
-        logger.warning("%s holds no adapter, so its model is written as it is", run)
-    tokenizer = load_tokenizer(run, trust_remote_code, "RUN_DIR")
-    model = load_plain_model(run, trust_remote_code, moved_base).to(getattr(torch, dtype))
-    if base:
-        logger.info("the merged model gives the logits of the adapter")
-    with new_output(output) as staged:
-        model.save_pretrained(staged)
-        tokenizer.save_pretrained(staged)
-        if (folder / PLAN_FILE).exists():
-            card = run_card(folder, RunFolder(folder).step_of_final_model(), repo=None, adapter=None)
-            (staged / CARD_FILE).write_text(card, encoding="utf-8")
-    return output
 
 
 def push_run(

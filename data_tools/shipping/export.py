@@ -1,0 +1,86 @@
+"""`export`: a run, an adapter or any model as a plain folder, and with `--gguf` as a file for llama.cpp too."""
+
+import gc
+import logging
+import shutil
+from pathlib import Path
+
+import torch
+
+from data_tools.folders import checked_output, new_output
+from data_tools.shipping.gguf_file import check_portable, write_gguf
+from open_llama import compat
+from open_llama.config.base_model import adapter_base, saved_languages
+from open_llama.data.cursor import Cursor
+from open_llama.data.plan import PLAN_FILE
+from open_llama.errors import UserError
+from open_llama.model.loading import plain_model, saved_base
+from open_llama.model.saved import SavedModel
+from open_llama.run.checkpoints import checkpoints_in
+from open_llama.run.folder import RunFolder
+from open_llama.run.model_card import CARD_FILE, derived_card, is_users_card, run_card
+from open_llama.run.origin import ORIGIN_FILE, inherited_files, write_files
+from open_llama.tokenizer.loading import load_tokenizer
+
+logger = logging.getLogger("open_llama.export")
+
+GGUF_FILE = "model.gguf"
+
+
+def export_model(
+    run: str, output: Path, moved_base: str | None, dtype: str, trust_remote_code: bool, gguf: str | None
+) -> Path:
+    """Write the model of `run` with any adapter merged into its base, and return the folder that holds it."""
+    folder = Path(run).expanduser()
+    check_finished(folder)
+    if folder.resolve() == output.expanduser().resolve():
+        raise UserError(f"--output: {output} is the input, which is never changed; name a new folder")
+    tokenizer, base = load_tokenizer(run, trust_remote_code, "RUN_DIR"), adapter_base(run)
+    output = checked_output(output, moved_base or (base and base.model))
+    if gguf:
+        unmerged = saved_base(run, base, trust_remote_code, moved_base) if base else None
+        check_portable(unmerged or SavedModel.open(run, trust_remote_code, key="RUN_DIR"), tokenizer)
+    elif base is None:
+        logger.warning("%s holds no adapter, so its model is written as it is", run)
+    model = plain_model(run, trust_remote_code, moved_base, "RUN_DIR")
+    if base:
+        logger.info("the merged model gives the logits of the adapter")
+    # An adapter of an earlier release has taken over nothing from its base.
+    has_origin = compat.optional_model_file(str(folder) if folder.is_dir() else run, ORIGIN_FILE)
+    heir = run if has_origin or not (base or saved_languages(run)) else model.name if base else None
+    with new_output(output) as staged:
+        model.save(staged, None if model.is_quantized else getattr(torch, dtype))
+        tokenizer.save_pretrained(staged)
+        write_files(staged, inherited_files([heir], "RUN_DIR") if heir else {})
+        _write_card(run, staged)
+        del model
+        gc.collect()  # an adapter's base, which hooks keep in a cycle
+        if gguf:
+            write_gguf(
+                staged / GGUF_FILE, SavedModel.open(str(staged), trust_remote_code), tokenizer, gguf, output.name
+            )
+    return output
+
+
+def check_finished(folder: Path) -> None:
+    """Refuse the folder of a run that has no final model yet."""
+    if (folder / PLAN_FILE).exists() and not RunFolder(folder).has_final_model():
+        newest = next(iter(checkpoints_in(folder).values()), None)
+        hint = f"; to take it as it is, give {newest}" if newest else ""
+        raise UserError(f"the run in {folder} is not finished{hint}")
+
+
+def _write_card(run: str, staged: Path) -> None:
+    """Write the card of the run or its checkpoint. Any other model keeps its own."""
+    folder = Path(run).expanduser()
+    if (folder / PLAN_FILE).exists():
+        card = run_card(folder, RunFolder(folder).step_of_final_model(), None, staged)
+    elif (folder.parent / PLAN_FILE).exists() and folder in checkpoints_in(folder.parent).values():
+        card = run_card(folder.parent, Cursor.load(folder).step, None, staged)
+    else:
+        own = compat.optional_model_file(str(folder) if folder.is_dir() else run, CARD_FILE)
+        if own and (is_users_card(Path(own).parent) or not adapter_base(run)):
+            shutil.copyfile(own, staged / CARD_FILE)
+            return
+        card = derived_card(staged, "exported", saved_languages(run))
+    (staged / CARD_FILE).write_text(card, encoding="utf-8")

@@ -1,0 +1,200 @@
+"""`merge`: the weighted sum of models. It serves for chat vectors (arXiv:2310.04799), averages and blends."""
+
+import copy
+import logging
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from data_tools.folders import checked_output, new_output
+from data_tools.shipping.export import check_finished
+from open_llama import compat
+from open_llama.config.base_model import LANGUAGES_FIELD
+from open_llama.errors import UserError
+from open_llama.model.loading import plain_model
+from open_llama.model.saved import SavedModel, Weight
+from open_llama.model.vocabulary import saved_token_weights
+from open_llama.run.model_card import CARD_FILE, derived_card
+from open_llama.run.origin import inherited_files, write_files
+from open_llama.tokenizer.documents import default_template
+from open_llama.tokenizer.loading import load_tokenizer
+
+logger = logging.getLogger("open_llama.merge")
+
+
+@dataclass(frozen=True)
+class _Member:
+    name: str
+    factor: float
+    model: SavedModel
+    shared_ids: int  # how many of the first model's tokens it has
+
+    @cached_property
+    def keys(self) -> dict[str, str]:
+        """For each tensor of its files, a name that is the same in every model of its class."""
+        names = self.model.model_names
+        return {name: names[name][0] if name in names and not names[name][1] else name for name in self.model.weights}
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        """Its weights by those names. One that is tied stands under each of its own."""
+        state, found = self.model.skeleton.state_dict(keep_vars=True), {}
+        saved = {self.keys[name]: weight for name, weight in self.model.weights.items()}
+        for key in saved.keys() & state.keys():
+            found[state[key]] = saved[key]
+        return {key: found[each] for key, each in state.items() if each in found} | saved
+
+    @property
+    def is_tied(self) -> bool:
+        skeleton = self.model.skeleton
+        return skeleton.get_input_embeddings().weight is getattr(skeleton.get_output_embeddings(), "weight", None)
+
+
+class _Vocabulary(NamedTuple):
+    tokenizer: Any  # the first model's, with the chat template and the stop tokens of the `donor`
+    donor: int  # the first model that has a chat template, or else 0
+    shared_ids: list[int]  # of each model
+
+
+def merge_models(
+    names: Sequence[str], factors: Sequence[float] | None, output: Path, dtype: str | None, trust_remote_code: bool
+) -> Path:
+    """Write the sum of the models, each times its factor, and return the folder that holds it."""
+    factors = factors or [1 / len(names)] * len(names)
+    if len(factors) != len(names) or not all(map(math.isfinite, factors)):
+        raise UserError(f"--weights: give {len(names)} numbers, one for each model")
+    if not math.isclose(sum(factors), 1, abs_tol=1e-3):
+        logger.warning("--weights: they add up to %g, and a sum other than 1 scales every weight", sum(factors))
+    for name in names:
+        check_finished(Path(name).expanduser())
+    output, vocabulary = checked_output(output, *names), _common_vocabulary(names, trust_remote_code)
+    models = [plain_model(name, trust_remote_code, key="MODEL") for name in names]
+    members = list(map(_Member, names, factors, models, vocabulary.shared_ids))
+    result = _with_settings_of(_summed(members), models[vocabulary.donor], vocabulary.tokenizer)
+    with new_output(output) as staged:
+        # An adapter's changes are small, and would not survive its base's 16 bits.
+        result.save(staged, getattr(torch, dtype) if dtype else None if models[0].name == names[0] else torch.float32)
+        vocabulary.tokenizer.save_pretrained(staged)
+        write_files(staged, inherited_files(names, "MODEL"))
+        terms = [f"{each.factor:g} times {_public_name(each.name)}" for each in members]
+        card = derived_card(staged, "merged", getattr(result.config, LANGUAGES_FIELD, []), terms)
+        (staged / CARD_FILE).write_text(card, encoding="utf-8")
+    return output
+
+
+def _public_name(name: str) -> str:
+    path = os.path.expanduser(name)
+    return f"the local folder {os.path.basename(os.path.abspath(path))}" if os.path.isdir(path) else name
+
+
+def _common_vocabulary(names: Sequence[str], trust_remote_code: bool) -> _Vocabulary:
+    """Compare the vocabularies, and give the first tokenizer the first chat template that there is."""
+    first = load_tokenizer(names[0], trust_remote_code, "MODEL")
+    pieces = {index: piece for piece, index in first.get_vocab().items()}
+    donor, shared = 0, [max(pieces) + 1]
+    for number, name in enumerate(names[1:], 1):
+        other = load_tokenizer(name, trust_remote_code, "MODEL")
+        ids = other.get_vocab()
+        for index, piece in sorted((index, piece) for piece, index in ids.items() if pieces.get(index, piece) != piece):
+            raise UserError(
+                f"MODEL: the vocabularies disagree: id {index} is {pieces[index]!r} in {names[0]}, and {piece!r} in "
+                f"{name}. Only models with one tokenizer, or with extensions of it, can be merged"
+            )
+        shared.append(min(max(ids.values()) + 1, shared[0]))
+        if default_template(other) and not default_template(first):
+            donor, template = number, default_template(other) or ""
+            used = [each for each in other.get_added_vocab() if each in template or each == other.eos_token]
+            if lacking := [token for token in used if ids[token] not in pieces]:
+                raise UserError(
+                    f"MODEL: the chat template of {name} needs the token {lacking[0]}, which {names[0]} lacks. Name "
+                    f"{name} first, or train with its tokenizer"
+                )
+            first.chat_template = other.chat_template
+            for key in ("bos_token", "eos_token", "pad_token"):
+                if ids.get(getattr(other, key)) in pieces:
+                    setattr(first, key, getattr(other, key))
+            logger.info("the chat template, the stop tokens and the generation settings are those of %s", name)
+    return _Vocabulary(first, donor, shared)
+
+
+def _summed(members: Sequence[_Member]) -> SavedModel:
+    """Return the first model with the sums for its weights. It stays tied only if all are."""
+    first, config = members[0], copy.deepcopy(members[0].model.config)
+    keys, by_token = dict(first.keys), set(saved_token_weights(first.model))
+    for member in members:
+        _check_alike(first, member)
+    if first.is_tied and not all(each.is_tied for each in members):
+        skeleton = first.model.skeleton
+        [key] = (
+            f"{name}.weight" for name, each in skeleton.named_modules() if each is skeleton.get_output_embeddings()
+        )
+        [name] = compat.as_in_files(skeleton, {key: skeleton.get_parameter(key)})
+        keys[name], config.tie_word_embeddings, config.get_text_config().tie_word_embeddings = key, False, False
+        by_token.add(name)
+    weights = {}
+    for name, key in keys.items():
+        weights[name] = own = first.weights[key]
+        if not own.dtype.is_floating_point or (
+            name not in first.model.model_names and any(key not in each.weights for each in members)
+        ):
+            continue
+        terms = []
+        for member in members:
+            other, skipped = member.weights.get(key), int(name in by_token)
+            if other is None or other.shape[skipped:] != own.shape[skipped:]:
+                found = f"has the shape {other.shape}" if other else "is missing"
+                raise UserError(f"MODEL: {key} has the shape {own.shape} in {first.name}, and {found} in {member.name}")
+            has_all = name not in by_token or member.shared_ids == first.shared_ids
+            terms.append((member.factor, other, len(other) if has_all else min(len(other), member.shared_ids)))
+        weights[name] = replace(own, dtype=torch.float32, rows=partial(_sum_of_rows, terms))
+    dtypes = {name: first.weights[key].dtype for name, key in keys.items()}
+    return first.model.with_weights({name: each.to(dtypes[name]) for name, each in weights.items()}, config)
+
+
+def _check_alike(first: _Member, other: _Member) -> None:
+    if other.model.is_quantized:
+        raise UserError(f"MODEL: {other.name} is quantized; give the model that it was made from")
+    kinds = [type(each.model.skeleton).__name__ for each in (first, other)]
+    if kinds[0] != kinds[1]:
+        raise UserError(f"MODEL: {first.name} is a {kinds[0]}, and {other.name} a {kinds[1]}")
+    one, two = (each.model.config.get_text_config() for each in (first, other))
+    if getattr(one, "num_hidden_layers", 0) != getattr(two, "num_hidden_layers", 0):
+        raise UserError(
+            f"MODEL: {first.name} has {one.num_hidden_layers} layers, and {other.name} {two.num_hidden_layers}"
+        )
+    if getattr(one, "rope_parameters", None) != getattr(two, "rope_parameters", None):
+        logger.warning("%s has other rope_parameters than %s, whose own the result gets", other.name, first.name)
+
+
+def _sum_of_rows(terms: Sequence[tuple[float, Weight, int]], span: slice) -> Tensor:
+    """Add up these rows. Each term has a factor, a weight, and how many of its rows are the first model's tokens.
+
+    For a row that a model lacks, the first one's stands in. Rows that no other model has stay as they are.
+    """
+    own = terms[0][1].rows(span).float()
+    total = own * terms[0][0]
+    for factor, weight, count in terms[1:]:
+        rows = weight.rows(slice(min(span.start, count), min(span.stop, count)))
+        total[: len(rows)].add_(rows.float(), alpha=factor)
+        total[len(rows) :].add_(own[len(rows) :], alpha=factor)
+    alone = max(0, max((count for _, _, count in terms[1:]), default=span.stop) - span.start)
+    total[alone:] = own[alone:]
+    return total
+
+
+def _with_settings_of(model: SavedModel, donor: SavedModel, tokenizer: Any) -> SavedModel:
+    """Return the model with the special ids and the generation settings of the one that gave the chat template."""
+    pairs = zip(*((each.config, each.config.get_text_config()) for each in (model, donor)), strict=True)
+    for config, given in pairs:
+        for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            value = getattr(given, key, None)
+            if value is not None and (isinstance(value, list) or value < len(tokenizer)):
+                setattr(config, key, value)
+    return replace(model, generation_config=donor.generation_config)

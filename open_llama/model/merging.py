@@ -1,0 +1,141 @@
+"""Merging an adapter into its base. Each merged weight is made only when it is written, and none is kept."""
+
+import copy
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from open_llama import compat
+from open_llama.config.base_model import EXTENSION_FIELD, LANGUAGES_FIELD
+from open_llama.errors import UserError
+from open_llama.model.frozen import forward_with
+from open_llama.model.loss import trained_rows
+from open_llama.model.probes import differ, logits_of, sample_tokens
+from open_llama.model.saved import SavedModel, Weight
+from open_llama.model.vocabulary import set_vocabulary_size, vocabulary_size
+
+_CHANGES_RESULTS = "lora: merging an adapter with these settings changes its results; load it with peft instead"
+
+
+@torch.no_grad()
+def merged(adapted: Any, base: SavedModel) -> SavedModel:
+    """Return the `base` with the adapter merged into it, after checking that the logits stay. `adapted` is used up.
+
+    What the adapter's model has not loaded, such as a vision tower, stays as it is. Tied embeddings stay tied, unless
+    the adapter treats them and the output layer differently.
+    """
+    model = adapted.get_base_model()
+    trained = [trained_rows(layer)[0][-1:] for layer in model.modules() if hasattr(layer, "trainable_tokens_delta")]
+    tokens = torch.cat([sample_tokens(model, 8), *trained])
+    expected, changed = logits_of(model, tokens), {}
+    for name, wrapper in list(_adapted_layers(model)):
+        layer, weights = _merged_layer(wrapper)
+        model.set_submodule(name, layer)
+        changed |= {f"{name}.{key}": weight for key, weight in weights.items()}
+    if differ(expected, logits_of(model, tokens)):
+        raise UserError(_CHANGES_RESULTS)
+
+    names, state = compat.names_in_model(model, base.weights), model.state_dict(keep_vars=True)
+    resized = {
+        key for name, (key, stacked) in names.items() if not stacked and state[key].shape != base.weights[name].shape
+    }
+    changed = {key: Weight.of(each) for key, each in state.items() if each.requires_grad or key in resized} | changed
+    config, weights = copy.deepcopy(base.config), _under_saved_names(model, base, names, changed)
+    if config.get_text_config().tie_word_embeddings or getattr(config, "tie_word_embeddings", False):
+        modules = {layer: f"{name}.weight" for name, layer in model.named_modules()}
+        keys = modules[model.get_input_embeddings()], modules[model.get_output_embeddings()]
+        embeddings, head = (changed.get(key) or Weight.of(state[key]) for key in keys)
+        if not all(
+            torch.equal(one.float(), other.float()) for one, other in zip(embeddings.parts(), head.parts(), strict=True)
+        ):
+            [name] = compat.as_in_files(model, {keys[1]: state[keys[1]]})
+            weights[name], config.tie_word_embeddings, config.get_text_config().tie_word_embeddings = head, False, False
+    if vocabulary_size(model) != config.get_text_config().vocab_size:
+        set_vocabulary_size(config, vocabulary_size(model))
+    vars(config).pop(EXTENSION_FIELD, None)
+    setattr(config, LANGUAGES_FIELD, adapted.adapter_base.languages)
+    return base.with_weights(weights, config)
+
+
+def _adapted_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, child in module.named_children():
+        if type(child).__module__.startswith("peft."):
+            yield prefix + name, child
+        else:
+            yield from _adapted_layers(child, f"{prefix}{name}.")
+
+
+def _merged_layer(wrapper: Any) -> tuple[nn.Module, dict[str, Weight]]:
+    """Return the plain layer in one of peft's, which now computes with the merged weights, and those weights."""
+    if hasattr(wrapper, "modules_to_save"):
+        return wrapper.modules_to_save["default"], {}
+    adapter = getattr(wrapper, "token_adapter", wrapper)
+    layer = adapter.get_base_layer()
+    if adapter is not wrapper:
+        rows = partial(_with_trained_rows, layer.weight, *trained_rows(adapter))
+    elif type(wrapper.base_layer) is nn.Linear and _is_plain(wrapper):
+        rows = partial(_with_low_rank_update, wrapper)
+    else:
+        weights = {
+            key: _merged_by_peft(wrapper, key, each.shape) for key, each in layer.named_parameters(recurse=False)
+        }
+        plain = copy.copy(layer)  # since the wrapper is still to be merged into `layer`
+        vars(plain)["forward"] = lambda *args, **kwargs: _merged_copy(wrapper)(*args, **kwargs)
+        return plain, weights
+    weight = Weight(tuple(layer.weight.shape), torch.float32, rows)
+    layer.forward = partial(forward_with, layer, weight)
+    return layer, {"weight": weight}
+
+
+def _is_plain(wrapper: Any) -> bool:
+    return type(wrapper).__name__ == "Linear" and not (wrapper.lora_variant or wrapper.lora_bias["default"])
+
+
+def _with_low_rank_update(wrapper: Any, span: slice) -> Tensor:
+    down, up = (each["default"].weight.detach() for each in (wrapper.lora_A, wrapper.lora_B))
+    return wrapper.base_layer.weight[span].float() + up[span] @ down * wrapper.scaling["default"]
+
+
+def _with_trained_rows(weight: Tensor, ids: Tensor, rows: Tensor, span: slice) -> Tensor:
+    inside = (ids >= span.start) & (ids < span.stop)
+    return weight[span].float().index_copy(0, ids[inside] - span.start, rows.detach()[inside])
+
+
+def _merged_by_peft(wrapper: Any, key: str, shape: torch.Size) -> Weight:
+    return Weight(tuple(shape), torch.float32, lambda span: getattr(_merged_copy(wrapper), key).detach()[span])
+
+
+@lru_cache(1)
+@torch.no_grad()
+def _merged_copy(wrapper: Any) -> nn.Module:
+    """Return a copy of the layer in a wrapper, in fp32, into which peft has merged it. Wrappers may be nested."""
+    layer = copy.deepcopy(wrapper).float()
+    while hasattr(layer, "base_layer"):
+        layer.merge(safe_merge=False)
+        layer = layer.base_layer
+    vars(layer).pop("forward", None)
+    return layer
+
+
+def _under_saved_names(
+    model: Any, base: SavedModel, names: dict[str, tuple[str, bool]], changed: dict[str, Weight]
+) -> dict[str, Weight]:
+    """Return the changed weights as the base's files have them. Those may hold each expert of a stack by itself."""
+
+    @lru_cache(1)
+    def unstacked(key: str) -> dict[str, Tensor]:
+        return compat.as_in_files(model, {key: changed[key].whole()})
+
+    def rows(key: str, name: str, span: slice) -> Tensor:
+        if name not in unstacked(key):
+            raise UserError(_CHANGES_RESULTS)
+        return unstacked(key)[name][span]
+
+    return {
+        name: Weight(base.weights[name].shape, torch.float32, partial(rows, key, name)) if stacked else changed[key]
+        for name, (key, stacked) in names.items()
+        if key in changed
+    }

@@ -1,0 +1,38 @@
+"""Packed rows for a model that would carry its state from one document into the next: each gets a row of its own."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from open_llama.loader import Batch, collate
+from open_llama.sources.rows import IGNORED
+
+_PADDING_OF_A_GROUP = 1 / 16  # at most, as a part of the micro-batch's tokens
+_KEYS = ("input_ids", "shift_labels", "position_ids", "lang_code")
+
+
+def documents_by_length(batch: Batch) -> list[Batch]:
+    """Return a micro-batch's documents in groups of like length, each of which is padded for one forward pass."""
+    documents = []
+    for inputs, targets, positions, code in zip(*map(batch.__getitem__, _KEYS), strict=True):
+        starts = (positions == 0).nonzero()[:, 0].tolist()
+        for first, end in itertools.pairwise([*starts, int((targets != IGNORED).sum())]):
+            documents.append(_document(inputs[first:end], targets[first:end], code))
+    documents.sort(key=lambda document: -len(document["input_ids"]))
+    groups, padding = [[documents[0]]], 0
+    for document in documents[1:]:
+        padding += len(groups[-1][0]["input_ids"]) - len(document["input_ids"])
+        if padding > _PADDING_OF_A_GROUP * batch["input_ids"].numel():
+            groups, padding = [*groups, []], 0
+        groups[-1].append(document)
+    return list(map(collate, groups))
+
+
+def empty_group() -> Batch:
+    """Return a group with nothing to learn, since every rank must make as many forward passes as the others."""
+    return collate([_document(torch.zeros(2), torch.full((2,), IGNORED), torch.zeros(1))])
+
+
+def _document(inputs: Tensor, targets: Tensor, code: Tensor) -> dict[str, object]:
+    return {"input_ids": inputs.numpy(), "shift_labels": targets.numpy(), "lang_code": int(code)}

@@ -1,0 +1,60 @@
+"""The tokens that open and close a document of plain text."""
+
+import re
+from typing import Any, NamedTuple
+
+from open_llama import compat
+from open_llama.errors import UserError, near_matches
+
+# The names that tokenizers give to the end of a text, the likeliest first.
+_END_OF_TEXT = (r"end.?of.?text", r"^</s>$|^<eo[sd]>$|end.?of.?(sentence|sequence|doc)")
+_TURN_MARKERS = {"<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|end|>", "<start_of_turn>", "<end_of_turn>", "<turn|>"}
+_TWO_ROUNDS = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 2]
+
+
+class DocumentTokens(NamedTuple):
+    start: str
+    end: str
+
+    @classmethod
+    def own(cls, tokenizer: Any) -> "DocumentTokens":
+        """Return BOS, or else EOS, and EOS. Other programs use these, and so do `data.version` 1 and 2."""
+        named = named_tokens(tokenizer)
+        return cls(named.get("bos_token", eos := named.get("eos_token", "")), eos)
+
+    @classmethod
+    def for_plain_text(cls, tokenizer: Any) -> "DocumentTokens":
+        """Return the tokenizer's own, with its end-of-text token in place of one that marks the turns of a chat."""
+        chat, own = _two_rounds_of_chat(tokenizer), cls.own(tokenizer)
+
+        def marks_turns(token: str) -> bool:
+            return token in _TURN_MARKERS or chat.count(token) > 1
+
+        added = [token.content for token in tokenizer.added_tokens_decoder.values() if not marks_turns(token.content)]
+        end = next((token for name in _END_OF_TEXT for token in added if re.search(name, token, re.IGNORECASE)), None)
+        return cls(*(end if end and token and marks_turns(token) else token for token in own))
+
+    def with_given(self, tokenizer: Any, start: str | None, end: str | None) -> "DocumentTokens":
+        """Return these with the tokens that `data.document_tokens` names."""
+        for key, token in {"start": start, "end": end}.items():
+            if token and tokenizer.convert_ids_to_tokens(tokenizer.convert_tokens_to_ids(token) or 0) != token:
+                guess = "".join(f"; did you mean {each}?" for each in near_matches(token, tokenizer.get_added_vocab()))
+                raise UserError(f"data.document_tokens.{key}: the tokenizer has no token {token}{guess}")
+        return DocumentTokens(start or self.start or end or "", end or self.end)
+
+
+def named_tokens(tokenizer: Any) -> dict[str, str]:
+    """Return the special tokens by the names that a chat template knows them by, such as `bos_token`."""
+    return {key: value for key, value in tokenizer.special_tokens_map.items() if isinstance(value, str)}
+
+
+def default_template(tokenizer: Any) -> str | None:
+    template = getattr(tokenizer, "chat_template", None)
+    return template.get("default") if isinstance(template, dict) else template
+
+
+def _two_rounds_of_chat(tokenizer: Any) -> str:
+    try:
+        return compat.render_chat(default_template(tokenizer) or " ", _TWO_ROUNDS, **named_tokens(tokenizer))
+    except Exception:  # a template may raise anything, and a run on plain text does not need it
+        return ""

@@ -1,0 +1,137 @@
+"""The real llama.cpp opens what `export --gguf` writes, and gives the ids and the logits of transformers."""
+
+import json
+import random
+import subprocess
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+
+from tests.support import documents, ids, mostly_slow, tool
+from tests.support.bases import khmer, prose, save_base
+from tests.support.families import FAMILIES, chat_tokenizer, logits, save_family, stock
+from tests.support.llama_cpp import program, served
+
+HARD = "It's 12345 o'clock, DON'T!\n\n\n    indented\tx  y\r\n हिन्दी क्\u200dष ខ្មែរ\u200bកា 語。😀 ? <|im_end|>z "
+
+
+def texts():
+    draw = random.Random(0)
+    return [
+        HARD,
+        *prose("unseen", 9),
+        *khmer("unseen", 9),
+        *("x" + "".join(draw.choices(HARD, k=40)) for _ in range(40)),
+    ]
+
+
+def assert_same_ids(ask, tokenizer):
+    spaces_after_controls = "▁" in tokenizer.tokenize("the")[0]  # as llama.cpp reads Llama 2's kind
+    for text in texts():
+        text = text.replace("<|im_end|>", "") if spaces_after_controls else text
+        assert ask("tokenize", content=text, add_special=True)["tokens"] == tokenizer(text)["input_ids"], text
+
+
+def assert_same_logits(ask, model, tokens, tolerance):
+    reply = ask("completion", prompt=tokens, n_predict=1, n_probs=20, temperature=0, grammar='root ::= "a"')
+    best = reply["completion_probabilities"][0]["top_logprobs"]
+    expected = logits(model, tokens)[-1].log_softmax(0)[[each["id"] for each in best]]
+    torch.testing.assert_close(torch.tensor([each["logprob"] for each in best]), expected, atol=tolerance, rtol=0)
+
+
+def extend(project, *arguments):
+    return tool(
+        "tokenizer", "extend", project.path, "--languages=km", "--new-tokens=25", "--output=extended", *arguments
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_extended_portably_has_its_ids_logits_and_chat_settings(bilingual, family):
+    old, _ = save_family(family)
+    extend(bilingual, "--portable")
+    tool("export", "extended", "--output=plain", "--gguf")
+    tokenizer, model = stock("plain")
+    for text in (*prose("unseen", 9), "a\n\n    b 12345.\n"):
+        assert ids(tokenizer, text) == ids(old, text)
+    assert len(ids(tokenizer, khmer("unseen", 1)[0])) < 0.6 * len(ids(old, khmer("unseen", 1)[0]))
+    with served("plain/model.gguf") as ask:
+        assert_same_ids(ask, tokenizer)
+        assert_same_logits(ask, model, tokenizer(" ".join(khmer("unseen", 3)))["input_ids"][:60], 0.02)
+        messages = [{"role": "user", "content": "the"}]
+        expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        assert expected.endswith(ask("apply-template", messages=messages)["prompt"])
+        assert ask("props")["default_generation_settings"]["params"]["temperature"] == pytest.approx(0.6)
+    assert gguf.GGUFReader("plain/model.gguf").fields["general.license.name"].contents() == "tiny-licence"
+
+
+@pytest.mark.parametrize(
+    "rope", mostly_slow([{"rope_type": "yarn", "original_max_position_embeddings": 128}, {"rope_type": "linear"}], 0)
+)
+def test_scaled_positions_in_8_bits(project, rope):
+    tokenizer, model = save_family("qwen 3", rope_parameters={"rope_theta": 100.0, "factor": 4.0, **rope})
+    tool("export", "base", "--output=plain", "--gguf=q8_0")
+    assert {each.tensor_type.name for each in gguf.GGUFReader("plain/model.gguf").tensors} == {"Q8_0", "F32"}
+    with served("plain/model.gguf") as ask:
+        assert_same_logits(ask, model, ids(tokenizer, " ".join(prose("unseen", 9)))[:200], 0.1)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2"])
+def test_a_run_from_scratch_with_a_trained_tokenizer_ships(project, model_type):
+    project.source("x", [*documents("x", 200), *khmer("x", 50), *[HARD] * 9])
+    project.config["tokenizer"] = {"train": {"vocab_size": 500}}
+    project.config["model"]["config"] |= {"model_type": model_type, "num_key_value_heads": 2}
+    project.data["language_tokens"] = True
+    project.train("training.max_steps=20")
+    tool("export", "out", "--output=plain", "--gguf", "q8_0")
+    tokenizer, model = stock("plain")
+    assert len(tokenizer) == 501
+    command = [program("llama-tokenize"), "-m", "plain/model.gguf", "--stdin", "--ids", "--no-escape", "--log-disable"]
+    printed = subprocess.run(command, input=HARD.encode(), capture_output=True, check=True).stdout
+    assert json.loads(printed) == tokenizer(HARD)["input_ids"]
+    with served("plain/model.gguf") as ask:
+        assert_same_ids(ask, tokenizer)
+        assert_same_logits(ask, model, ids(tokenizer, "<|lang:x|>x 7 kalo"), 0.1)
+
+
+def test_an_extension_that_llama_cpp_would_misread_is_refused_and_the_remedy_says_its_cost(bilingual, refusal):
+    save_family("llama 3", tokenizer=chat_tokenizer("smollm"))
+    free = int(extend(bilingual).splitlines()[1].split()[3].replace(",", ""))
+    assert "extend the base again with --portable" in refusal(tool, "export", "extended", "--output=plain", "--gguf")
+    assert not Path("plain").exists()
+    row = extend(bilingual, "--portable", "--output=portable").splitlines()[1].split()
+    count = sum(len(ids(stock("portable")[0], text)) for text in khmer("km validation", 10))
+    assert count > free and [row[3], *row[-2:]] == [f"{count:,}", f"{free:,}", f"{count / free - 1:+.1%}"]
+    tool("export", "portable", "--output=plain", "--gguf")
+    with served("plain/model.gguf") as ask:
+        assert_same_ids(ask, stock("plain")[0])
+
+
+def test_qwen_3_gets_whole_words_unless_an_old_language_would_get_other_ids(bilingual):
+    thai = ["กิน ดี ที่นี่ " * 3] * 50
+    save_family("qwen 3", texts=[*prose("base", 200), *thai], tokenizer=None)
+    extend(bilingual, "--portable")
+    assert len(stock("extended")[0].backend_tokenizer.pre_tokenizer.pre_tokenize_str("ខ្មែរ")) == 1
+    bilingual.source("th", thai, weight=1)
+    extend(bilingual, "--portable", "--output=with thai")
+    assert ids(stock("with thai")[0], thai[0]) == ids(stock("base")[0], thai[0])
+
+
+def test_what_llama_cpp_cannot_run_is_refused_by_name(bilingual, refusal):
+    save_base("llama3")
+    assert "--portable: llama.cpp gives other ids than the base's" in refusal(extend, bilingual, "--portable")
+    save_base(folder="phi", model_type="phi")
+    save_base("unigram", folder="unigram")
+    save_family("llama 3", "gelu", hidden_act="gelu")
+    save_family("mistral", "mistral")
+    bilingual.source("km", ["ααββ αββ ααβ αα ββ αβ " * 9] * 9, weight=1)  # with several ways to make a token
+    extend(bilingual, "model=mistral", "--new-tokens=8")
+    cases = {"phi": "this one is phi", "unigram": "Unigram", "gelu": "hidden_act is gelu", "extended": "--portable"}
+    for folder, message in cases.items():
+        assert message in refusal(tool, "export", folder, "--output=plain", "--gguf")
+    extend(bilingual, "model=mistral", "--new-tokens=8", "--portable", "--output=portable")
+    tool("export", "portable", "--output=plain", "--gguf")
+    with served("plain/model.gguf") as ask:
+        for text in ("".join(random.Random(seed).choices("αβ ", k=20)).strip() for seed in range(50)):
+            assert ask("tokenize", content=text)["tokens"] == ids(stock("plain")[0], text), text

@@ -1,0 +1,114 @@
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file
+
+from tests.support import tool
+from tests.support.bases import contents, khmer, save_base
+from tests.support.families import CHAT_ML, chat_tokenizer, save_family, stock
+
+
+def merge(*arguments):
+    tool("merge", *arguments, "--output=merged")
+    return stock("merged")
+
+
+def state(folder):
+    return stock(folder)[1].state_dict()
+
+
+@pytest.mark.parametrize("family", ["qwen 2.5", "gemma 4", "mixtral"])
+def test_a_chat_vector_brings_the_template_and_leaves_new_tokens_alone(bilingual, family):
+    """Qwen's new tokens lie in spare rows, which the other models have too."""
+    chat, instruct = save_family(family, "instruct", seed=1, dtype=torch.float32)
+    plain = stock("instruct")[0]
+    plain.chat_template, plain.eos_token = None, plain.pad_token or "<unk>"
+    save_family(family, tokenizer=plain, dtype=torch.float32)
+    Path("base/generation_config.json").write_text("{}")
+    tool("tokenizer", "extend", bilingual.path, "--languages=km", "--new-tokens=20", "--output=ours")
+    before = contents("ours")
+    tokenizer, model = merge("ours", "instruct", "base", "--weights", 1, 0.5, -0.5)
+    ours, base = state("ours"), state("base")
+    for key, weight in model.state_dict().items():
+        rows = slice(len(chat) if "embed_tokens" in key or "lm_head" in key else None)
+        expected = ours[key].clone()
+        torch.atleast_1d(expected)[rows] += 0.5 * torch.atleast_1d(instruct.state_dict()[key])[rows]
+        torch.atleast_1d(expected)[rows] -= 0.5 * torch.atleast_1d(base[key])[rows]
+        torch.testing.assert_close(weight, expected)
+    assert tokenizer.get_vocab() == stock("ours")[0].get_vocab() and contents("ours") == before
+    assert tokenizer.chat_template.endswith(CHAT_ML) and tokenizer.eos_token == chat.eos_token
+    assert model.generation_config.eos_token_id == instruct.generation_config.eos_token_id
+    assert model.generation_config.temperature == 0.6
+    card = ModelCard.load("merged/README.md")
+    assert card.data.license_name == "tiny-licence" and "-0.5 times the local folder base" in card.text
+
+
+def test_checkpoints_are_averaged_and_an_adapter_is_blended_with_its_base(bilingual):
+    save_family("llama 3")
+    bilingual.training.update(save_steps=2, eval_strategy="no", eval_on_start=False)
+    bilingual.train()
+    _, mean = merge("out/checkpoint-2", "out")
+    one, other = state("out/checkpoint-2"), state("out")
+    torch.testing.assert_close(dict(mean.state_dict()), {key: (one[key] + other[key]) / 2 for key in one})
+    assert mean.config.open_llama_languages == ["km", "en"] and not Path("merged/cursor.json").exists()
+
+    shutil.rmtree("merged")
+    bilingual.train("lora.r=2", "training.output_dir=lora", "data.language_tokens=true")
+    tool("export", "lora", "--output=plain")
+    _, blend = merge("lora", "base", "--weights", 0.75, 0.25)
+    plain, base = state("plain"), state("base")
+    for key, weight in blend.state_dict().items():
+        shared = len(base[key])
+        torch.testing.assert_close(weight[:shared], 0.75 * plain[key][:shared] + 0.25 * base[key])
+        assert torch.equal(weight[shared:], plain[key][shared:])
+
+
+def test_any_layout_of_files_and_a_tied_model_with_an_untied_one(project):
+    _, tied = save_family("llama 3", "tied", tie_word_embeddings=True)
+    tokenizer, untied = save_family("llama 3", "untied", seed=1)
+    untied.save_pretrained("shards", max_shard_size="100KB")
+    untied.config.save_pretrained("pickle")
+    torch.save(untied.state_dict(), "pickle/pytorch_model.bin")
+    for folder in ("shards", "pickle"):
+        tokenizer.save_pretrained(folder)
+    _, model = merge("tied", "shards", "pickle", "--weights", 0.5, 0.25, 0.25)
+    assert {each.dtype for each in load_file("merged/model.safetensors").values()} == {torch.bfloat16}
+    for key, weight in model.state_dict().items():
+        expected = (tied.state_dict()[key] + untied.state_dict()[key]) / 2
+        torch.testing.assert_close(weight, expected, rtol=2**-8, atol=1e-7)
+
+
+def test_what_cannot_be_added_up_is_refused_and_leaves_nothing(project, refusal):
+    save_family("llama 3")
+    save_family("llama 3", "other words", texts=khmer("x", 200))
+    save_family("llama 3", "deeper", num_hidden_layers=3)
+    save_family("llama 3", "wider", intermediate_size=128)
+    save_family("qwen 3", "qwen", tokenizer=chat_tokenizer("llama3"))
+    shutil.copytree("base", "cut")
+    Path("cut/model.safetensors").write_bytes(Path("base/model.safetensors").read_bytes()[:-9])
+    for arguments, message in (
+        (["other words"], "the vocabularies disagree: id 25"),
+        (["deeper"], "base has 2 layers, and deeper 3"),
+        (["wider"], "has the shape"),
+        (["qwen"], "a Qwen3ForCausalLM"),
+        (["cut"], "cannot load cut"),
+        (["./absent"], "there is no folder ./absent"),
+        (["base", "--weights", 1], "give 2 numbers"),
+        (["base", "--weights", 1, "nan"], "give 2 numbers"),
+    ):
+        assert message in refusal(merge, "base", *arguments)
+    assert "is the input" in refusal(tool, "merge", "base", "deeper", "--output=deeper")
+    assert not list(Path().glob("*merged*"))
+
+
+def test_a_template_whose_tokens_the_first_model_lacks_is_refused(project, refusal):
+    tokenizer, _ = save_base()
+    Path("base/chat_template.jinja").unlink()
+    shutil.copytree("base", "chat")
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.chat_template = CHAT_ML
+    tokenizer.save_pretrained("chat")
+    assert "needs the token <|im_start|>" in refusal(merge, "base", "chat")
