@@ -48,7 +48,8 @@ def known_tokenizer(spec: Spec, adds_bos: bool = True) -> KnownTokenizer | str:
 
 def _steps(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
     if step and step["type"] == "Sequence":
-        yield from (each for inner in step.get("pretokenizers", step.get("normalizers")) for each in _steps(inner))
+        for inner in step.get("pretokenizers") or step.get("normalizers") or ():
+            yield from _steps(inner)
     elif step:
         yield step
 

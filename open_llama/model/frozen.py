@@ -82,12 +82,12 @@ def widen_on_use(model: Any) -> None:
 
     Its matrices, token embeddings and experts stay as they are. Small and trained weights are widened for good.
     """
-    owners = {layer: _large_weights(layer, vocabulary_size(model)) for layer in model.modules()}
+    owners: dict[Any, list[str]] = {layer: _large_weights(layer, vocabulary_size(model)) for layer in model.modules()}
     large = {getattr(layer, name) for layer, names in owners.items() for name in names}
     _widen(model, keep=large | idle_weights(model))
     for layer, names in owners.items():
         inner = _innermost(layer)
-        if names and isinstance(layer, nn.Linear | nn.Embedding):
+        if names and isinstance(inner, nn.Linear | nn.Embedding):
             layer.forward = partial(_with_own_weight, layer)
         elif hasattr(layer, "trainable_tokens_delta") and owners[inner]:
             layer.forward = partial(_with_trained_rows, layer)  # peft would round them, in a copy of the whole weight
@@ -183,16 +183,12 @@ def _with_wide_experts(layer: Any, names: list[str], hidden: Tensor, *args: Any,
         try:
             for name, weight in narrow.items():
                 setattr(experts, name, nn.Parameter(weight.to(dtype), requires_grad=False))
-            return _unpatched(layer)(hidden, *args, **kwargs)
+            return type(layer).forward(layer, hidden, *args, **kwargs)
         finally:
             for name, weight in narrow.items():
                 setattr(experts, name, weight)
 
     return checkpoint(run, hidden, use_reentrant=False) if narrow and torch.is_grad_enabled() else run(hidden)
-
-
-def _unpatched(layer: nn.Module) -> Callable[..., Tensor]:
-    return partial(type(layer).forward, layer)
 
 
 def round_frozen_layers(model: Any, dtype: torch.dtype) -> None:

@@ -74,7 +74,7 @@ def weights_checksum(model: Any, saved: SavedModel) -> str:
             raise UserError(f"lora.quantize: does not work with the files of {saved.name}; leave it out")
         digest = xxhash.xxh3_128()
         for part in (originals[key] if hasattr(weight, "quant_state") else Weight.of(weight)).parts():
-            digest.update(part.cpu().float().contiguous().numpy())
+            digest.update(part.cpu().float().contiguous().numpy().data)
         digests.append(digest.digest())
     return xxhash.xxh3_128_hexdigest(b"".join(sorted(digests)))
 

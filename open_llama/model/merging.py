@@ -30,7 +30,7 @@ def merged(adapted: Any, base: SavedModel) -> SavedModel:
     model = adapted.get_base_model()
     trained = [trained_rows(layer)[0][-1:] for layer in model.modules() if hasattr(layer, "trainable_tokens_delta")]
     tokens = torch.cat([sample_tokens(model, 8), *trained])
-    expected, changed = logits_of(model, tokens), {}
+    expected, changed = logits_of(model, tokens), dict[str, Weight]()
     for name, wrapper in list(_adapted_layers(model)):
         layer, weights = _merged_layer(wrapper)
         model.set_submodule(name, layer)

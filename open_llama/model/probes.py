@@ -26,8 +26,8 @@ _TOLERANCE = 1e-3
 def check_causal(model: Any, length: int) -> None:
     """Refuse a model that attends to later tokens."""
     first, second = sample_tokens(model, 2 * min(length // 2, 6)).chunk(2)
-    logits = (logits_of(model, torch.cat([second, later]))[: len(second)] for later in (first, second))
-    if differ(*logits):
+    one, other = (logits_of(model, torch.cat([second, later]))[: len(second)] for later in (first, second))
+    if differ(one, other):
         raise UserError(
             f"model: this {model.config.model_type} model attends to later tokens, so it is not a causal language model"
         )

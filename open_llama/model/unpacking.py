@@ -1,6 +1,7 @@
 """Packed rows for a model that would carry its state from one document into the next: each gets a row of its own."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,5 +35,5 @@ def empty_group() -> Batch:
     return collate([_document(torch.zeros(2), torch.full((2,), IGNORED), torch.zeros(1))])
 
 
-def _document(inputs: Tensor, targets: Tensor, code: Tensor) -> dict[str, object]:
+def _document(inputs: Tensor, targets: Tensor, code: Tensor) -> dict[str, Any]:
     return {"input_ids": inputs.numpy(), "shift_labels": targets.numpy(), "lang_code": int(code)}
