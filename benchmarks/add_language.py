@@ -119,7 +119,7 @@ def main() -> None:
             if not (folder / output).exists():
                 python("-m", "data_tools", *arguments, "--output", folder / output)
 
-        tool("extended", "tokenizer", "extend", *short, "--languages=km", "--new-tokens=2000", "--portable")
+        tool("extended", "tokenizer", "extend", *short, "--languages=km", "--new-tokens=1000", "--portable")
         text["en"]["weight"] = 2
         runs = {
             "recipe": [f"model={folder / 'extended'}"],

@@ -26,7 +26,7 @@ from data_tools.vocabulary.spec import (
 )
 from data_tools.vocabulary.text import Portion, judged_documents, mixture_sample, text_languages
 from open_llama.config.schema import Config
-from open_llama.errors import UserError
+from open_llama.errors import UserError, under_key
 from open_llama.tokenizer.training import WORDS
 
 logger = logging.getLogger("open_llama.extend")
@@ -64,7 +64,8 @@ def extend_vocabulary(
         free = {language: sum(map(len, encodings(backend_of(spec), texts))) for language, texts in judged.items()}
         if isinstance(known_tokenizer(spec), str):
             old = [text for language, texts in judged.items() if language not in characters for text in texts]
-            spec, replaced = _extended(_with_known_pattern(edit, characters, old), portions, own_script, new_tokens)
+            with under_key("--portable, under which words are shorter"):
+                spec, replaced = _extended(_with_known_pattern(edit, characters, old), portions, own_script, new_tokens)
             spec = spec if is_byte_level(spec) else with_every_merge(spec)
     elif isinstance(known_tokenizer(spec), str) and not isinstance(known_tokenizer(edit.spec), str):
         logger.info("llama.cpp cannot read the result; if it has to, add --portable")

@@ -22,7 +22,7 @@ from open_llama import compat
 from open_llama.errors import UserError
 from open_llama.model.loss import product_dtype, trained_rows
 from open_llama.model.probes import idle_weights, logits_of, sample_tokens, true_size
-from open_llama.model.saved import SavedModel, Weight
+from open_llama.model.saved import SavedModel, Weight, set_dtype
 from open_llama.model.vocabulary import vocabulary_size
 
 logger = logging.getLogger(__name__)
@@ -71,8 +71,9 @@ def _undo_rounding(model: Any, in_other_precision: dict[str, Weight]) -> None:
             state[key].data = in_other_precision[name].whole().to(state[key].device, torch.float32)
     rounded = {name: each for name, each in model.named_buffers() if each.dtype in _NARROW and name not in state}
     if rounded:
+        set_dtype(config := copy.deepcopy(model.config), torch.float32)
         with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
-            exact = dict(type(model)(copy.deepcopy(model.config)).named_buffers())
+            exact = dict(type(model)(config).named_buffers())
         for name, buffer in rounded.items():
             buffer.data = exact[name].to(buffer.device, torch.float32)
 

@@ -67,6 +67,11 @@ class Weight:
         return Weight(self.shape, dtype, lambda rows: self.rows(rows).to(dtype))
 
 
+def set_dtype(config: Any, dtype: torch.dtype) -> None:
+    for each in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
+        each.dtype = dtype
+
+
 def auto_class(architecture: Any, whole: bool) -> Any:
     """Return the class that loads such a model. Unless it must be `whole`, that may leave out a vision tower."""
     has_tower = architecture.get_text_config() is not architecture
@@ -141,8 +146,7 @@ class SavedModel:
 
     def save(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         """Write a plain model into `folder`, with each weight in `dtype` or else in its own."""
-        for config in (self.config, *filter(None, map(partial(getattr, self.config), self.config.sub_configs))):
-            config.dtype = dtype or self.dtype
+        set_dtype(self.config, dtype or self.dtype)
         self.config.save_pretrained(folder)
         if self.generation_config:  # `save_pretrained` refuses settings that published models have
             self.generation_config.to_json_file(folder / "generation_config.json")

@@ -239,7 +239,8 @@ def ready_trainer(
 ) -> MixtureTrainer:
     """Load the model, write the config and the plan into the run folder, and return a Trainer at the run's step."""
     folder = RunFolder(Path(args.output_dir))
-    base_scores = None if saved else scores_of_unextended_base(config, args)  # first, so that only one model is held
+    # The base is scored first, so that only one model is held at a time.
+    base_scores = None if saved or data.validation.is_empty else scores_of_unextended_base(config, args)
     load = partial(resumed_model, config, saved.folder, data) if saved else partial(_new_model, config, data)
     loaded = load_for_training(partial(load, frozen_base_device(args)), config, args)
     dry_run_settings(args, loaded.model)

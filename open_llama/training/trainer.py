@@ -23,7 +23,6 @@ from open_llama.data.run_data import RunData
 from open_llama.loader import Batch
 from open_llama.model.lora import weights_besides_embeddings
 from open_llama.model.probes import ModelFlops
-from open_llama.model.unpacking import documents_by_length, empty_group
 from open_llama.run.checkpoints import STAGING, STATE_FILE, UnloggedProgress, commit, rotate
 from open_llama.run.item_scores import save_item_scores
 from open_llama.run.metrics import METRICS_FILE, language_keys
@@ -52,6 +51,7 @@ from open_llama.training.rank_loader import RankLoader
 from open_llama.training.scores import ScoringTrainer
 from open_llama.training.spikes import GradientSpikes
 from open_llama.training.stops import CallbackRequests, EvaluationInterrupted, StepWatch, Stopped, StopRequests
+from open_llama.training.unpacking import documents_by_length, empty_group
 from open_llama.training.weights import LoadedModel, SaveAt, on_saving_ranks, save_final_model, staging, write_card
 
 logger = logging.getLogger(__name__)

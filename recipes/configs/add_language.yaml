@@ -1,7 +1,7 @@
 # Teach a chat model Khmer, with some English and some chats replayed so that it forgets neither.
 # docs/add_language.md explains each step. With C this file:
 #
-#   open-llama tokenizer extend C --languages km --new-tokens 2000 --portable --output models/extended
+#   open-llama tokenizer extend C --languages km --new-tokens 1000 --portable --output models/extended
 #   accelerate launch recipes/pretrain.py C model=models/extended
 #   open-llama export runs/add_language --output models/khmer --dtype bfloat16 --gguf q8_0
 #
