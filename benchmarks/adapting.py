@@ -97,7 +97,7 @@ def main() -> None:
 
         def extended(label: str, fields: dict[str, Any]) -> tuple[int, int]:
             size = fresh.submit(save_model, folder / label, fields, args.model).result()
-            extend = ("tokenizer", "extend", run, f"model={folder / label}", "--portable", "--new-tokens=1000")
+            extend = ("tokenizer", "extend", run, f"model={folder / label}", "--portable", "--new-tokens=500")
             return size, peak("tool", *extend, "--output", folder / f"{label} extended")
 
         def training(label: str, output: str) -> list[Any]:

@@ -6,9 +6,10 @@ A weight is widened only while it is used, which is exact. So the results are th
 import copy
 import importlib.util
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from open_llama import compat
 from open_llama.errors import UserError
 from open_llama.model.loss import product_dtype, trained_rows
 from open_llama.model.probes import idle_weights, logits_of, sample_tokens, true_size
-from open_llama.model.saved import SavedModel, Weight, set_dtype
+from open_llama.model.saved import PART_SIZE, SavedModel, Weight, set_dtype
 from open_llama.model.vocabulary import vocabulary_size
 
 logger = logging.getLogger(__name__)
@@ -131,7 +132,7 @@ def forward_with(layer: Any, weight: Weight | Tensor, inputs: Tensor) -> Tensor:
     dtype = product_dtype(inputs.float() if inputs.dtype in _NARROW else inputs)
     if isinstance(weight, Tensor) and weight.dtype == dtype:
         return nn.functional.linear(inputs.to(dtype), weight, layer.bias)
-    result = _Product.apply(inputs.to(dtype), Weight.of(weight) if isinstance(weight, Tensor) else weight)
+    result = _product(inputs.to(dtype), weight)
     return result if layer.bias is None else result + layer.bias.to(dtype)
 
 
@@ -146,21 +147,41 @@ def _looked_up(layer: Any, rows: Tensor, shape: torch.Size) -> Tensor:
     return type(layer).forward(small, torch.arange(len(rows), device=rows.device).view(shape))
 
 
+@torch.compiler.disable
+def _product(inputs: Tensor, weight: Weight | Tensor) -> Tensor:
+    return _Product.apply(inputs, Weight.of(weight) if isinstance(weight, Tensor) else weight)
+
+
 class _Product(torch.autograd.Function):
     """Multiplies by a frozen weight that is converted part by part. Autograd would keep a converted copy."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Weight) -> Tensor:
         ctx.weight = weight
-        return torch.cat([inputs @ part.to(inputs.dtype).T for part in weight.parts()], -1)
+        result = inputs.new_empty(*inputs.shape[:-1], len(weight))
+        for span in weight.spans():
+            result[..., span] = inputs @ _converted(weight.rows(span), inputs.dtype).T
+        return result
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor, None]:
         total = d_result.new_zeros(*d_result.shape[:-1], ctx.weight.shape[1], dtype=torch.float32)
         for span in ctx.weight.spans():
-            total += d_result[..., span] @ ctx.weight.rows(span).to(d_result.dtype)
+            total += d_result[..., span] @ _converted(ctx.weight.rows(span), d_result.dtype)
         return total.to(d_result.dtype), None
+
+
+def _converted(part: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a part of a weight in `dtype`, until the next call. A new tensor for each would fragment a CPU's heap."""
+    if part.device.type != "cpu" or part.numel() > PART_SIZE:
+        return part.to(dtype)
+    return _scratch(dtype, threading.get_ident())[: part.numel()].view_as(part).copy_(part)
+
+
+@lru_cache(4)
+def _scratch(dtype: torch.dtype, thread: int) -> Tensor:
+    return torch.empty(PART_SIZE, dtype=dtype)
 
 
 def _with_trained_rows(adapter: Any, inputs: Tensor) -> Tensor:

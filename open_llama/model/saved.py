@@ -19,7 +19,7 @@ from open_llama import compat
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub
 from open_llama.storage import read_text
 
-_PART = 1 << 21  # elements
+PART_SIZE = 1 << 20  # the entries of a weight that are handled at once
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
@@ -43,7 +43,7 @@ class Weight:
         return self.shape[0] if self.shape else 1
 
     def spans(self) -> Iterator[slice]:
-        height = max(1, _PART // max(1, math.prod(self.shape[1:])))
+        height = max(1, PART_SIZE // max(1, math.prod(self.shape[1:])))
         return (slice(first, min(first + height, len(self))) for first in range(0, len(self), height))
 
     def parts(self) -> Iterator[Tensor]:

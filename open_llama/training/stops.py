@@ -153,8 +153,10 @@ class StepWatch(TrainerCallback):
 
     @torch.no_grad()
     def check_weights(self, args: Any, state: Any, model: Any) -> None:
-        """Raise on every rank if any weight is not finite. A gradient can overflow where the loss did not."""
-        local = (local_part(getattr(weight, "ds_tensor", weight)) for weight in model.parameters())
+        """Raise on every rank if any trained weight is not finite. A gradient can overflow where the loss did not."""
+        local = (
+            local_part(getattr(weight, "ds_tensor", weight)) for weight in model.parameters() if weight.requires_grad
+        )
         damaged = torch.stack([~weight.isfinite().all().to(args.device) for weight in local]).any().float()
         if args.world_size > 1:
             torch.distributed.all_reduce(damaged)
