@@ -6,6 +6,7 @@ The facts are those of llama.cpp's build 9222. tests/tools/shipping compares eac
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import gguf
@@ -113,9 +114,14 @@ def _change(tensors: _Tensors, ending: str, change: Callable[[Tensor], Tensor]) 
 
     def changed(weight: Weight) -> Weight:
         shape = change(torch.empty(weight.shape, device="meta")).shape
-        return Weight(tuple(shape), torch.float32, lambda span: change(weight.whole().float())[span])
+        return Weight(tuple(shape), torch.float32, lambda span: _whole_changed(weight, change)[span])
 
     tensors |= {name: changed(weight) for name, weight in tensors.items() if re.search(f"{ending}$", name)}
+
+
+@lru_cache(2)  # its parts are asked for one after the other, and two changes may be chained
+def _whole_changed(weight: Weight, change: Callable[[Tensor], Tensor]) -> Tensor:
+    return change(weight.whole().float())
 
 
 def _rename(tensors: _Tensors, pattern: str, replacement: str) -> None:

@@ -4,8 +4,10 @@ A weight is widened only while it is used, which is exact. So the results are th
 """
 
 import copy
+import ctypes
 import importlib.util
 import logging
+import platform
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -49,7 +51,7 @@ def load_as_saved(load: Callable[..., Any], saved: SavedModel, device: torch.dev
         options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, **nf4)
     copied = "device_map" in options or any(converted for _, converted in names.values())
     with compat.reading_without_mapping() if copied else nullcontext():
-        model = load(**options)
+        model = _with_tidy_heap(load, options) if quantize and device.type == "cpu" else load(**options)
     for layer in filter(is_quantized, model.modules()):
         layer.support_avx512bf16_for_cpu = False  # or a validation would repack it into a form that cannot be trained
     if narrow:
@@ -58,6 +60,17 @@ def load_as_saved(load: Callable[..., Any], saved: SavedModel, device: torch.dev
         small = sum(true_size(layer.weight) for layer in filter(is_quantized, model.modules()))
         logger.info("%.0f%% of the base is held in 4 bits", 100 * small / sum(map(true_size, model.parameters())))
     return model.requires_grad_(False)
+
+
+def _with_tidy_heap(load: Callable[..., Any], options: dict[str, Any]) -> Any:
+    """Give free memory back after each weight. Quantizing on a CPU would leave more holes than the model is large."""
+
+    def trim(*_: Any) -> None:
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+
+    with nn.modules.module.register_module_parameter_registration_hook(trim):
+        return load(**options)
 
 
 def is_quantized(layer: nn.Module) -> bool:

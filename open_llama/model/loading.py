@@ -100,8 +100,9 @@ def initial_model(config: Config, data: RunData, device: torch.device | None = N
 def _with_new_adapter(config: Config, lora: Lora, data: RunData, first: int, device: torch.device | None) -> Any:
     saved = SavedModel.open(str(config.model), config.trust_remote_code)
     model = _frozen_model(saved, device, bool(lora.quantize))
-    checksum, size = weights_checksum(model, saved), vocabulary_size(model)
-    _add_untrained_rows(model, config, data, first)
+    originals = saved.originals(model)
+    checksum, size = weights_checksum(model, originals), vocabulary_size(model)
+    _add_untrained_rows(model, config, data, first, originals)
     clear_new_bias(model, size)
     extension = getattr(saved.config, EXTENSION_FIELD, {})
     new_ids = {*range(extension.get("first_row", 0), extension.get("end_row", 0)), *range(first, data.tokenizer.size)}
@@ -119,15 +120,15 @@ def _first_untrained(config: Config, data: RunData, architecture: Any) -> int:
     return first if tokenizer.used_size > first else tokenizer.size
 
 
-def _add_untrained_rows(model: Any, config: Config, data: RunData, first: int) -> None:
+def _add_untrained_rows(model: Any, config: Config, data: RunData, first: int, originals: Any = None) -> None:
     """Give the model rows for the tokens from the id `first` on, as `extend` does."""
     if (count := data.tokenizer.size - first) > data.new_tokens:
         logger.info(
             "the tokenizer has %d tokens that are new to the model; each starts as the mean of its parts", count
         )
-        add_rows(model, first, parts_of_tokens(data.tokenizer.load(config.trust_remote_code), first))
+        add_rows(model, first, parts_of_tokens(data.tokenizer.load(config.trust_remote_code), first), originals)
     else:
-        add_rows(model, first, [()] * count)
+        add_rows(model, first, [()] * count, originals)
 
 
 def resumed_model(config: Config, checkpoint: Path, data: RunData, device: torch.device | None = None) -> Any:
@@ -180,9 +181,12 @@ def _with_adapter(
 ) -> Any:
     """Return the saved base with the adapter on it. Refuse a base that the adapter was not trained on."""
     model, location = _frozen_model(saved, device, quantize), base_location(saved.name)
-    if weights_checksum(model, saved) != base.checksum:
+    originals, size = saved.originals(model), vocabulary_size(model)
+    if weights_checksum(model, originals) != base.checksum:
         change = "has changed since" if location == base.model else f"has other weights than {base.model}, on which"
         raise UserError(f"model: the wrong base: {saved.name} {change} the adapter in {adapter} was trained")
+    add_rows(model, size, [()] * (base.vocab_size - size), originals)  # the adapter holds their trained values
+    clear_new_bias(model, size)
     return with_saved_adapter(model, os.path.expanduser(adapter), replace(base, model=location, revision=None))
 
 
@@ -197,7 +201,7 @@ def _trainable_model(name: str, trust_remote_code: bool) -> Any:
     if not adapter_base(name):
         return _from_files(SavedModel.open(name, trust_remote_code), whole=True, dtype=torch.float32)
     plain = plain_model(name, trust_remote_code)
-    weights = {key: weight.to(torch.float32).whole().clone() for key, weight in plain.weights.items()}
+    weights = {key: weight.to(torch.float32).whole() for key, weight in plain.weights.items()}
     settings = {"config": plain.config, "generation_config": plain.generation_config, "dtype": torch.float32}
     return type(plain.skeleton).from_pretrained(None, state_dict=weights, **settings)
 

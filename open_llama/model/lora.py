@@ -5,22 +5,21 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import xxhash
 from pydantic import TypeAdapter, ValidationError
-from torch import nn
+from torch import Tensor, nn
 
-from open_llama import compat
 from open_llama.config.base_model import AdapterBase
 from open_llama.config.schema import Lora
 from open_llama.errors import UserError, as_user_error, unknown_key
 from open_llama.model.frozen import widen_on_use
 from open_llama.model.probes import towers
-from open_llama.model.saved import SavedModel, Weight
-from open_llama.model.vocabulary import add_rows, token_weights, vocabulary_size
+from open_llama.model.saved import Weight
+from open_llama.model.vocabulary import token_weights
 
 logger = logging.getLogger(__name__)
 
@@ -61,19 +60,14 @@ def base_location(name: str) -> str:
     return os.path.abspath(folder) if os.path.isdir(folder) else name
 
 
-def weights_checksum(model: Any, saved: SavedModel) -> str:
-    """Return a checksum of the weights in fp32. It ignores their names, which releases of transformers change.
-
-    Those that the model holds in 4 bits are read from its files.
-    """
-    names = compat.names_in_model(model, saved.weights)
-    originals = {key: saved.weights[name] for name, (key, converted) in names.items() if not converted}
+def weights_checksum(model: Any, originals: Mapping[Tensor, Weight]) -> str:
+    """Return a checksum of the weights in fp32. It ignores their names, which releases of transformers change."""
     digests = []
     for key, weight in model.named_parameters():
-        if hasattr(weight, "quant_state") and key not in originals:
-            raise UserError(f"lora.quantize: does not work with the files of {saved.name}; leave it out")
+        if hasattr(weight, "quant_state") and originals and weight not in originals:
+            raise UserError(f"lora.quantize: cannot find {key} in the model's files; leave the key out")
         digest = xxhash.xxh3_128()
-        for part in (originals[key] if hasattr(weight, "quant_state") else Weight.of(weight)).parts():
+        for part in (originals[weight] if weight in originals else Weight.of(weight)).parts():
             digest.update(part.cpu().float().contiguous().numpy().data)
         digests.append(digest.digest())
     return xxhash.xxh3_128_hexdigest(b"".join(sorted(digests)))
@@ -124,9 +118,6 @@ def with_saved_adapter(model: Any, adapter: str, base: AdapterBase) -> Any:
     """Return the model with the adapter that is saved in `adapter`, ready to be trained further."""
     from peft import LoraConfig, PeftModel
 
-    size = vocabulary_size(model)
-    add_rows(model, size, [()] * (base.vocab_size - size))
-    clear_new_bias(model, size)
     with as_user_error(f"cannot load the adapter in {adapter}"):
         load = partial(PeftModel.from_pretrained, model_id=adapter, is_trainable=True, torch_device="cpu")
         return _wrapped(load, model, base, LoraConfig.from_pretrained(adapter))

@@ -27,7 +27,7 @@ _DTYPES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Weight:
     """A tensor that is made when its rows are asked for."""
 
@@ -50,7 +50,11 @@ class Weight:
         return map(self.rows, self.spans())
 
     def whole(self) -> Tensor:
-        return self.rows(slice(0, len(self))).reshape(self.shape)
+        """Return the tensor, which is a copy."""
+        found = self.rows(slice(0, 0)).new_empty(len(self), *self.shape[1:])
+        for span in self.spans():
+            found[span] = self.rows(span)
+        return found.view(self.shape)
 
     def at(self, ids: Tensor) -> Tensor:
         """Return the rows with these numbers."""
@@ -140,6 +144,15 @@ class SavedModel:
         if missing := [key for key in missing if not (self.is_quantized or key.startswith(tuple(reshaped)))]:
             raise UserError(f"model: {self.name} lacks weights that would be left random: {', '.join(missing[:3])}")
         return self
+
+    def originals(self, model: Any) -> dict[Tensor, Weight]:
+        """Return, for each weight that was loaded into `model` as it is, that in the files.
+
+        Reading there spares the memory of a mapped file, and gives the values from before any quantization.
+        """
+        state, names = model.state_dict(keep_vars=True), compat.names_in_model(model, self.weights)
+        plain = {name: key for name, (key, converted) in names.items() if not (converted or self.is_quantized)}
+        return {state[key]: self.weights[name] for name, key in reversed(plain.items())}
 
     def with_weights(self, weights: Mapping[str, Weight], config: Any = None) -> Self:
         return replace(self, weights=self.weights | dict(weights), config=config or self.config)

@@ -5,7 +5,7 @@ Besides the embeddings and the output layer a model may have others, such as Gem
 
 import copy
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -98,8 +98,8 @@ def with_other_tokens(saved: SavedModel, change: Callable[[Weight], Weight]) -> 
     return saved.with_weights(changed, config)
 
 
-def add_rows(model: Any, first: int, parts: Parts) -> None:
-    """Give a loaded model the rows of `with_new_rows`. Tied weights stay tied."""
+def add_rows(model: Any, first: int, parts: Parts, originals: Mapping[Tensor, Weight] | None = None) -> None:
+    """Give a loaded model the rows of `with_new_rows`, made from the `originals` if given. Tied weights stay tied."""
     if not parts:
         return
     grown: dict[Tensor, nn.Parameter] = {}
@@ -107,7 +107,8 @@ def add_rows(model: Any, first: int, parts: Parts) -> None:
     for owner, _, attribute in (name.rpartition(".") for name in token_weights(model)):
         old = getattr(layer := model.get_submodule(owner), attribute)
         if old not in grown:
-            grown[old] = nn.Parameter(with_new_rows(Weight.of(old), first, parts).whole(), old.requires_grad)
+            source = (originals or {}).get(old) or Weight.of(old)
+            grown[old] = nn.Parameter(with_new_rows(source, first, parts).whole().to(old), old.requires_grad)
         setattr(layer, attribute, grown[old] if isinstance(old, nn.Parameter) else grown[old].data)
         vars(layer).update({key: size for key in ("num_embeddings", "out_features") if key in vars(layer)})
     for module in (each for each in model.modules() if vars(each).get("vocab_size") == before):
