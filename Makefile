@@ -9,7 +9,7 @@ GPU_TESTS_AT_ONCE ?= 2
 # pip would spend minutes compiling modules that are never used. Python compiles the others when they are first imported.
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: install smoke test test-slow test-gpu test-oldest lint
+.PHONY: install llama-cpp smoke test test-slow test-gpu test-oldest lint
 
 install: $(INSTALLED)
 
@@ -18,6 +18,11 @@ $(INSTALLED): setup.py constraints.txt
 	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable ".[dev]"
 	$(BIN)/python -c "import datasets, peft, data_tools.preparation.pipeline, open_llama.training.run"
 	touch $@
+
+# For the tests of `export --gguf`. It takes 1 GB.
+llama-cpp:
+	test -x .llama.cpp/bin/llama-server || micromamba create --quiet --yes --prefix "$(CURDIR)/.llama.cpp" \
+		--override-channels --channel conda-forge "llama.cpp=9222=cpu*"
 
 smoke: install
 	$(BIN)/accelerate launch --config_file accelerate_configs/single_device.yaml \

@@ -188,3 +188,27 @@ def test_no_other_class_of_the_training_code_overrides_a_private_method():
                 foreign = [base for base in kind.__mro__ if not base.__module__.startswith("open_llama")]
                 methods = [name for name, each in vars(kind).items() if is_private(name) and inspect.isfunction(each)]
                 assert [name for name in methods for base in foreign if hasattr(base, name)] == [], kind
+
+
+def test_the_names_of_saved_weights_still_map_to_a_models_and_back_and_a_file_need_not_be_mapped(tmp_path):
+    import psutil
+    import torch
+    from safetensors.torch import load_file
+    from transformers import AutoModelForCausalLM
+
+    from tests.support.families import save_family
+
+    _, model = save_family("mixtral", tmp_path, dtype=torch.float32)
+    saved, stack = load_file(tmp_path / "model.safetensors"), "model.layers.0.mlp.experts.down_proj"
+    expert = "model.layers.0.block_sparse_moe.experts.1.w2.weight"
+    names = compat.names_in_model(model, [*saved, "unknown"])
+    assert names.keys() == saved.keys() and names[expert] == (stack, True)
+    assert names["lm_head.weight"] == ("lm_head.weight", False)
+    assert torch.equal(compat.as_in_files(model, {stack: model.get_parameter(stack)})[expert], saved[expert])
+    for name in ("mapped", "read"):
+        save_family("llama 3", tmp_path / name)
+    with compat.reading_without_mapping():
+        kept = [AutoModelForCausalLM.from_pretrained(tmp_path / "read")]
+    kept.append(AutoModelForCausalLM.from_pretrained(tmp_path / "mapped"))
+    files = {each.path for each in psutil.Process().memory_maps()}
+    assert [str(tmp_path / name / "model.safetensors") in files for name in ("mapped", "read")] == [True, False]

@@ -12,8 +12,9 @@ import nbformat
 import pytest
 
 from tests.support import ROOT, documents, jsonl, python
-from tests.support.bases import khmer, prose, save_base
+from tests.support.bases import khmer, prose
 from tests.support.corpora import C4_CARD
+from tests.support.families import save_family
 from tests.support.hub_server import TOKEN, Hub
 
 # pip reads the first as "build isolation: 0".
@@ -123,14 +124,20 @@ def test_the_notebook_streams_c4_and_pushes(checkout, user, tmp_path):
 
 @pytest.mark.slow
 def test_the_second_notebook_teaches_a_language_and_exports_a_plain_model(checkout, user):
-    save_base(folder=user.work / "base", tie_word_embeddings=True)
+    save_family("qwen 3", user.work / "base")
+    turns = (
+        [{"role": "user", "content": "the"}, {"role": "assistant", "content": text}] for text in prose("chat", 200)
+    )
+    (user.work / "chats.jsonl").write_text("\n".join(json.dumps({"messages": each}) for each in turns))
     for name, texts in (("my text.txt", khmer("km", 200)), ("english.txt", prose("en", 200))):
         (user.work / name).write_text("\n".join(texts), encoding="utf-8")
     settings = {"MODEL": "base", "FILES": "my text.txt", "ENGLISH_FILES": "english.txt", "PROMPT": "កា"}
+    settings["CHAT_FILES"] = "chats.jsonl"
     outputs = run_notebook(
         user, name="add_language", REPOSITORY=checkout.as_uri(), NEW_TOKENS=50, STEPS=10, SEQ_LENGTH=32, **settings
     )
     printed = "".join(output.get("text", "") for output in outputs)
     assert "All holds." in printed and "bpb of base" in printed and "> កា" in printed
     first, *_, last = scores(user.work / "my_language/run")
-    assert last["eval_km_bpb"] < first["eval_km_bpb"]
+    assert last["eval_km_bpb"] < first["eval_km_bpb"] and "eval_chat_loss" in last
+    assert (user.work / "my_language/model-10/model.gguf").exists()

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import shutil
 from pathlib import Path
 
@@ -45,13 +46,11 @@ def export_model(
     model = plain_model(run, trust_remote_code, moved_base, "RUN_DIR")
     if base:
         logger.info("the merged model gives the logits of the adapter")
-    # An adapter of an earlier release has taken over nothing from its base.
-    has_origin = compat.optional_model_file(str(folder) if folder.is_dir() else run, ORIGIN_FILE)
-    heir = run if has_origin or not (base or saved_languages(run)) else model.name if base else None
+    inherited = _inherited(run, model.name if base else None)
     with new_output(output) as staged:
         model.save(staged, None if model.is_quantized else getattr(torch, dtype))
         tokenizer.save_pretrained(staged)
-        write_files(staged, inherited_files([heir], "RUN_DIR") if heir else {})
+        write_files(staged, inherited)
         _write_card(run, staged)
         del model
         gc.collect()  # an adapter's base, which hooks keep in a cycle
@@ -70,6 +69,17 @@ def check_finished(folder: Path) -> None:
         raise UserError(f"the run in {folder} is not finished{hint}")
 
 
+def _file_of(run: str, name: str) -> str | None:
+    return compat.optional_model_file(os.path.expanduser(run), name)
+
+
+def _inherited(run: str, base: str | None) -> dict[Path, bytes]:
+    """Return the files that the export takes over. A run from scratch has none, nor has an earlier release's."""
+    if _file_of(run, ORIGIN_FILE) or not saved_languages(run):
+        return inherited_files([run], "RUN_DIR")
+    return inherited_files([base], "--base") if base else {}
+
+
 def _write_card(run: str, staged: Path) -> None:
     """Write the card of the run or its checkpoint. Any other model keeps its own."""
     folder = Path(run).expanduser()
@@ -78,7 +88,7 @@ def _write_card(run: str, staged: Path) -> None:
     elif (folder.parent / PLAN_FILE).exists() and folder in checkpoints_in(folder.parent).values():
         card = run_card(folder.parent, Cursor.load(folder).step, None, staged)
     else:
-        own = compat.optional_model_file(str(folder) if folder.is_dir() else run, CARD_FILE)
+        own = _file_of(run, CARD_FILE)
         if own and (is_users_card(Path(own).parent) or not adapter_base(run)):
             shutil.copyfile(own, staged / CARD_FILE)
             return

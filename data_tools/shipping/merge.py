@@ -15,11 +15,10 @@ from torch import Tensor
 
 from data_tools.folders import checked_output, new_output
 from data_tools.shipping.export import check_finished
-from open_llama import compat
-from open_llama.config.base_model import LANGUAGES_FIELD
+from open_llama.config.base_model import LANGUAGES_FIELD, adapter_base
 from open_llama.errors import UserError
 from open_llama.model.loading import plain_model
-from open_llama.model.saved import SavedModel, Weight
+from open_llama.model.saved import SavedModel, Weight, untie
 from open_llama.model.vocabulary import saved_token_weights
 from open_llama.run.model_card import CARD_FILE, derived_card
 from open_llama.run.origin import inherited_files, write_files
@@ -77,10 +76,11 @@ def merge_models(
     output, vocabulary = checked_output(output, *names), _common_vocabulary(names, trust_remote_code)
     models = [plain_model(name, trust_remote_code, key="MODEL") for name in names]
     members = list(map(_Member, names, factors, models, vocabulary.shared_ids))
-    result = _with_settings_of(_summed(members), models[vocabulary.donor], vocabulary.tokenizer)
+    # An adapter's changes are small, and would not survive its base's 16 bits.
+    precision = getattr(torch, dtype) if dtype else torch.float32 if adapter_base(names[0]) else None
+    result = _with_settings_of(_summed(members, precision), models[vocabulary.donor], vocabulary.tokenizer)
     with new_output(output) as staged:
-        # An adapter's changes are small, and would not survive its base's 16 bits.
-        result.save(staged, getattr(torch, dtype) if dtype else None if models[0].name == names[0] else torch.float32)
+        result.save(staged)
         vocabulary.tokenizer.save_pretrained(staged)
         write_files(staged, inherited_files(names, "MODEL"))
         terms = [f"{each.factor:g} times {_public_name(each.name)}" for each in members]
@@ -124,38 +124,35 @@ def _common_vocabulary(names: Sequence[str], trust_remote_code: bool) -> _Vocabu
     return _Vocabulary(first, donor, shared)
 
 
-def _summed(members: Sequence[_Member]) -> SavedModel:
-    """Return the first model with the sums for its weights. It stays tied only if all are."""
+def _summed(members: Sequence[_Member], dtype: torch.dtype | None) -> SavedModel:
+    """Return the first model with the sums for its weights, in `dtype` or its own. It stays tied only if all are."""
     first, config = members[0], copy.deepcopy(members[0].model.config)
     keys, by_token = dict(first.keys), set(saved_token_weights(first.model))
     for member in members:
         _check_alike(first, member)
     if first.is_tied and not all(each.is_tied for each in members):
-        skeleton = first.model.skeleton
-        [key] = (
-            f"{name}.weight" for name, each in skeleton.named_modules() if each is skeleton.get_output_embeddings()
-        )
-        [name] = compat.as_in_files(skeleton, {key: skeleton.get_parameter(key)})
-        keys[name], config.tie_word_embeddings, config.get_text_config().tie_word_embeddings = key, False, False
-        by_token.add(name)
+        name, key = untie(first.model.skeleton, config)
+        keys[name], by_token = key, by_token | {name}
     weights = {}
     for name, key in keys.items():
-        weights[name] = own = first.weights[key]
-        if not own.dtype.is_floating_point or (
-            name not in first.model.model_names and any(key not in each.weights for each in members)
-        ):
-            continue
-        terms = []
-        for member in members:
-            other, skipped = member.weights.get(key), int(name in by_token)
-            if other is None or other.shape[skipped:] != own.shape[skipped:]:
-                found = f"has the shape {other.shape}" if other else "is missing"
-                raise UserError(f"MODEL: {key} has the shape {own.shape} in {first.name}, and {found} in {member.name}")
-            has_all = name not in by_token or member.shared_ids == first.shared_ids
-            terms.append((member.factor, other, len(other) if has_all else min(len(other), member.shared_ids)))
-        weights[name] = replace(own, dtype=torch.float32, rows=partial(_sum_of_rows, terms))
-    dtypes = {name: first.weights[key].dtype for name, key in keys.items()}
-    return first.model.with_weights({name: each.to(dtypes[name]) for name, each in weights.items()}, config)
+        own, unloaded = first.weights[key], name in first.keys and name not in first.model.model_names
+        # What transformers does not load, such as a head for a second token, may be missing in the others.
+        kept = not own.dtype.is_floating_point or (unloaded and any(key not in each.weights for each in members))
+        weights[name] = (own if kept else _sum_of(members, key, name in by_token)).to(dtype or own.dtype)
+    return first.model.with_weights(weights, config)
+
+
+def _sum_of(members: Sequence[_Member], key: str, by_token: bool) -> Weight:
+    first, terms = members[0], []
+    shape = first.weights[key].shape
+    for member in members:
+        weight = member.weights.get(key)
+        if weight is None or weight.shape[by_token:] != shape[by_token:]:
+            found = "is missing" if weight is None else f"has the shape {weight.shape}"
+            raise UserError(f"MODEL: {key} has the shape {shape} in {first.name}, and {found} in {member.name}")
+        lacks_tokens = by_token and member.shared_ids < first.shared_ids
+        terms.append((member.factor, weight, min(len(weight), member.shared_ids if lacks_tokens else len(weight))))
+    return Weight(shape, torch.float32, partial(_sum_of_rows, terms))
 
 
 def _check_alike(first: _Member, other: _Member) -> None:

@@ -14,7 +14,7 @@ from open_llama.errors import UserError
 from open_llama.model.frozen import forward_with
 from open_llama.model.loss import trained_rows
 from open_llama.model.probes import differ, logits_of, sample_tokens
-from open_llama.model.saved import SavedModel, Weight
+from open_llama.model.saved import SavedModel, Weight, untie
 from open_llama.model.vocabulary import set_vocabulary_size, vocabulary_size
 
 _CHANGES_RESULTS = "lora: merging an adapter with these settings changes its results; load it with peft instead"
@@ -44,15 +44,12 @@ def merged(adapted: Any, base: SavedModel) -> SavedModel:
     }
     changed = {key: Weight.of(each) for key, each in state.items() if each.requires_grad or key in resized} | changed
     config, weights = copy.deepcopy(base.config), _under_saved_names(model, base, names, changed)
-    if config.get_text_config().tie_word_embeddings or getattr(config, "tie_word_embeddings", False):
-        modules = {layer: f"{name}.weight" for name, layer in model.named_modules()}
-        keys = modules[model.get_input_embeddings()], modules[model.get_output_embeddings()]
-        embeddings, head = (changed.get(key) or Weight.of(state[key]) for key in keys)
-        if not all(
-            torch.equal(one.float(), other.float()) for one, other in zip(embeddings.parts(), head.parts(), strict=True)
-        ):
-            [name] = compat.as_in_files(model, {keys[1]: state[keys[1]]})
-            weights[name], config.tie_word_embeddings, config.get_text_config().tie_word_embeddings = head, False, False
+    if any(getattr(each, "tie_word_embeddings", False) for each in (config, config.get_text_config())):
+        keys = {layer: f"{name}.weight" for name, layer in model.named_modules()}
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        embeddings, head = (changed.get(keys[layer]) or Weight.of(layer.weight) for layer in ends)
+        if not all(map(torch.equal, embeddings.to(torch.float32).parts(), head.to(torch.float32).parts())):
+            weights[untie(model, config)[0]] = head
     if vocabulary_size(model) != config.get_text_config().vocab_size:
         set_vocabulary_size(config, vocabulary_size(model))
     vars(config).pop(EXTENSION_FIELD, None)
@@ -125,7 +122,7 @@ def _under_saved_names(
 ) -> dict[str, Weight]:
     """Return the changed weights as the base's files have them. Those may hold each expert of a stack by itself."""
 
-    @lru_cache(1)
+    @lru_cache(2)  # the files take turns between the two stacks of a layer
     def unstacked(key: str) -> dict[str, Tensor]:
         return compat.as_in_files(model, {key: changed[key].whole()})
 

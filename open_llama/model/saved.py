@@ -24,6 +24,7 @@ _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
     **{"BOOL": torch.bool, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
+    **{"U16": torch.uint16, "U32": torch.uint32, "U64": torch.uint64, "F8_E8M0": torch.float8_e8m0fnu},
 }
 
 
@@ -42,9 +43,11 @@ class Weight:
     def __len__(self) -> int:
         return self.shape[0] if self.shape else 1
 
-    def spans(self) -> Iterator[slice]:
+    def spans(self, ids: Tensor | None = None) -> Iterator[slice]:
+        """Yield the rows of each of its parts, or of those parts that have any of these rows."""
         height = max(1, PART_SIZE // max(1, math.prod(self.shape[1:])))
-        return (slice(first, min(first + height, len(self))) for first in range(0, len(self), height))
+        firsts = range(0, len(self), height) if ids is None else (ids // height * height).unique().tolist()
+        return (slice(first, min(first + height, len(self))) for first in firsts)
 
     def parts(self) -> Iterator[Tensor]:
         return map(self.rows, self.spans())
@@ -59,9 +62,9 @@ class Weight:
     def at(self, ids: Tensor) -> Tensor:
         """Return the rows with these numbers."""
         found = self.rows(slice(0, 0)).new_empty(len(ids), *self.shape[1:])
-        for span in self.spans():
-            if (inside := (ids >= span.start) & (ids < span.stop)).any():
-                found[inside] = self.rows(span)[ids[inside] - span.start]
+        for span in self.spans(ids):
+            inside = (ids >= span.start) & (ids < span.stop)
+            found[inside] = self.rows(span)[ids[inside] - span.start]
         return found
 
     def to(self, dtype: torch.dtype | None) -> "Weight":
@@ -74,6 +77,14 @@ class Weight:
 def set_dtype(config: Any, dtype: torch.dtype) -> None:
     for each in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
         each.dtype = dtype
+
+
+def untie(model: Any, config: Any) -> tuple[str, str]:
+    """Mark `config` as untied, and return the name of the output layer's weight in the files, and in the model."""
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    [key] = (f"{name}.weight" for name, each in model.named_modules() if each is model.get_output_embeddings())
+    [name] = compat.as_in_files(model, {key: model.get_parameter(key)})
+    return name, key
 
 
 def auto_class(architecture: Any, whole: bool) -> Any:

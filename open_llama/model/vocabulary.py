@@ -131,13 +131,13 @@ def first_untrained(config: Config, tokenizer: Any, rows: int, added_now: int = 
             return min(rows, max(own.values()) + 1)
     except UserError:  # the model comes without one
         if tokenizer.added_tokens_decoder.keys() >= set(range(rows, known)):
-            return min(rows, known)
+            return min(rows, known + added_now)
     if known > rows:
         raise UserError(
             f"tokenizer: it has {known} entries, and the model's embeddings only {rows}. Rows are added only if it "
             "keeps all ids of the model's own tokenizer, as one from `open-llama tokenizer extend` does"
         )
-    return known
+    return min(rows, known + added_now)  # nothing says that any of its rows is untrained
 
 
 def parts_of_tokens(tokenizer: Any, first: int) -> Parts:

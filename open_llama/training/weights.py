@@ -25,6 +25,7 @@ from open_llama.run.folder import RunFolder
 from open_llama.run.hub import Repository, Uploads, checkpoint_snapshot, final_snapshot, whole_checkpoint_folder
 from open_llama.run.hub_storage import FREE_PRIVATE_BYTES, ExpectedSize
 from open_llama.run.model_card import CARD_FILE, is_users_card, run_card
+from open_llama.run.origin import INHERITED_FILES, ORIGIN_FILE
 from open_llama.training.fast_path import ModelTraits
 from open_llama.training.launch import from_first_rank, shards_by_fsdp2, validations_and_saves
 
@@ -132,6 +133,8 @@ def save_final_model(args: Any, cursor: Cursor, save: Callable[[str], None] | No
                 write_card(staged, run, Cursor.load(source).step if source else cursor.step)
                 if is_users_card(run):
                     (staged / CARD_FILE).unlink()
+                for name in (name for name in INHERITED_FILES if name != ORIGIN_FILE and (run / name).exists()):
+                    (staged / name).unlink(missing_ok=True)  # the user may have put a licence of their own there
                 commit_final(staged, run)
                 clear_staging(run)
 

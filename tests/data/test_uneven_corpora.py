@@ -142,3 +142,12 @@ def test_pad_says_what_it_cuts_and_what_the_shares_of_the_tokens_are(project, to
     assert "long (760, or 76.0%)" in log and "long (75.00%, not 50.00%), short (25.00%, not 50.00%)" in log
     assert project.metrics("loss")[-1]["share_long"] == 0.75
     assert "cut" not in tool("plan", project.path, "data.packing=concat", "training.output_dir=other")
+
+
+def test_a_shard_that_compresses_very_well_does_not_inflate_the_size_of_a_stream(project, tokenizer):
+    shards = [documents(str(shard), 400) if shard % 3 else documents("same", 2) * 200 for shard in range(16)]
+    for number, texts in enumerate(shards):
+        project.file(f"x/{number}.jsonl.gz", gzip.compress(jsonl(texts)))
+    project.data["sources"]["x"] = {"files": "x/*"}
+    expected = sum(tokens_of(tokenizer, texts) for texts in shards)
+    assert plan(project, STREAMED)["sizes"]["x"] == pytest.approx(expected, rel=0.02)

@@ -132,3 +132,24 @@ def test_a_tokenizer_that_the_user_extended_gets_rows_as_from_extend(bilingual, 
 def test_another_models_larger_tokenizer_is_still_refused(bilingual, refusal, tokenizer_folder):
     save_family("llama 3")
     assert "keeps all ids of the model's own" in refusal(bilingual.train, f"tokenizer={tokenizer_folder}")
+
+
+def test_trained_language_tokens_keep_their_rows_under_the_first_tokenizer_and_a_users_licence_stays(bilingual):
+    save_family("llama 3")
+    bilingual.data["language_tokens"] = True
+    bilingual.training.update(eval_strategy="no", eval_on_start=False)
+    bilingual.file("out/LICENSE", b"Mine.")
+    bilingual.train()
+    assert Path("out/LICENSE").read_text() == "Mine."
+    bilingual.train("model=out", "tokenizer=base", "training.learning_rate=0", "training.output_dir=again")
+    torch.testing.assert_close(*(stock(each)[1].state_dict() for each in ("out", "again")), rtol=0, atol=0)
+
+
+def test_an_adapter_goes_on_as_a_whole_model_with_its_tower(bilingual):
+    save_family("qwen 3.5")
+    bilingual.training.update(eval_strategy="no", eval_on_start=False, max_steps=2, warmup_steps=0)
+    bilingual.train("lora.r=2")
+    tool("export", "out", "--output=plain")
+    bilingual.train("model=out", "training.learning_rate=0", "training.output_dir=whole")
+    assert_inherits("whole")
+    torch.testing.assert_close(*(stock(each)[1].state_dict() for each in ("plain", "whole")), rtol=0, atol=0)

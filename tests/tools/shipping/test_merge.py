@@ -79,6 +79,10 @@ def test_any_layout_of_files_and_a_tied_model_with_an_untied_one(project):
     for key, weight in model.state_dict().items():
         expected = (tied.state_dict()[key] + untied.state_dict()[key]) / 2
         torch.testing.assert_close(weight, expected, rtol=2**-8, atol=1e-7)
+    tool("merge", "untied", "tied", "--dtype=float32", "--output=wide")
+    torch.testing.assert_close(
+        state("wide"), {k: (v + untied.state_dict()[k]) / 2 for k, v in tied.state_dict().items()}
+    )
 
 
 def test_what_cannot_be_added_up_is_refused_and_leaves_nothing(project, refusal):
