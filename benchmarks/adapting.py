@@ -5,6 +5,7 @@ It needs Linux. The weights are random. Memory is the resident set, which includ
 
 import json
 import multiprocessing
+import os
 import re
 import sys
 import tempfile
@@ -87,7 +88,7 @@ def main() -> None:
         data = {"sources": {"km": sources(args.corpus)["km"] | {"max_documents": 200}}, "global_batch_size": 1}
         config = {
             "lora": {"r": 16},
-            "data": data | {"seq_length": 512},
+            "data": data | {"seq_length": 64},
             "training": {"max_steps": 1, "warmup_steps": 0},
         }
         (run := folder / "run.yaml").write_text(json.dumps(config))
@@ -121,12 +122,15 @@ def main() -> None:
             lines = [(label, f"{each / 1e9:.2f}", f"{each / size:.2f}") for label, each in peaks.items()]
             print(table(("work", "peak GB", f"times the file of {size / 1e9:.2f} GB"), lines), flush=True)
         if "7B" in args.parts:
+            os.environ["MALLOC_MMAP_THRESHOLD_"] = str(1 << 20)  # or holes in the heap would count, which a GPU reuses
             steps = {}
-            for layers in (1, 3):
+            for layers in (1, 5):
                 extended(str(layers), QWEN_2_7B | {"num_hidden_layers": layers})
-                steps[layers] = peak("run", *training(str(layers), f"run {layers}"), "lora.quantize=nf4")
+                steps[layers] = peak(
+                    "run", *training(str(layers), f"run {layers}"), "lora.quantize=nf4", "data.seq_length=512"
+                )
                 print(f"a step in nf4 with {layers} of a 7B model's layers: {steps[layers] / 1e9:.2f} GB")
-            whole = steps[1] + (LAYERS_OF_7B - 1) * (steps[3] - steps[1]) / 2
+            whole = steps[1] + (LAYERS_OF_7B - 1) * (steps[5] - steps[1]) / 4
             print(f"with all {LAYERS_OF_7B}: {whole / 1e9:.1f} GB, of a T4's {T4_BYTES / 1e9:.1f}")
 
 

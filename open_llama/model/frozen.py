@@ -143,8 +143,8 @@ def forward_with(layer: Any, weight: Weight | Tensor, inputs: Tensor) -> Tensor:
         ids = inputs.flatten()
         return _looked_up(layer, weight[ids] if isinstance(weight, Tensor) else weight.at(ids), inputs.shape)
     dtype = product_dtype(inputs.float() if inputs.dtype in _NARROW else inputs)
-    if isinstance(weight, Tensor) and weight.dtype == dtype:
-        return nn.functional.linear(inputs.to(dtype), weight, layer.bias)
+    if isinstance(weight, Tensor) and (weight.dtype == dtype or weight.requires_grad):
+        return nn.functional.linear(inputs.to(dtype), weight.to(dtype), layer.bias)
     result = _product(inputs.to(dtype), weight)
     return result if layer.bias is None else result + layer.bias.to(dtype)
 

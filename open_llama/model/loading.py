@@ -1,6 +1,5 @@
-"""Build or load the model of a run, and check that it fits the tokenizer and the length of the rows."""
+"""Build or load a model: to be trained, whole or with an adapter, to be scored, or to be exported."""
 
-import inspect
 import logging
 import os
 from dataclasses import replace
@@ -9,64 +8,33 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, set_seed
+from transformers import set_seed
 
 from open_llama.config.base_model import EXTENSION_FIELD, LANGUAGES_FIELD, AdapterBase, adapter_base
-from open_llama.config.optimizer_settings import ModelSize
 from open_llama.config.schema import Config, FromScratch, Lora
 from open_llama.data.run_data import RunData
-from open_llama.errors import UserError, as_user_error, from_folder_or_hub, unknown_key
-from open_llama.model.frozen import check_quantizer, load_as_saved, widen_on_use
+from open_llama.errors import UserError, as_user_error
+from open_llama.model.architecture import architecture_for, check_fit, named_config, new_model
+from open_llama.model.frozen import load_as_saved, widen_on_use
 from open_llama.model.lora import (
     base_location,
-    clear_new_bias,
-    lora_config,
+    grow_base,
     weights_checksum,
     with_new_adapter,
     with_saved_adapter,
 )
 from open_llama.model.merging import merged
 from open_llama.model.saved import SavedModel, auto_class
-from open_llama.model.vocabulary import add_rows, first_untrained, parts_of_tokens, set_vocabulary_size, vocabulary_size
-from open_llama.tokenizer.loading import RunTokenizer
+from open_llama.model.vocabulary import (
+    Parts,
+    add_rows,
+    first_untrained,
+    parts_of_tokens,
+    set_vocabulary_size,
+    vocabulary_size,
+)
 
 logger = logging.getLogger(__name__)
-
-# The config classes of transformers accept these fields without listing them.
-_UNLISTED_FIELDS = {
-    *("rope_theta", "rope_scaling", "partial_rotary_factor", "head_dim", "torch_dtype", "attn_implementation"),
-    *("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id"),
-}
-
-
-def check_architecture(config: Config) -> None:
-    """Refuse a bad model config now, before measuring the data and training a tokenizer take their minutes."""
-    if isinstance(config.model, FromScratch):
-        _check_fit(_given_architecture(config, config.model.config), 0, config.data.seq_length)
-    elif config.lora:
-        lora_config(config.lora)
-        if config.lora.quantize:
-            check_quantizer()
-        if adapter_base(str(config.model)):
-            raise UserError(f"model: {config.model} is an adapter itself; merge it first, with `open-llama export`")
-
-
-def model_size(config: Config) -> ModelSize | None:
-    """Return the size of a model from scratch or of an adapter's base, and else None. It needs no tokenizer."""
-    if isinstance(config.model, FromScratch):
-        architecture = _given_architecture(config, config.model.config)
-    elif config.lora and config.model:
-        check_architecture(config)
-        architecture = _named_config(config, config.model, "model")
-    else:
-        return None
-    text = architecture.get_text_config()
-    text.pad_token_id = None  # its default may lie beyond the config's vocabulary
-    with torch.device("meta"):
-        model = _from_architecture(config, architecture)
-    embeddings = {each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)}
-    hidden = set(model.parameters()) - embeddings - {model.get_output_embeddings().weight}
-    return ModelSize(text.hidden_size, text.num_hidden_layers, sum(each.numel() for each in hidden))
 
 
 def initial_model(config: Config, data: RunData, device: torch.device | None = None) -> Any:
@@ -77,10 +45,10 @@ def initial_model(config: Config, data: RunData, device: torch.device | None = N
     set_seed(config.seed)
     tokenizer, languages = data.tokenizer, list(data.plan.languages)
     if isinstance(config.model, FromScratch):
-        architecture = _architecture(config, config.model.config, tokenizer)
+        architecture = architecture_for(config, config.model.config, tokenizer)
         known = tokenizer.size - data.new_tokens
-        _check_fit(architecture, min(tokenizer.used_size, known), config.data.seq_length)
-        model = _from_architecture(config, architecture)
+        check_fit(architecture, min(tokenizer.used_size, known), config.data.seq_length)
+        model = new_model(config, architecture)
         if tokenizer.used_size > vocabulary_size(model):
             add_rows(model, known, [()] * data.new_tokens)
         if tokenizer.plain.eos != tokenizer.eos and model.can_generate():
@@ -91,7 +59,7 @@ def initial_model(config: Config, data: RunData, device: torch.device | None = N
         if config.lora:
             return _with_new_adapter(config, config.lora, data, first, device)
         model = _trainable_model(name, config.trust_remote_code)
-        _add_untrained_rows(model, config, data, first)
+        add_rows(model, first, _new_tokens(config, data, first))
     vars(model.config).pop(EXTENSION_FIELD, None)  # its new tokens are about to be trained
     setattr(model.config, LANGUAGES_FIELD, languages)
     return model
@@ -101,9 +69,8 @@ def _with_new_adapter(config: Config, lora: Lora, data: RunData, first: int, dev
     saved = SavedModel.open(str(config.model), config.trust_remote_code)
     model = _frozen_model(saved, device, bool(lora.quantize))
     originals = saved.originals(model)
-    checksum, size = weights_checksum(model, originals), vocabulary_size(model)
-    _add_untrained_rows(model, config, data, first, originals)
-    clear_new_bias(model, size)
+    checksum = weights_checksum(model, originals)
+    grow_base(model, first, _new_tokens(config, data, first), originals)
     extension = getattr(saved.config, EXTENSION_FIELD, {})
     new_ids = {*range(extension.get("first_row", 0), extension.get("end_row", 0)), *range(first, data.tokenizer.size)}
     new_ids |= {ids.start for ids in data.tokenizer.delimiters.values() if ids.start_opens_rows}
@@ -120,15 +87,12 @@ def _first_untrained(config: Config, data: RunData, architecture: Any) -> int:
     return first if tokenizer.used_size > first else tokenizer.size
 
 
-def _add_untrained_rows(model: Any, config: Config, data: RunData, first: int, originals: Any = None) -> None:
-    """Give the model rows for the tokens from the id `first` on, as `extend` does."""
-    if (count := data.tokenizer.size - first) > data.new_tokens:
-        logger.info(
-            "the tokenizer has %d tokens that are new to the model; each starts as the mean of its parts", count
-        )
-        add_rows(model, first, parts_of_tokens(data.tokenizer.load(config.trust_remote_code), first), originals)
-    else:
-        add_rows(model, first, [()] * count, originals)
+def _new_tokens(config: Config, data: RunData, first: int) -> Parts:
+    """Return the parts of each token from the id `first` on. A language token has none."""
+    if (count := data.tokenizer.size - first) <= data.new_tokens:
+        return [()] * count
+    logger.info("the tokenizer has %d tokens that are new to the model; each starts as the mean of its parts", count)
+    return parts_of_tokens(data.tokenizer.load(config.trust_remote_code), first)
 
 
 def resumed_model(config: Config, checkpoint: Path, data: RunData, device: torch.device | None = None) -> Any:
@@ -185,8 +149,7 @@ def _with_adapter(
     if weights_checksum(model, originals) != base.checksum:
         change = "has changed since" if location == base.model else f"has other weights than {base.model}, on which"
         raise UserError(f"model: the wrong base: {saved.name} {change} the adapter in {adapter} was trained")
-    add_rows(model, size, [()] * (base.vocab_size - size), originals)  # the adapter holds their trained values
-    clear_new_bias(model, size)
+    grow_base(model, size, [()] * (base.vocab_size - size), originals)  # the adapter holds their trained values
     return with_saved_adapter(model, os.path.expanduser(adapter), replace(base, model=location, revision=None))
 
 
@@ -226,74 +189,6 @@ def _fitting_architecture(config: Config, name: str, vocabulary: int) -> Any:
         architecture = saved_base(name, base, config.trust_remote_code).config
         set_vocabulary_size(architecture, base.vocab_size)
     else:
-        architecture = _named_config(config, name, "model")
-    _check_fit(architecture, vocabulary, config.data.seq_length)
+        architecture = named_config(config, name, "model")
+    check_fit(architecture, vocabulary, config.data.seq_length)
     return architecture
-
-
-def _check_fit(architecture: Any, vocabulary: int, seq_length: int) -> None:
-    """Refuse a model config with too few embeddings for the vocabulary, or too few positions for a row."""
-    text = architecture.get_text_config()
-    if vocabulary > text.vocab_size:
-        raise UserError(f"tokenizer: it has {vocabulary} entries, and the model's embeddings only {text.vocab_size}")
-    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-    if limit and 0 < limit < seq_length:
-        raise UserError(f"data.seq_length: {seq_length} is above the model's limit of {limit} positions")
-
-
-def _from_architecture(config: Config, architecture: Any) -> Any:
-    with as_user_error("model.config: cannot build a causal language model"):
-        return AutoModelForCausalLM.from_config(
-            architecture, dtype=torch.float32, trust_remote_code=config.trust_remote_code
-        )
-
-
-def _given_architecture(config: Config, given: str | dict[str, Any]) -> Any:
-    """Return the config of a model that starts from scratch, as far as it is known without the tokenizer."""
-    return _named_config(config, given) if isinstance(given, str) else _inline_config(config, given)
-
-
-def _architecture(config: Config, given: str | dict[str, Any], tokenizer: RunTokenizer) -> Any:
-    """Return the config of a model that starts from scratch, with the tokenizer's size and special ids."""
-    from_tokenizer = {"vocab_size": tokenizer.size, **tokenizer.special_ids}
-    if from_tokenizer["pad_token_id"] in (from_tokenizer["bos_token_id"], from_tokenizer["eos_token_id"]):
-        from_tokenizer["pad_token_id"] = None  # or the start token's embedding would begin as zeros
-    if isinstance(given, str):
-        named = _named_config(config, given)
-        if config.tokenizer is not None:
-            named.get_text_config().update(from_tokenizer)
-            set_vocabulary_size(named, tokenizer.size)
-        return named
-    inline = _inline_config(config, from_tokenizer | given)
-    if not any(key.startswith("vocab_size_") for key in given):
-        set_vocabulary_size(inline, inline.get_text_config().vocab_size)
-    return inline
-
-
-def _named_config(config: Config, name: str, key: str = "model.config") -> Any:
-    """Return the model config in a JSON file, a folder or a repository on the Hub."""
-    if name.endswith(".json") and key == "model.config":
-        if not os.path.isfile(file := os.path.expanduser(name)):
-            raise UserError(f"model.config: there is no file {name}")
-        with as_user_error(f"model.config: cannot load {name}"):
-            return AutoConfig.from_pretrained(file, trust_remote_code=config.trust_remote_code)
-    with from_folder_or_hub(key, name) as path:
-        return AutoConfig.from_pretrained(path, trust_remote_code=config.trust_remote_code)
-
-
-def _inline_config(config: Config, given: dict[str, Any]) -> Any:
-    """Return the model config with these fields. Unless they set a limit, it gets enough positions for a row."""
-    fields = dict(given)
-    model_type = str(fields.pop("model_type", "llama"))
-    if model_type not in CONFIG_MAPPING:
-        raise UserError(f"model.config.model_type: transformers has no model type {model_type}")
-    config_class = CONFIG_MAPPING[model_type]
-    with as_user_error("model.config"):
-        default = config_class()
-        known = {*default.to_dict(), *default.attribute_map, *inspect.signature(config_class).parameters}
-        for key in fields.keys() - known - _UNLISTED_FIELDS:
-            raise UserError(unknown_key("model.config", key, known))
-        positions = default.attribute_map.get("max_position_embeddings", "max_position_embeddings")
-        if "max_position_embeddings" not in fields and 0 < getattr(default, positions, 0) < config.data.seq_length:
-            fields.setdefault(positions, config.data.seq_length)
-        return config_class(**fields)

@@ -19,7 +19,7 @@ from open_llama.errors import UserError, as_user_error, unknown_key
 from open_llama.model.frozen import widen_on_use
 from open_llama.model.probes import towers
 from open_llama.model.saved import Weight
-from open_llama.model.vocabulary import token_weights
+from open_llama.model.vocabulary import Parts, add_rows, token_weights
 
 logger = logging.getLogger(__name__)
 
@@ -123,10 +123,12 @@ def with_saved_adapter(model: Any, adapter: str, base: AdapterBase) -> Any:
         return _wrapped(load, model, base, LoraConfig.from_pretrained(adapter))
 
 
-def clear_new_bias(model: Any, first: int) -> None:
-    """Set the output layer's bias to zero for tokens that the base lacks, since an adapter does not hold it."""
-    if (bias := model.get_output_embeddings().bias) is not None:
-        bias.data[first:] = 0
+def grow_base(model: Any, first: int, parts: Parts, originals: Mapping[Tensor, Weight]) -> None:
+    """Give a base rows for new tokens. The output layer's bias stays, and is zero for more, since no adapter has it."""
+    bias = model.get_output_embeddings().bias
+    add_rows(model, first, parts, originals)
+    if bias is not None and (grown := model.get_output_embeddings().bias) is not bias:
+        grown.data = nn.functional.pad(bias.data, (0, len(grown) - len(bias)))
 
 
 def _wrapped(wrap: Any, model: Any, base: AdapterBase, config: Any) -> Any:

@@ -8,7 +8,7 @@ import inspect
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -86,9 +86,10 @@ class LossHooks:
             return self._plain_forward(hidden)
         parameters = head_parameters(self._head)
         assert parameters is not None, "the output layer has changed since its transform was measured"
-        arguments = hidden.flatten(0, 1), *parameters(product_dtype(hidden)), targets.flatten(), self._transform
+        weight, bias, trained = parameters(product_dtype(hidden))
+        arguments = hidden.flatten(0, 1), weight, bias, targets.flatten(), self._transform
         if torch.is_grad_enabled():
-            return summed_nll(*arguments, self._kernel)
+            return summed_nll(*arguments, self._kernel, trained)
         nll = token_nll(*arguments).view_as(targets)
         return nll.sum(1) if self._places is None else nll
 
@@ -128,14 +129,20 @@ def takes_lang_code(model: nn.Module) -> bool:
     return "lang_code" in inspect.signature(inner.forward).parameters
 
 
-def head_parameters(head: Any) -> Callable[[torch.dtype], tuple[Tensor, Tensor | None]] | None:
+class OutputLayer(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    trained: tuple[int, Tensor] | None = None  # if only some consecutive rows are: the first one's number, and those
+
+
+def head_parameters(head: Any) -> Callable[[torch.dtype], OutputLayer] | None:
     """Return a function that gives the output layer as one matrix and a bias, whether it is plain or wrapped by peft.
 
-    It takes the precision of the matmul. Gradients flow from the two to whatever is trained. Return None for a layer
+    It takes the precision of the matmul. Gradients flow from its parts to whatever is trained. Return None for a layer
     that is no such map, as under dropout.
     """
     if getattr(type(head), "forward", None) is nn.Linear.forward:  # by its method, since FSDP gives it a subclass
-        return lambda _: (head.weight, head.bias)
+        return lambda _: OutputLayer(head.weight, head.bias)
     if not type(head).__module__.startswith("peft."):
         return None
     if hasattr(head, "token_adapter"):
@@ -144,7 +151,7 @@ def head_parameters(head: Any) -> Callable[[torch.dtype], tuple[Tensor, Tensor |
         return head_parameters(head.modules_to_save["default"])
     plain = hasattr(head, "lora_A") and not (head.lora_variant or head.lora_bias["default"])
     if plain and type(head.base_layer) is nn.Linear and type(head.lora_dropout["default"]) is nn.Identity:
-        return lambda _: (head.base_layer.weight + head.get_delta_weight("default"), head.base_layer.bias)
+        return lambda _: OutputLayer(head.base_layer.weight + head.get_delta_weight("default"), head.base_layer.bias)
     return None
 
 
@@ -154,16 +161,21 @@ def trained_rows(adapter: Any) -> tuple[Tensor, Tensor]:
     return torch.tensor(adapter.token_indices["default"], device=rows.device), rows
 
 
-def _with_trained_rows(head: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+def _with_trained_rows(head: Any, dtype: torch.dtype) -> OutputLayer:
+    """Write the trained rows into the frozen weight, whose own are never used, or into a copy in another precision."""
     layer, (ids, rows) = head.original_module, trained_rows(head.token_adapter)
-    dtype = layer.weight.dtype if layer.weight.dtype == rows.dtype else dtype  # or a 16-bit base would round the rows
-    return layer.weight.to(dtype, copy=True).index_copy_(0, ids, rows.to(dtype)), layer.bias
+    first, end = min(head.token_adapter.token_indices["default"]), max(head.token_adapter.token_indices["default"]) + 1
+    weight = layer.weight.data if layer.weight.dtype == rows.dtype else layer.weight.data.to(dtype)
+    weight.index_copy_(0, ids, rows.detach().to(weight.dtype))
+    return OutputLayer(weight, layer.bias, (first, weight[first:end].to(rows.dtype).index_copy(0, ids - first, rows)))
 
 
-def chosen_kernel(device: torch.device, dtype: torch.dtype, transform: LogitTransform) -> LossKernel:
+def chosen_kernel(device: torch.device, dtype: torch.dtype, transform: LogitTransform, head: Any = None) -> LossKernel:
     """Return the kernel to train with. docs/performance.md compares them, and torch's own `linear_cross_entropy`."""
     # Liger rounds the weight's gradient before any loss scale is applied, so in fp16 no scale could stop an overflow.
-    if device.type == "cuda" and dtype != torch.float16 and importlib.util.find_spec("liger_kernel"):
+    # And it takes that gradient for all rows, where LoRA needs those of new tokens.
+    suits = dtype != torch.float16 and not hasattr(head, "token_adapter")
+    if device.type == "cuda" and suits and importlib.util.find_spec("liger_kernel"):
         try:
             _check_liger(device, dtype, transform)
             return "liger"
@@ -192,13 +204,16 @@ def summed_nll(
     targets: Tensor,
     transform: LogitTransform,
     kernel: LossKernel | None = None,
+    trained: tuple[int, Tensor] | None = None,
 ) -> Tensor:
-    """Return the sum of the targets' negative log-likelihoods, with gradients."""
+    """Return the sum of the targets' negative log-likelihoods, with gradients. `trained` is that of `OutputLayer`."""
     kernel = kernel or _our_kernel(hidden.device, product_dtype(hidden))
     # Liger gives no gradient at all if `hidden` needs none, as when only the output layer is trained.
-    if kernel == "liger" and hidden.requires_grad:
+    if kernel == "liger" and hidden.requires_grad and trained is None:
         return _by_liger(hidden, weight, bias, targets, transform)
-    return _SummedNll.apply(hidden, weight, bias, targets, transform, _OUR_KERNELS.get(kernel, nll_by_chunks))
+    first, rows = trained or (0, weight)
+    function = _OUR_KERNELS.get(kernel, nll_by_chunks)
+    return _SummedNll.apply(hidden, rows, bias, weight.detach(), first, targets, transform, function)
 
 
 class _SummedNll(torch.autograd.Function):
@@ -211,8 +226,10 @@ class _SummedNll(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        weight: Tensor,
+        rows: Tensor,
         bias: Tensor | None,
+        weight: Tensor,
+        first_row: int,
         targets: Tensor,
         transform: LogitTransform,
         kernel: Any,
@@ -220,18 +237,19 @@ class _SummedNll(torch.autograd.Function):
         ctx.scale = transform.scale
         ctx.sums = [
             torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and needed else None
-            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+            for tensor, needed in zip((hidden, rows, bias), ctx.needs_input_grad, strict=False)
         ]
         dtype = product_dtype(hidden)
         with torch.autocast(hidden.device.type, enabled=False):
-            return kernel(hidden.to(dtype), weight, bias, targets, transform, Gradients(*ctx.sums)).sum()
+            sums = Gradients(*ctx.sums)._replace(first_row=first_row)
+            return kernel(hidden.to(dtype), weight, bias, targets, transform, sums).sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_sum: Tensor) -> tuple[Tensor | None, ...]:
         sums = ctx.sums
         del ctx.sums  # autograd adopts a tensor that nothing else holds, and would copy this one
-        return *(None if each is None else each.mul_(d_sum * ctx.scale) for each in sums), None, None, None
+        return *(None if each is None else each.mul_(d_sum * ctx.scale) for each in sums), *[None] * 5
 
 
 def _our_kernel(device: torch.device, dtype: torch.dtype) -> LossKernel:

@@ -42,10 +42,19 @@ class Gradients(NamedTuple):
     hidden: Tensor | None = None
     weight: Tensor | None = None
     bias: Tensor | None = None
+    first_row: int = 0  # of those that `weight` is for. Under LoRA only the rows of new tokens are trained.
 
     @property
     def wanted(self) -> bool:
-        return any(each is not None for each in self)
+        return any(each is not None for each in (self.hidden, self.weight, self.bias))
+
+    def add_to_weight(self, first: int, d_logits: Tensor, hidden: Tensor) -> None:
+        """Add the gradient of the vocabulary's rows from `first` on. `d_logits` has a row for each."""
+        assert self.weight is not None
+        low, high = max(first, self.first_row), min(first + len(d_logits), self.first_row + len(self.weight))
+        if low < high:
+            total = self.weight[low - self.first_row : high - self.first_row]
+            _add_matmul_(total, d_logits[low - first : high - first], hidden)
 
 
 def nll_by_chunks(
@@ -74,7 +83,7 @@ def nll_by_chunks(
         if sums.hidden is not None:
             sums.hidden[chunk] = (d_logits @ weight) * real[chunk]
         if sums.weight is not None:
-            _add_matmul_(sums.weight, d_logits.T, hidden[chunk])
+            sums.add_to_weight(0, d_logits.T, hidden[chunk])
     return (nll * real)[:, 0]
 
 
@@ -171,14 +180,16 @@ class _TiledLayer:
             if sums.hidden is not None:
                 d_hidden.addcmul_(tile.T @ self._weight[part].to(tile.dtype), factor[:, None])
             if sums.weight is not None:
-                _add_matmul_(sums.weight[part], tile, (hidden * factor[:, None]).to(tile.dtype))
+                sums.add_to_weight(part.start, tile, (hidden * factor[:, None]).to(tile.dtype))
             if sums.bias is not None:
                 sums.bias[part].addmv_(tile.float(), factor)
         d_logit = (logit - normaliser).expm1()
         if (slope := self._transform.cap_slope(logit)) is not None:
             d_logit *= slope
         if sums.weight is not None:
-            sums.weight.index_add_(0, targets, d_logit[:, None] * hidden)
+            rows = targets - sums.first_row
+            trained = (rows >= 0) & (rows < len(sums.weight))
+            sums.weight.index_add_(0, rows[trained], (d_logit[:, None] * hidden)[trained])
         if sums.bias is not None:
             sums.bias.index_add_(0, targets, d_logit)
         return normaliser - logit, d_hidden.addcmul_(d_logit[:, None], self._weight[targets])

@@ -70,7 +70,11 @@ class FastPath:
         self.unpacks, self.packed = traits.unpacks, packed and not traits.unpacks  # as the model gets its rows
         self._pinned = args.device.type == "cuda" and args.dataloader_pin_memory
         self.transform = traits.transform
-        self.loss_kernel = chosen_kernel(args.device, self._dtype, self.transform) if self.transform else None
+        self.loss_kernel = (
+            chosen_kernel(args.device, self._dtype, self.transform, model.get_output_embeddings())
+            if self.transform
+            else None
+        )
         self.named_attention = config.attn_implementation
         self._attention, self._attention_in_words = None, "by row"
         if self.named_attention:

@@ -24,7 +24,8 @@ from open_llama.data.cursor import Cursor
 from open_llama.data.run_data import RunData, new_run_data
 from open_llama.data.tasks import TaskSet, task_items
 from open_llama.errors import UserError
-from open_llama.model.loading import check_architecture, initial_model, model_size, resumed_model
+from open_llama.model.architecture import check_architecture, model_size
+from open_llama.model.loading import initial_model, resumed_model
 from open_llama.run.checkpoints import CheckpointRecord, UnloggedProgress
 from open_llama.run.folder import RunFolder, only_launch
 from open_llama.run.hub import check_own_repository, restore

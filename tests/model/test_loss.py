@@ -69,6 +69,25 @@ def test_mixed_precision_gives_an_fp32_loss_and_gradients_close_to_exact(dtype, 
         assert (gradient - reference).norm() < tolerance * reference.norm()
 
 
+@pytest.mark.parametrize("kernel", ["tiles", "chunks"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_only_the_rows_of_new_tokens_get_a_gradient_and_it_is_pefts(kernel, tied, monkeypatch):
+    from peft import LoraConfig, get_peft_model
+
+    monkeypatch.setattr("open_llama.model.loss_kernels._TILE", 64 * 75)  # so that the rows span three tiles
+    ends = ["embed_tokens"] if tied else ["embed_tokens", "lm_head"]
+    config = LoraConfig(
+        target_modules=["v_proj"], trainable_token_indices={end: [60, *range(100, 140)] for end in ends}
+    )
+    model, batch = get_peft_model(build("gemma2", tie_word_embeddings=tied), config).eval(), packed_batch()
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight in trained:
+        weight.data += torch.randn_like(weight) / 9
+    expected = torch.autograd.grad(stock_row_sums(model, batch).sum(), trained)
+    LossHooks(model, logit_transform(model), kernel)
+    torch.testing.assert_close(torch.autograd.grad(model(**batch)["nll"], trained), expected, atol=2e-3, rtol=1e-3)
+
+
 def test_no_tensor_is_as_large_as_the_logits_of_a_batch():
     sizes = []
 

@@ -104,6 +104,17 @@ def test_rows_go_first_a_resume_is_exact_and_two_ranks_agree(adapt, forks):
     assert_same_run(project, "two")
 
 
+def test_language_tokens_in_spare_rows_keep_the_bias_that_a_resume_finds(bilingual):
+    save_base(model_type="phi", spare_rows=5)
+    bilingual.config["lora"] = {"r": 2}
+    bilingual.data["language_tokens"] = True
+    bilingual.train("training.save_steps=2")
+    unbroken = adapter()
+    go_back("out", 2)
+    bilingual.train("training.save_steps=2")
+    assert adapter() == unbroken
+
+
 def test_rounding_the_frozen_layers_once_changes_no_result_in_bf16(adapt, monkeypatch):
     project = adapt()
     project.train("training.bf16=true")

@@ -1,0 +1,124 @@
+"""The config of a run's model: made from the run's own or loaded, and checked against the tokenizer and the rows."""
+
+import inspect
+import os
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, AutoConfig
+
+from open_llama.config.base_model import adapter_base
+from open_llama.config.optimizer_settings import ModelSize
+from open_llama.config.schema import Config, FromScratch
+from open_llama.errors import UserError, as_user_error, from_folder_or_hub, unknown_key
+from open_llama.model.frozen import check_quantizer
+from open_llama.model.lora import (
+    lora_config,
+)
+from open_llama.model.saved import auto_class
+from open_llama.model.vocabulary import set_vocabulary_size
+from open_llama.tokenizer.loading import RunTokenizer
+
+# The config classes of transformers accept these fields without listing them.
+_UNLISTED_FIELDS = {
+    *("rope_theta", "rope_scaling", "partial_rotary_factor", "head_dim", "torch_dtype", "attn_implementation"),
+    *("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id"),
+}
+
+
+def check_architecture(config: Config) -> None:
+    """Refuse a bad model config now, before measuring the data and training a tokenizer take their minutes."""
+    if isinstance(config.model, FromScratch):
+        check_fit(_given_architecture(config, config.model.config), 0, config.data.seq_length)
+    elif config.lora:
+        lora_config(config.lora)
+        if config.lora.quantize:
+            check_quantizer()
+        if adapter_base(str(config.model)):
+            raise UserError(f"model: {config.model} is an adapter itself; merge it first, with `open-llama export`")
+
+
+def model_size(config: Config) -> ModelSize | None:
+    """Return the size of a model from scratch or of an adapter's base, and else None. It needs no tokenizer."""
+    if isinstance(config.model, FromScratch):
+        architecture = _given_architecture(config, config.model.config)
+    elif config.lora and config.model:
+        check_architecture(config)
+        architecture = named_config(config, config.model, "model")
+    else:
+        return None
+    text = architecture.get_text_config()
+    text.pad_token_id = None  # its default may lie beyond the config's vocabulary
+    with torch.device("meta"):
+        model = new_model(config, architecture)
+    embeddings = {each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)}
+    hidden = set(model.parameters()) - embeddings - {model.get_output_embeddings().weight}
+    return ModelSize(text.hidden_size, text.num_hidden_layers, sum(each.numel() for each in hidden))
+
+
+def check_fit(architecture: Any, vocabulary: int, seq_length: int) -> None:
+    """Refuse a model config with too few embeddings for the vocabulary, or too few positions for a row."""
+    text = architecture.get_text_config()
+    if vocabulary > text.vocab_size:
+        raise UserError(f"tokenizer: it has {vocabulary} entries, and the model's embeddings only {text.vocab_size}")
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    if limit and 0 < limit < seq_length:
+        raise UserError(f"data.seq_length: {seq_length} is above the model's limit of {limit} positions")
+
+
+def new_model(config: Config, architecture: Any) -> Any:
+    with as_user_error("model.config: cannot build a causal language model"):
+        return auto_class(architecture, whole=False).from_config(
+            architecture, dtype=torch.float32, trust_remote_code=config.trust_remote_code
+        )
+
+
+def _given_architecture(config: Config, given: str | dict[str, Any]) -> Any:
+    """Return the config of a model that starts from scratch, as far as it is known without the tokenizer."""
+    return named_config(config, given) if isinstance(given, str) else _inline_config(config, given)
+
+
+def architecture_for(config: Config, given: str | dict[str, Any], tokenizer: RunTokenizer) -> Any:
+    """Return the config of a model that starts from scratch, with the tokenizer's size and special ids."""
+    from_tokenizer = {"vocab_size": tokenizer.size, **tokenizer.special_ids}
+    if from_tokenizer["pad_token_id"] in (from_tokenizer["bos_token_id"], from_tokenizer["eos_token_id"]):
+        from_tokenizer["pad_token_id"] = None  # or the start token's embedding would begin as zeros
+    if isinstance(given, str):
+        named = named_config(config, given)
+        if config.tokenizer is not None:
+            named.get_text_config().update(from_tokenizer)
+            set_vocabulary_size(named, tokenizer.size)
+        return named
+    inline = _inline_config(config, from_tokenizer | given)
+    if not any(key.startswith("vocab_size_") for key in given):
+        set_vocabulary_size(inline, inline.get_text_config().vocab_size)
+    return inline
+
+
+def named_config(config: Config, name: str, key: str = "model.config") -> Any:
+    """Return the model config in a JSON file, a folder or a repository on the Hub."""
+    if name.endswith(".json") and key == "model.config":
+        if not os.path.isfile(file := os.path.expanduser(name)):
+            raise UserError(f"model.config: there is no file {name}")
+        with as_user_error(f"model.config: cannot load {name}"):
+            return AutoConfig.from_pretrained(file, trust_remote_code=config.trust_remote_code)
+    with from_folder_or_hub(key, name) as path:
+        return AutoConfig.from_pretrained(path, trust_remote_code=config.trust_remote_code)
+
+
+def _inline_config(config: Config, given: dict[str, Any]) -> Any:
+    """Return the model config with these fields. Unless they set a limit, it gets enough positions for a row."""
+    fields = dict(given)
+    model_type = str(fields.pop("model_type", "llama"))
+    if model_type not in CONFIG_MAPPING:
+        raise UserError(f"model.config.model_type: transformers has no model type {model_type}")
+    config_class = CONFIG_MAPPING[model_type]
+    with as_user_error("model.config"):
+        default = config_class()
+        known = {*default.to_dict(), *default.attribute_map, *inspect.signature(config_class).parameters}
+        for key in fields.keys() - known - _UNLISTED_FIELDS:
+            raise UserError(unknown_key("model.config", key, known))
+        positions = default.attribute_map.get("max_position_embeddings", "max_position_embeddings")
+        if "max_position_embeddings" not in fields and 0 < getattr(default, positions, 0) < config.data.seq_length:
+            fields.setdefault(positions, config.data.seq_length)
+        return config_class(**fields)
