@@ -119,26 +119,29 @@ def main() -> None:
             if not (folder / output).exists():
                 python("-m", "data_tools", *arguments, "--output", folder / output)
 
-        tool("extended", "tokenizer", "extend", *short, "--languages=km", "--new-tokens=1000", "--portable")
+        for output, options in {"extended": ["--portable"], "whole words": []}.items():
+            tool(output, "tokenizer", "extend", *short, "--languages=km", "--new-tokens=1000", *options)
         text["en"]["weight"] = 2
         runs = {
             "recipe": [f"model={folder / 'extended'}"],
+            "recipe without --portable": [f"model={folder / 'whole words'}"],
             "plain LoRA": ["lora.rows_only_steps=0", f"data.sources={json.dumps(text)}"],
         }
         for label, overrides in runs.items():
             python("-m", "open_llama.pretrain", *short, *overrides, f"training.output_dir={folder / 'runs' / label}")
-            tool(label, "export", folder / "runs" / label, "--gguf")
+            tool(label, "export", folder / "runs" / label, *["--gguf"] * (label == "recipe"))
         tool("merge", "merge", folder / "recipe", args.model, "--weights", 0.7, 0.3)
         texts, scores = scored_texts(args, chats[:HELD_OUT]), {}
-        for label in ("base", "plain LoRA", "recipe", "merge"):
+        for label in ("base", "plain LoRA", "recipe", "merge", "recipe without --portable"):
             place = args.model if label == "base" else folder / label
             model, tokenizer = load(place), AutoTokenizer.from_pretrained(place)
             scores[label] = [bits_per_byte(model, tokenizer, each) for each in texts.values()]
+            scores[label].append(sum(len(tokenizer.tokenize(text)) for _, text in texts["Khmer"]))
     rows = [
-        (label, *(f"{score:.3f} ({score / base - 1:+.1%})" for score, base in zip(each, scores["base"], strict=True)))
+        (label, *(f"{score:.4g} ({score / base - 1:+.1%})" for score, base in zip(each, scores["base"], strict=True)))
         for label, each in scores.items()
     ]
-    print(table(("bits per byte", *texts), rows))
+    print(table(("bits per byte", *texts, "tokens of the Khmer"), rows))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -51,7 +52,7 @@ def export_model(
         model.save(staged, None if model.is_quantized else getattr(torch, dtype))
         tokenizer.save_pretrained(staged)
         write_files(staged, inherited)
-        _write_card(run, staged)
+        _write_card(run, staged, tokenizer)
         del model
         gc.collect()  # an adapter's base, which hooks keep in a cycle
         if gguf:
@@ -80,7 +81,7 @@ def _inherited(run: str, base: str | None) -> dict[Path, bytes]:
     return inherited_files([base], "--base") if base else {}
 
 
-def _write_card(run: str, staged: Path) -> None:
+def _write_card(run: str, staged: Path, tokenizer: Any) -> None:
     """Write the card of the run or its checkpoint. Any other model keeps its own."""
     folder = Path(run).expanduser()
     if (folder / PLAN_FILE).exists():
@@ -92,5 +93,5 @@ def _write_card(run: str, staged: Path) -> None:
         if own and (is_users_card(Path(own).parent) or not adapter_base(run)):
             shutil.copyfile(own, staged / CARD_FILE)
             return
-        card = derived_card(staged, "exported", saved_languages(run))
+        card = derived_card(staged, "exported", run, tokenizer)
     (staged / CARD_FILE).write_text(card, encoding="utf-8")

@@ -18,6 +18,7 @@ from open_llama.errors import UserError
 from open_llama.model.saved import SavedModel, Weight
 
 _Settings = dict[str, Any]  # by the name of the `GGUFWriter`'s method, without `add_`
+_NOT_OF_SCALING = ("mrope_section", "mrope_interleaved", "partial_rotary_factor")  # among the rope_parameters
 _Tensors = dict[str, Weight]
 
 
@@ -134,7 +135,14 @@ def _rope(config: Any, architecture: str) -> _Settings:
     local = config.rope_parameters.get("sliding_attention") or {}
     kind, settings = rope["rope_type"], {"rope_freq_base": rope["rope_theta"]}
     settings |= {"rope_freq_base_swa": local["rope_theta"]} if local else {}
-    plain_yarn = rope.keys() <= {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
+    plain_yarn = rope.keys() <= {
+        "rope_type",
+        "type",
+        "rope_theta",
+        "factor",
+        "original_max_position_embeddings",
+        *_NOT_OF_SCALING,
+    }
     if kind == "linear" or (kind == "yarn" and plain_yarn):
         settings |= {"rope_scaling_type": gguf.RopeScalingType(kind), "rope_scaling_factor": rope["factor"]}
         if kind == "yarn":
@@ -175,8 +183,14 @@ def _llama(config: Any, settings: _Settings, tensors: _Tensors) -> None:
         tensors["rope_freqs.weight"] = Weight.of(usual / ROPE_INIT_FUNCTIONS["llama3"](config)[0])  # the divisors
 
 
+def _require_two_kinds_of_layer(config: Any) -> None:
+    if len(set(config.layer_types)) == 1:
+        raise UserError(f"llama.cpp cannot run a {config.model_type} model whose layer_types are all alike")
+
+
 def _period(config: Any) -> int:
-    """Return how many layers there are for each one with full attention. llama.cpp knows only a regular pattern."""
+    """Return how many layers there are for each one with full attention. llama.cpp knows only a regular mix."""
+    _require_two_kinds_of_layer(config)
     full = [kind == "full_attention" for kind in config.layer_types]
     period = [*full, True].index(True) + 1
     if full != [(number + 1) % period == 0 for number in range(len(full))]:
@@ -204,7 +218,12 @@ def _qwen_3_5(config: Any, settings: _Settings, tensors: _Tensors) -> None:
 
 def _gemma_3(config: Any, settings: _Settings, tensors: _Tensors) -> None:
     _require(config, attn_logit_softcapping=None)
-    settings |= {"sliding_window": config.sliding_window, "sliding_window_pattern": _period(config)}
+    if set(config.layer_types) == {"sliding_attention"}:  # which llama.cpp can run only as far as the window reaches
+        rope = config.rope_parameters["sliding_attention"]
+        settings |= {"rope_freq_base": rope["rope_theta"], "context_length": config.sliding_window}
+        settings["rope_scaling_type"] = gguf.RopeScalingType.NONE
+    elif "sliding_attention" in config.layer_types:
+        settings |= {"sliding_window": config.sliding_window, "sliding_window_pattern": _period(config)}
     settings["final_logit_softcapping"] = config.final_logit_softcapping or 0.0
     _change(tensors, r"norm\.weight", lambda each: each + 1)
     # llama.cpp scales queries by the size of a head, except in the model of 62 layers. Their norm makes up for that.
@@ -214,6 +233,7 @@ def _gemma_3(config: Any, settings: _Settings, tensors: _Tensors) -> None:
 
 def _gemma_4(config: Any, settings: _Settings, tensors: _Tensors) -> None:
     _require(config, enable_moe_block=False)
+    _require_two_kinds_of_layer(config)
     layers, local = range(config.num_hidden_layers), [kind == "sliding_attention" for kind in config.layer_types]
     size = config.per_layer_config[[*local, True].index(True) % len(local)].head_dim
     settings |= dict.fromkeys(("key_length_swa", "value_length_swa", "rope_dimension_count_swa"), size)
@@ -228,12 +248,15 @@ def _gemma_4(config: Any, settings: _Settings, tensors: _Tensors) -> None:
         torch.arange(settings["key_length"] // 2)
         < int(rope.get("partial_rotary_factor", 1) * settings["key_length"]) // 2
     )
-    tensors["rope_freqs.weight"] = Weight.of(torch.where(turning, 1.0, 1e30))  # a huge divisor stops the rotation
+    tensors["rope_freqs.weight"] = Weight.of(
+        torch.where(turning, float(rope.get("factor", 1)), 1e30)
+    )  # a huge divisor stops the rotation
     _rename(tensors, "layer_scalar$", "layer_scalar.weight")
 
 
 def _lfm2(config: Any, settings: _Settings, tensors: _Tensors) -> None:
     _require(config, conv_bias=False)
+    _require_two_kinds_of_layer(config)
     settings["head_count_kv"] = [config.num_key_value_heads * (kind != "conv") for kind in config.layer_types]
     settings["feed_forward_length"] = len(tensors["model.layers.0.feed_forward.w1.weight"])
     settings["shortconv_l_cache"] = config.conv_L_cache

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from data_tools.folders import checked_output, new_output
 from data_tools.shipping.export import check_finished
-from open_llama.config.base_model import LANGUAGES_FIELD, adapter_base
+from open_llama.config.base_model import adapter_base
 from open_llama.errors import UserError
 from open_llama.model.loading import plain_model
 from open_llama.model.saved import SavedModel, Weight, untie
@@ -84,7 +84,7 @@ def merge_models(
         vocabulary.tokenizer.save_pretrained(staged)
         write_files(staged, inherited_files(names, "MODEL"))
         terms = [f"{each.factor:g} times {_public_name(each.name)}" for each in members]
-        card = derived_card(staged, "merged", getattr(result.config, LANGUAGES_FIELD, []), terms)
+        card = derived_card(staged, "merged", names[0], vocabulary.tokenizer, terms)
         (staged / CARD_FILE).write_text(card, encoding="utf-8")
     return output
 
@@ -108,6 +108,8 @@ def _common_vocabulary(names: Sequence[str], trust_remote_code: bool) -> _Vocabu
                 f"{name}. Only models with one tokenizer, or with extensions of it, can be merged"
             )
         shared.append(min(max(ids.values()) + 1, shared[0]))
+        if (dropped := max(ids.values()) + 1 - shared[0]) > 0:
+            logger.warning("the vocabulary is that of %s, so %d more tokens of %s are dropped", names[0], dropped, name)
         if default_template(other) and not default_template(first):
             donor, template = number, default_template(other) or ""
             used = [each for each in other.get_added_vocab() if each in template or each == other.eos_token]

@@ -12,7 +12,7 @@ import numpy as np
 
 from data_tools.folders import checked_output, new_output
 from data_tools.vocabulary.spec import Spec, loads_alike, save_tokenizer, spec_of
-from open_llama.config.base_model import EXTENSION_FIELD, LANGUAGES_FIELD, adapter_base, tokenizer_choice
+from open_llama.config.base_model import EXTENSION_FIELD, adapter_base, tokenizer_choice
 from open_llama.config.schema import Config
 from open_llama.errors import UserError
 from open_llama.model.saved import SavedModel
@@ -130,8 +130,7 @@ class Edit:
                 write_files(folder, inherited_files([self.model.name]))
             save_tokenizer(spec, self.tokenizer, folder)
             if self.model is not None:
-                languages = getattr(self.model.config, LANGUAGES_FIELD, [])
-                card = derived_card(folder, "given another vocabulary", languages)
+                card = derived_card(folder, "given another vocabulary", self.model.name, self.tokenizer)
                 (folder / CARD_FILE).write_text(card, encoding="utf-8")
             texts = [text[:2000] for documents in judged.values() for text in documents[:20]]
             if not loads_alike(spec, folder, texts, self.config.trust_remote_code):

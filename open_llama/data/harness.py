@@ -3,14 +3,17 @@
 import itertools
 import os
 import random
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from open_llama.errors import UserError, as_user_error, near_matches
+from open_llama.storage import read_text
 
 _PYTHON_SEED, _OTHER_SEED = 0, 1234  # the harness's defaults, which choose a task's examples
 
@@ -34,7 +37,7 @@ def harness_items(name: str, most: int | None, examples: bool) -> Iterator[Item]
     if name.endswith((".yaml", ".yml")) and not os.path.isfile(path):
         raise UserError(f"there is no file {name}")
     with _seeded_as_the_harness():
-        manager = _manager(with_its_own_tasks=not os.path.isfile(path))
+        manager = _manager(_folder_of_group(path), with_its_own_tasks=not os.path.isfile(path))
         if not (os.path.isfile(path) or name in manager.task_index):
             hint = "".join(f"; did you mean {near}?" for near in near_matches(name, manager.all_tasks)[:1])
             raise UserError(f"lm-evaluation-harness has no task {name}{hint}")
@@ -45,13 +48,19 @@ def harness_items(name: str, most: int | None, examples: bool) -> Iterator[Item]
     return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*tasks)))
 
 
+def _folder_of_group(path: str) -> str | None:
+    """Return the folder of a group's YAML, where the tasks that it names are looked for."""
+    is_group = os.path.isfile(path) and re.search(r"""^\W*group\W*:""", read_text(Path(path)), re.MULTILINE)
+    return os.path.dirname(os.path.abspath(path)) if is_group else None
+
+
 @cache  # listing its own tasks takes seconds
-def _manager(with_its_own_tasks: bool) -> Any:
+def _manager(folder: str | None, with_its_own_tasks: bool) -> Any:
     try:
         from lm_eval.tasks import TaskManager
     except ImportError:
         raise UserError("lm_eval needs the tasks extra: pip install lm-eval") from None
-    return TaskManager(include_defaults=with_its_own_tasks)
+    return TaskManager(include_path=folder, include_defaults=with_its_own_tasks)
 
 
 @contextmanager

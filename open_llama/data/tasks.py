@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from open_llama.config.schema import Config, Task
 from open_llama.data.harness import Item, harness_items
+from open_llama.data.plan import checksum
 from open_llama.errors import UserError, under_key
 from open_llama.sources.files import file_shards
 from open_llama.sources.formats import reading_function
@@ -39,7 +41,14 @@ def task_items(config: Config, examples: bool = True) -> dict[str, list[Item]]:
             items[name] = list(itertools.islice(found, task.max_items))
             if not items[name]:
                 raise UserError("the task has no items")
+        if task.files and 2 * sum(map(_lacks_its_space, items[name])) > len(items[name]):
+            logger.warning("tasks.%s: the choices are joined to the context's last word; begin each with a space", name)
     return items
+
+
+def _lacks_its_space(item: Item) -> bool:
+    """Return whether every choice runs on from a word, in a context that has spaces between its words."""
+    return all(start.count(" ") > 1 and start[-1].isalnum() and choice[0].isalnum() for start, choice in item.choices)
 
 
 def _items_in_files(task: Task) -> Iterator[Item]:
@@ -93,6 +102,10 @@ class EncodedTask:
     items: list[Item]
     first_choice: int  # its number among those of all tasks
     truncated: int  # items whose context has lost its beginning
+
+    @cached_property
+    def checksum(self) -> str:
+        return checksum([(item.choices, item.answers) for item in self.items])
 
 
 @dataclass(frozen=True)

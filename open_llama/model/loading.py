@@ -75,7 +75,7 @@ def _with_new_adapter(config: Config, lora: Lora, data: RunData, first: int, dev
     new_ids = {*range(extension.get("first_row", 0), extension.get("end_row", 0)), *range(first, data.tokenizer.size)}
     new_ids |= {ids.start for ids in data.tokenizer.delimiters.values() if ids.start_opens_rows}
     base = AdapterBase(base_location(saved.name), None, checksum, vocabulary_size(model), list(data.plan.languages))
-    return with_new_adapter(model, lora, base, sorted(new_ids))
+    return with_new_adapter(model, lora, base, new_ids, data.tokenizer.added_words)
 
 
 def _first_untrained(config: Config, data: RunData, architecture: Any) -> int:

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from functools import partial
 from typing import Any
 
@@ -73,10 +73,11 @@ def weights_checksum(model: Any, originals: Mapping[Tensor, Weight]) -> str:
     return xxhash.xxh3_128_hexdigest(b"".join(sorted(digests)))
 
 
-def with_new_adapter(model: Any, lora: Lora, base: AdapterBase, new_ids: Sequence[int]) -> Any:
+def with_new_adapter(model: Any, lora: Lora, base: AdapterBase, new_ids: Set[int], added_words: Set[int]) -> Any:
     """Return the model with a new adapter, which also trains each weight's rows for the tokens in `new_ids`.
 
-    LoRA alone would leave those as they began.
+    LoRA alone would leave those as they began. `added_words` are trained too if they can be: a user who has added them
+    to the model's own tokenizer has left no sign of whether they are new.
     """
     from peft import get_peft_model
 
@@ -84,6 +85,8 @@ def with_new_adapter(model: Any, lora: Lora, base: AdapterBase, new_ids: Sequenc
     names = {module: name for name, module in model.named_modules()}
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = embeddings.weight is head.weight
+    adapts_ends = _targets(config, [names[embeddings], names[head]])
+    new_ids = new_ids if adapts_ends or isinstance(config.trainable_token_indices, dict) else new_ids | added_words
     owners = dict.fromkeys(name.rpartition(".")[0] for name in (token_weights(model) if new_ids else ()))
     tables = [name for name in owners if isinstance(model.get_submodule(name), nn.Embedding | nn.Linear)]
     whole = {
@@ -102,7 +105,7 @@ def with_new_adapter(model: Any, lora: Lora, base: AdapterBase, new_ids: Sequenc
         logger.info("the embeddings of %d new tokens and language tokens are trained with the adapter", len(new_ids))
     if lora.rows_only_steps and not (config.trainable_token_indices or whole):
         raise UserError("lora.rows_only_steps: this model has no new tokens and no language tokens to train")
-    if new_ids and _targets(config, [names[embeddings], names[head]]):
+    if new_ids and adapts_ends:
         raise UserError(
             "lora.target_modules: cannot hold the embeddings or the output layer while new tokens are trained"
         )

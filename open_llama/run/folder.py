@@ -82,7 +82,9 @@ class RunFolder:
         steps, final = config.training["max_steps"], Cursor.load(self.path) if self.has_final_model() else Cursor()
         if final.step >= steps and (fault := model_fault(self.path)):
             if self.source_of_final_model(final.step, best=False) is None:
-                raise UserError(f"the final model in {self.path} is damaged, and has no checkpoint: {fault}")
+                raise UserError(
+                    f"the final model in {self.path} is damaged, and has no checkpoint of its step: {fault}"
+                )
             logger.warning("the final model is written again from its checkpoint: %s", fault)
             final = Cursor()
         # A finished run is extended from the checkpoint of its last step. Otherwise only a later one matters.
@@ -276,7 +278,8 @@ def as_stored(config: Config) -> Config:
     That is `data.version`, and so the holdout, and the tokens that the model's documents began with.
     """
     model = Path(config.model).expanduser() if isinstance(config.model, str) else None
-    own, of_model = _first_plan(Path(config.output_dir)), model and _first_plan(model, model.parent)
+    run, of_model = Path(config.output_dir), stored_plan(model) if model else None
+    own = DataPlan.load(run) if (run / PLAN_FILE).exists() else None
     if (plan := own or of_model) and not config.data.version:
         config = with_data(config, version=plan.version)
     if (plan := of_model if model else own) and plan.document_tokens and not config.data.document_tokens:
@@ -284,8 +287,9 @@ def as_stored(config: Config) -> Config:
     return config
 
 
-def _first_plan(*folders: Path) -> DataPlan | None:
-    return next((DataPlan.load(folder) for folder in folders if (folder / PLAN_FILE).exists()), None)
+def stored_plan(model: Path) -> DataPlan | None:
+    """Return the plan of the run whose final model or checkpoint is in this folder, if there is one."""
+    return next((DataPlan.load(each) for each in (model, model.parent) if (each / PLAN_FILE).exists()), None)
 
 
 def saved_or_new_data(config: Config) -> RunData:

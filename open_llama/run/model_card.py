@@ -9,13 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from open_llama.config.base_model import AdapterBase
+from open_llama.config.base_model import AdapterBase, saved_languages
 from open_llama.console import MANY, abridged
 from open_llama.data.plan import DataPlan
-from open_llama.run.folder import RunFolder
+from open_llama.run.folder import RunFolder, stored_plan
 from open_llama.run.metrics import SCORES, last_with, task_names, with_error
 from open_llama.run.origin import Origin
-from open_llama.tokenizer.loading import DocumentStart, language_token
+from open_llama.tokenizer.documents import DocumentTokens
+from open_llama.tokenizer.loading import DocumentStart, language_token, missing_language_tokens
 
 CARD_FILE = "README.md"
 _TASK_METRICS = {
@@ -25,6 +26,7 @@ _TASK_METRICS = {
     "chance": "chance",
 }
 _FROM_SCRATCH = "It was pretrained with open_llama, and is not tuned to follow instructions.\n"
+_IN_FOUR_BITS = "It was trained and scored on its base in 4 bits (nf4). On the original weights its scores differ.\n"
 _OWN_START = "tokenizer.bos_token or tokenizer.eos_token"
 _MARK = "<!-- Written by open_llama, which replaces this file for as long as it holds this line. -->"
 
@@ -37,13 +39,15 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
     plan, adapter, origin = DataPlan.load(run), AdapterBase.load(model), Origin.load(model)
     languages = list(dict.fromkeys(source.language for source in plan.sources))
     scores, name = last_with(run, SCORES, step), repo.rpartition("/")[2] if repo else None
-    continued = origin is not None or isinstance(RunFolder(run).saved_config().model, str)
+    config = RunFolder(run).saved_config()
+    continued = isinstance(config.model, str)
     chats = continued and _has_chat_template(model)
     lines = [
         _header(languages, origin or Origin(), adapter, _model_index(name or "model", run, scores)),
         f"# {_escaped(name or 'Language model')}\n",
         f"A language model after {step:,} steps of {plan.global_batch_size:,} rows of {plan.seq_length:,} tokens.",
         *(_descent("continued", origin or Origin(), chats) if continued else [_FROM_SCRATCH]),
+        *([_IN_FOUR_BITS] if config.lora and config.lora.quantize else []),
         "## Languages\n",
         *_language_table(languages, last_with(run, "tokens_seen", step), scores),
         *_task_table(scores),
@@ -56,16 +60,23 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
     return "\n".join(lines) + "\n"
 
 
-def derived_card(model: Path, how: str, languages: Sequence[str], details: Sequence[str] = ()) -> str:
-    """Return the card of the model in a folder, which a tool has made from others. `how` is a verb such as "merged"."""
-    origin, chats = Origin.load(model) or Origin(), _has_chat_template(model)
+def derived_card(model: Path, how: str, source: str, tokenizer: Any, details: Sequence[str] = ()) -> str:
+    """Return the card of the model in a folder, which a tool made from `source`. `how` is a verb, as "merged"."""
+    origin, chats, languages = Origin.load(model) or Origin(), _has_chat_template(model), saved_languages(source)
+    plan = stored_plan(Path(source).expanduser())
+    if plan and plan.start:
+        start = plan.start.token
+    elif languages and not missing_language_tokens(tokenizer, languages):
+        start = language_token(languages[0])
+    else:
+        start = DocumentTokens.for_plain_text(tokenizer).start
     lines = [
         _header(languages, origin, None, []),
         "# Language model\n",
         *_descent(how, origin, chats),
         *(f"- {_escaped(line)}" for line in details),
         "\n## Loading\n",
-        *_loading_example(None, False, chats, _OWN_START),
+        *_loading_example(None, False, chats, ascii(start)),
     ]
     return "\n".join(lines) + "\n"
 
@@ -96,7 +107,7 @@ def _header(languages: Sequence[str], origin: Origin, adapter: AdapterBase | Non
     """Return the YAML header that the Hub reads. Its values are JSON, so that `no` stays Norwegian."""
     library = "peft" if adapter else "transformers"
     header: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["open_llama"]}
-    if bases := [adapter.model] if adapter and not os.path.isabs(adapter.model) else origin.models:
+    if bases := [name for name in ([adapter.model] if adapter else origin.models) if not os.path.isabs(name)]:
         header["base_model"] = bases[0] if len(bases) == 1 else bases
     header |= origin.licences[0] if origin.licences else {}
     # The Hub refuses a card whose `language` holds anything but ISO 639 codes.
@@ -149,7 +160,7 @@ def _harness_commands(plan: DataPlan, start: DocumentStart, repo: str | None, ad
     plain += ["add_bos_token=False"] if start.added else []
     opens_itself = start.added == (start.id,)
     choices = [",".join(shared)] if opens_itself else [",".join(shared + plain), "--system_instruction", start.token]
-    other = f" That is for {_escaped(start.language)}; for another language, put in its token and that token's id."
+    other = f" That is for {_escaped(start.language)}; for another, put in its token and its id from tokenizer.json."
     return [
         "\n## Scoring with lm-evaluation-harness\n",
         f"These begin each text with the token that training did.{other if plan.language_tokens else ''}\n",
@@ -205,8 +216,9 @@ def _loading_example(repo: str | None, is_adapter: bool, chats: bool, start: str
         'messages = [{"role": "user", "content": "Your question"}]',
         'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
     ]
+    other = "; each language has its own" if "<|lang:" in start else ""
     text = [
-        f"start = {start}  # every document began with it",
+        f"start = {start}  # the token that opens a document{other}",
         'inputs = tokenizer(start + "Your text", add_special_tokens=False, return_tensors="pt")',
     ]
     return [

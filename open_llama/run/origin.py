@@ -54,6 +54,8 @@ def inherited_files(models: Iterable[str], key: str = "model") -> dict[Path, byt
             for name, content in ((Path(name), Path(file).read_bytes()) for name, file in found.items() if file):
                 if content not in files.values() and (name not in files or name.suffix != ".json"):
                     files[name.with_stem(f"{name.stem}-{number}") if name in files else name] = content
+        if not (card or recorded or os.path.isdir(path)):
+            logger.warning("the licence of %s is not passed on, since its README.md is not there or not cached", model)
         named = Origin([] if os.path.isdir(path) else [model], _licence(card))
         origin = origin.joined((recorded and Origin.load(Path(recorded).parent)) or named)
     return files | {Path(ORIGIN_FILE): versioned_text(_VERSION, asdict(origin)).encode()}

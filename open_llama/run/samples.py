@@ -1,6 +1,7 @@
 """`samples.jsonl`, which has what the model made of each prompt at each validation, and those texts as HTML."""
 
 import json
+import unicodedata
 from collections.abc import Iterable
 from html import escape
 from pathlib import Path
@@ -21,9 +22,16 @@ class Sample(NamedTuple):
 
     @property
     def html(self) -> str:
-        """A paragraph that runs in the direction of its own first letter."""
+        """A paragraph that runs in the direction of most of the prompt's words, or else of the continuation's."""
+        direction = "rtl" if (_rightward_words(self.prompt) or _rightward_words(self.text)) < 0 else "ltr"
         style = "white-space: pre-wrap; text-align: start; color: inherit"
-        return f'<p dir="auto" style="{style}"><b>{escape(self.prompt)}</b>{escape(self.text)}</p>'
+        return f'<p dir="{direction}" style="{style}"><b>{escape(self.prompt)}</b>{escape(self.text)}</p>'
+
+
+def _rightward_words(text: str) -> int:
+    """Return how many more words run from left to right than the other way."""
+    kinds = ({unicodedata.bidirectional(character) for character in word} for word in text.split())
+    return sum(-1 if each & {"R", "AL"} else "L" in each for each in kinds)
 
 
 def read_samples(folder: Path) -> list[Sample]:

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Sequence
+from functools import cache
 from typing import Annotated, Any
 
 from pydantic import AfterValidator
@@ -12,14 +14,23 @@ from open_llama.sections import Globs
 from open_llama.sources.records import MAX_DOCUMENT_CHARACTERS, TOO_LONG, Malformed
 from open_llama.tokenizer.chat import Conversation
 
+logger = logging.getLogger(__name__)
+
 _SLOT = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # a doubled brace stands for one
 _MISSING = object()
+
+
+@cache  # a config is validated more than once
+def _warn_of_backslash(template: str) -> None:
+    logger.warning("the template %s has a backslash and an n; for a newline, put it in double quotes", template)
 
 
 def _checked(templates: list[str]) -> list[str]:
     for template in templates:
         if not any(_SLOT.findall(template)):
             raise ValueError("names no field; write one in braces, as in {translation.sw}")
+        if "\\n" in template:
+            _warn_of_backslash(template)
         if re.search("[{}]", _SLOT.sub("", template)):
             raise ValueError("has a brace that belongs to no field; double it to keep it as text")
     return templates

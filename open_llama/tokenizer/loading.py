@@ -123,6 +123,7 @@ class RunTokenizer:
     special_ids: dict[str, int | None]  # named as in a model's config
     eos: int  # its own, which need not end the run's documents
     control_ids: frozenset[int]  # without the unknown token, which stands for text
+    added_words: frozenset[int]  # the ids of added tokens that are text, and no markup such as <think>
     files: dict[Path, bytes]
     document_tokens: DocumentTokens
     plain: Delimiters  # their ids, which hold where there are no language tokens
@@ -157,6 +158,10 @@ class RunTokenizer:
             special_ids=special_ids,
             eos=eos,
             control_ids=frozenset({*special, *tokenizer.all_special_ids} - {tokenizer.unk_token_id} | {eos}),
+            added_words=frozenset(
+                i for text, i in tokenizer.get_added_vocab().items() if re.match(r"\s*[^\W\d_]", text)
+            )
+            - special.keys(),
             files=files,
             document_tokens=tokens,
             plain=plain,

@@ -16,11 +16,12 @@ from open_llama.config.base_model import (
     tokenizer_choice,
 )
 from open_llama.config.schema import Config, with_data
+from open_llama.console import listed
 from open_llama.data.tasks import TaskSet, task_items
 from open_llama.data.validation import ValidationSet, validation_documents
 from open_llama.errors import UserError
 from open_llama.model.loading import scored_model
-from open_llama.run.folder import RunFolder, as_stored
+from open_llama.run.folder import CONFIG_FILE, RunFolder, as_stored
 from open_llama.run.metrics import FORMAT_VERSION
 from open_llama.run.samples import SAMPLES_FILE, Sample, add_samples
 from open_llama.storage import write_versioned
@@ -48,6 +49,8 @@ def evaluate(config: Config) -> None:
             logger.warning(
                 "these scores are of %s; for the model trained in %s, add model=%s", name, *[folder.path] * 2
             )
+        if args.process_index == 0:
+            _warn_of_trained_holdouts(config, Path(name).expanduser())
         languages, results, samples = _scores(as_stored(config), args, name, quantize=bool(adapter_base(name)))
     if args.process_index == 0:
         write_versioned(folder.path / "eval_results.json", FORMAT_VERSION, results)
@@ -55,6 +58,20 @@ def evaluate(config: Config) -> None:
         print(score_table(languages, results), flush=True)
         if samples:
             logger.info("the samples are in %s", folder.path / SAMPLES_FILE)
+
+
+def _warn_of_trained_holdouts(config: Config, model: Path) -> None:
+    """Warn if the model is of a run that held out less of a source than is now scored."""
+    for run in (each for each in (model, model.parent) if (each / CONFIG_FILE).exists()):
+        now, then = config.data, RunFolder(run).saved_config().data
+        shared = [name for name in now.sources if name in then.sources]
+        larger = [
+            n for n in shared if (now.source(n).validation.holdout or 0) > (then.source(n).validation.holdout or 0)
+        ]
+        if larger:
+            message = "the run in %s trained on documents that are now held out, so these scores are too good: %s"
+            logger.warning(message, run, listed(larger))
+        return
 
 
 def scores_of_unextended_base(config: Config, args: Any) -> dict[str, float] | None:

@@ -50,7 +50,7 @@ from open_llama.training.optimizer import OptimizerFactory, check_resumable
 from open_llama.training.scores import run_table
 from open_llama.training.stops import Stopped, StopRequests, explaining_out_of_memory
 from open_llama.training.trainer import MixtureTrainer
-from open_llama.training.weights import HubPush, load_for_training, save_final_model
+from open_llama.training.weights import ForgetBest, HubPush, load_for_training, save_final_model
 
 logger = logging.getLogger(__name__)
 
@@ -223,6 +223,11 @@ def _data_and_tasks(config: Config, ranks: int, saved: SavedRun | None) -> RunDa
     if not saved and (kind := model_type(config)):
         data.tokenizer.check_stock_loading(kind, config.trust_remote_code)
     tasks = TaskSet.build(config, items, data.plan.languages, data.tokenizer)
+    for task in (each for each in tasks.tasks if data.plan.tasks.get(each.name, each.checksum) != each.checksum):
+        raise UserError(f"tasks.{task.name}: has other items than the run's earlier scores are of; give it a new name")
+    data = replace(
+        data, plan=replace(data.plan, tasks=data.plan.tasks | {each.name: each.checksum for each in tasks.tasks})
+    )
     pretrained = [config.model] if isinstance(config.model, str) else []
     inherited = files_kept_in(saved.folder) if saved else inherited_files(pretrained) if pretrained else {}
     tokenizer = replace(data.tokenizer, files=inherited | data.tokenizer.files)  # so that every checkpoint has them
@@ -267,7 +272,10 @@ def ready_trainer(
         *(args.world_size, args.gradient_accumulation_steps, args.per_device_train_batch_size),
     )
     start = saved.cursor if saved else Cursor()
-    return MixtureTrainer(loaded, config, args, data, start, requests, unlogged, callbacks, optimizer)
+    trainer = MixtureTrainer(loaded, config, args, data, start, requests, unlogged, callbacks, optimizer)
+    if saved and len({each.training.get("metric_for_best_model") for each in (saved.config, config)}) > 1:
+        trainer.add_callback(ForgetBest())
+    return trainer
 
 
 def _new_model(config: Config, data: RunData, device: Any) -> Any:
@@ -301,6 +309,8 @@ def _last_scores(folder: RunFolder) -> dict[str, float]:
 def _report_end(config: Config, folder: RunFolder) -> None:
     """Print the closing table, and say where the model is."""
     print(run_table(config.data.source_languages, folder.path, folder.base_scores()), flush=True)
+    if folder.has_final_model() and (kept := folder.step_of_final_model()) != Cursor.load(folder.path).step:
+        logger.info("the final model is the best one, of step %d; its card has its scores", kept)
     if config.lora:
         path = shlex.quote(str(folder.path))
         logger.info("the adapter is in %s; for a plain model: open-llama export %s --output DIR", path, path)

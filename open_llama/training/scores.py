@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
 from open_llama.console import MANY, abridged, table
-from open_llama.data.plan import checksum
 from open_llama.data.validation import ValidationSet
 from open_llama.loader import Batch, collate
 from open_llama.model.frozen import round_frozen_layers
@@ -100,8 +99,7 @@ class ScoringTrainer(Trainer):
         for task in tasks.tasks:
             metrics, credits = task_scores(task, likelihoods)
             output.metrics.update(metrics)
-            texts = checksum([(item.choices, item.answers) for item in task.items])
-            self.item_scores[f"eval_task_{task.name}_acc"] = ItemScores(credits, [1] * len(credits), texts)
+            self.item_scores[f"eval_task_{task.name}_acc"] = ItemScores(credits, [1] * len(credits), task.checksum)
         self.samples = list(samples(tasks, ranks, self._encoder, self.state.global_step))
         output.metrics["eval_tasks_runtime"] = time.perf_counter() - started
         return output

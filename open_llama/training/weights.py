@@ -182,6 +182,13 @@ class SaveAt(TrainerCallback):
         control.should_save = control.should_save or state.global_step == self._step
 
 
+class ForgetBest(TrainerCallback):
+    """Starts the search for the best checkpoint anew, in a run that resumes with another metric for it."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+
+
 class HubPush(TrainerCallback):
     """Pushes each checkpoint and the final model to the Hub in the background. Only rank 0 has one."""
 

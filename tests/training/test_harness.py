@@ -112,3 +112,13 @@ def test_a_named_task_comes_from_the_hub_and_then_works_offline(trilingual, fork
     assert offline["eval_task_copa_answer_bits"] == pytest.approx(
         trilingual.metrics("eval_loss")[-1]["eval_task_copa_answer_bits"]
     )
+
+
+def test_a_group_of_ones_own_finds_its_tasks_beside_it(trilingual):
+    for name in ("one", "other"):
+        task_file(trilingual, name, **KINDS["cloze"])
+    group = trilingual.file("tasks/both.yaml", b"group: both\ntask: [one, other]\n")
+    trilingual.train(
+        f"tasks.mine={{lm_eval: {group}, lang: fr}}", "training.max_steps=1", "training.eval_on_start=false"
+    )
+    assert trilingual.metrics("eval_loss")[-1]["eval_task_mine_items"] == 2 * len(ROWS)

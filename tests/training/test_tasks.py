@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import statistics
 from pathlib import Path
 
@@ -194,3 +195,23 @@ def test_the_standard_error_of_bits_per_byte_is_over_documents(trilingual, token
     scores = trilingual.metrics("eval_loss")[-1]
     assert scores["eval_en_bpb_stderr"] == pytest.approx(statistics.pstdev(without_one) * 6**0.5, rel=0.15)
     assert "eval_om_bpb_stderr" not in scores
+
+
+def test_other_items_need_a_new_name_and_another_metric_a_new_best_model(run, refusal):
+    run.training.update(metric_for_best_model="eval_loss", load_best_model_at_end=True)
+    run.train()
+    assert "tasks.quiz: has other items" in refusal(run.train, "training.max_steps=9", "tasks.quiz.max_items=5")
+    run.train("training.max_steps=9", "training.metric_for_best_model=task_quiz_acc")  # which is far below any loss
+    state = json.loads(Path("out/checkpoint-9/trainer_state.json").read_text())
+    assert (state["best_global_step"], state["best_metric"]) == (9, run.metrics("eval_loss")[-1]["eval_task_quiz_acc"])
+
+
+def test_choices_without_their_space_and_a_holdout_that_was_trained_on_get_a_warning(run, capsys):
+    run.training.update(max_steps=1, eval_strategy="no", eval_on_start=False)
+    run.train()
+    run.evaluate()
+    assert not re.search("are joined|too good", capsys.readouterr().err)
+    run.file("quiz.jsonl", lines(item | {"choices": ["ka", "lo"]} for item in ITEMS))
+    run.evaluate("data.sources.en.validation={holdout: 0.1}")
+    warnings = capsys.readouterr().err
+    assert "tasks.quiz: the choices are joined" in warnings and "too good: en" in warnings

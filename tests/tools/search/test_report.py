@@ -78,7 +78,7 @@ def test_a_live_run_beside_a_resumed_one_with_a_stage(trilingual):
 
 
 def test_tasks_samples_and_the_differences_between_runs(trilingual):
-    prompts = ["مرحبا بكم", "<script>document.title='x'</script>"]
+    prompts = ["LibreOffice مرحبا بكم", "<script>document.title='x'</script>"]
     trilingual.config.update(tasks={"<i>pairs": word_order_task(trilingual)}, samples={"en": prompts})
     trilingual.training.update(max_steps=20, eval_steps=20)
     trilingual.train()

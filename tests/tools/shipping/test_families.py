@@ -153,3 +153,12 @@ def test_an_adapter_goes_on_as_a_whole_model_with_its_tower(bilingual):
     bilingual.train("model=out", "training.learning_rate=0", "training.output_dir=whole")
     assert_inherits("whole")
     torch.testing.assert_close(*(stock(each)[1].state_dict() for each in ("plain", "whole")), rtol=0, atol=0)
+
+
+def test_lora_trains_a_word_that_was_added_in_the_models_own_folder(bilingual):
+    tokenizer, _ = save_family("qwen 2.5")
+    tokenizer.add_tokens(["<think>", " zxqv"])
+    tokenizer.save_pretrained("base")
+    bilingual.train("lora.r=2", "training.max_steps=1")
+    trained = json.loads(Path("out/adapter_config.json").read_text())["trainable_token_indices"]
+    assert trained == {"model.embed_tokens": ids(tokenizer, " zxqv")}

@@ -77,6 +77,35 @@ def test_scaled_positions_in_8_bits(project, rope):
         assert_same_logits(ask, model, ids(tokenizer, " ".join(prose("unseen", 9)))[:200], 0.1)
 
 
+PROPORTIONAL = {"rope_type": "proportional", "factor": 4.0, "partial_rotary_factor": 0.5, "rope_theta": 1e4}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 100.0}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        (
+            "gemma 4",
+            {
+                "rope_parameters": {
+                    "full_attention": PROPORTIONAL,
+                    "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+                }
+            },
+        ),
+        ("gemma 3 text", {"layer_types": ["full_attention"] * 2}),
+        ("gemma 3 text", {"layer_types": ["sliding_attention"] * 2, "sliding_window": 256}),
+        ("qwen 3.5", {"rope_parameters": YARN | {"mrope_section": [2, 1, 1]}}),
+    ],
+)
+def test_unusual_settings_keep_their_logits(project, family, fields):
+    tokenizer, model = save_family(family, **fields)
+    tool("export", "base", "--output=plain", "--gguf")
+    with served("plain/model.gguf") as ask:
+        assert_same_logits(ask, model, ids(tokenizer, " ".join(prose("unseen", 9)))[:100], 0.03)
+
+
 @pytest.mark.parametrize("model_type", ["llama", "qwen2"])
 def test_a_run_from_scratch_with_a_trained_tokenizer_ships(project, model_type):
     project.source("x", [*documents("x", 200), *khmer("x", 50), *[HARD] * 9])

@@ -116,3 +116,12 @@ def test_a_template_whose_tokens_the_first_model_lacks_is_refused(project, refus
     tokenizer.chat_template = CHAT_ML
     tokenizer.save_pretrained("chat")
     assert "needs the token <|im_start|>" in refusal(merge, "base", "chat")
+
+
+def test_the_card_of_a_merge_opens_a_text_with_the_token_of_training(bilingual):
+    save_base()
+    Path("base/chat_template.jinja").unlink()
+    bilingual.train("data.language_tokens=true", "training.save_steps=2")
+    shutil.copytree("out/checkpoint-2", "copied")
+    merge("copied", "out")
+    assert "start = '<|lang:km|>'" in Path("merged/README.md").read_text()
