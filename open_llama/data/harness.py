@@ -15,6 +15,7 @@ import numpy as np
 from open_llama.errors import UserError, as_user_error, near_matches
 from open_llama.storage import read_text
 
+_GROUP = re.compile(r"""^group:\s*["']?([\w.-]+)""", re.MULTILINE)
 _PYTHON_SEED, _OTHER_SEED = 0, 1234  # the harness's defaults, which choose a task's examples
 
 
@@ -37,8 +38,11 @@ def harness_items(name: str, most: int | None, examples: bool) -> Iterator[Item]
     if name.endswith((".yaml", ".yml")) and not os.path.isfile(path):
         raise UserError(f"there is no file {name}")
     with _seeded_as_the_harness():
-        manager = _manager(_folder_of_group(path), with_its_own_tasks=not os.path.isfile(path))
-        if not (os.path.isfile(path) or name in manager.task_index):
+        # A group's YAML can only be loaded by its name, with the tasks that it lists.
+        group = _GROUP.search(read_text(Path(path))) if os.path.isfile(path) else None
+        folder, path = (os.path.dirname(os.path.abspath(path)), group[1]) if group else (None, path)
+        manager = _manager(folder, with_its_own_tasks=not os.path.isfile(path))
+        if not (os.path.isfile(path) or path in manager.task_index):
             hint = "".join(f"; did you mean {near}?" for near in near_matches(name, manager.all_tasks)[:1])
             raise UserError(f"lm-evaluation-harness has no task {name}{hint}")
         if entry := manager.task_index.get(name):  # refused before its data is downloaded, where its own file tells
@@ -46,12 +50,6 @@ def harness_items(name: str, most: int | None, examples: bool) -> Iterator[Item]
         with as_user_error(f"cannot load {name}"):
             tasks = [list(_items(task, most, examples)) for task in manager.load(path)["tasks"].values()]
     return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*tasks)))
-
-
-def _folder_of_group(path: str) -> str | None:
-    """Return the folder of a group's YAML, where the tasks that it names are looked for."""
-    is_group = os.path.isfile(path) and re.search(r"""^\W*group\W*:""", read_text(Path(path)), re.MULTILINE)
-    return os.path.dirname(os.path.abspath(path)) if is_group else None
 
 
 @cache  # listing its own tasks takes seconds

@@ -114,6 +114,7 @@ def test_a_named_task_comes_from_the_hub_and_then_works_offline(trilingual, fork
     )
 
 
+@pytest.mark.slow
 def test_a_group_of_ones_own_finds_its_tasks_beside_it(trilingual):
     for name in ("one", "other"):
         task_file(trilingual, name, **KINDS["cloze"])
