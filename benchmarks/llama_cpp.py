@@ -39,16 +39,24 @@ def same_ids(folder: Path, texts: list[str]) -> int:
     return sum(one == other for one, other in zip(ours, found[:-1], strict=True))
 
 
-def same_greedy_text(folder: Path, prompts: list[str]) -> int:
-    tokenizer, same = AutoTokenizer.from_pretrained(folder), 0
+def greedy_departures(folder: Path, prompts: list[str]) -> list[float]:
+    """Return, for each prompt whose text differs, by how much our token led the next best where the two part."""
+    tokenizer, margins = AutoTokenizer.from_pretrained(folder), []
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     command = ("llama-completion", "-m", folder / "model.gguf", "-n", NEW_TOKENS, "--temp", 0, "-no-cnv", "--offline")
+    exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1, "-c", 512, "--no-display-prompt", "--no-escape")
     for prompt in prompts:
         inputs = tokenizer(prompt, return_tensors="pt")
-        new = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False)[0, inputs["input_ids"].shape[1] :]
-        theirs = output_of(*command, "--no-display-prompt", "--no-escape", "-c", 512, "-p", prompt)
-        same += theirs.replace("[end of text]", "").strip() == tokenizer.decode(new, skip_special_tokens=True).strip()
-    return same
+        ours = model.generate(
+            **inputs, max_new_tokens=NEW_TOKENS, do_sample=False, output_logits=True, return_dict_in_generate=True
+        )
+        new = ours.sequences[0, inputs["input_ids"].shape[1] :]
+        texts = [tokenizer.decode(new[: end + 1], skip_special_tokens=True).strip() for end in range(len(new))]
+        theirs = output_of(*command, *exact, "-p", prompt).replace("[end of text]", "").strip()
+        if theirs != texts[-1]:
+            step = next((n for n, text in enumerate(texts) if not theirs.startswith(text.rstrip("\ufffd"))), -1)
+            margins.append(-float(ours.logits[step][0].topk(2).values.diff()))
+    return margins
 
 
 def main() -> None:
@@ -74,7 +82,7 @@ def main() -> None:
             f"model={args.model}",
             "tokenizer=null",
             "--portable",
-            "--new-tokens=4000",
+            "--new-tokens=1500",
         )
         print(output_of(*tool, *extend, "--languages", "hi", "km", "--output", folder / "extension"))
         for source, target in (("run", "trained"), ("extension", "extended")):
@@ -85,12 +93,11 @@ def main() -> None:
             for question in QUESTIONS if tokenizer.chat_template else ():
                 messages = [{"role": "user", "content": question}]
                 prompts.append(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-            counts = (
-                f"{same_ids(export, texts):,} of {len(texts):,}",
-                f"{same_greedy_text(export, prompts)} of {len(prompts)}",
-            )
-            lines.append((export.name, *counts))
-    print(table(("model", "documents with our ids", "prompts with our greedy text"), lines))
+            margins = greedy_departures(export, prompts)
+            same = f"{same_ids(export, texts):,} of {len(texts):,}", f"{len(prompts) - len(margins)} of {len(prompts)}"
+            lines.append((export.name, *same, ", ".join(f"{each:.4f}" for each in margins)))
+    header = "model", "documents with our ids", "prompts with our greedy text", "our token's lead where they part"
+    print(table(header, lines))
 
 
 if __name__ == "__main__":
