@@ -40,7 +40,7 @@ def same_ids(folder: Path, texts: list[str]) -> int:
 
 
 def greedy_departures(folder: Path, prompts: list[str]) -> list[float]:
-    """Return, for each prompt whose text differs, by how much our token led the next best where the two part."""
+    """Return, for each prompt whose text differs, the smallest lead of our token over the next best until then."""
     tokenizer, margins = AutoTokenizer.from_pretrained(folder), []
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     command = ("llama-completion", "-m", folder / "model.gguf", "-n", NEW_TOKENS, "--temp", 0, "-no-cnv", "--offline")
@@ -54,8 +54,8 @@ def greedy_departures(folder: Path, prompts: list[str]) -> list[float]:
         texts = [tokenizer.decode(new[: end + 1], skip_special_tokens=True).strip() for end in range(len(new))]
         theirs = output_of(*command, *exact, "-p", prompt).replace("[end of text]", "").strip()
         if theirs != texts[-1]:
-            step = next((n for n, text in enumerate(texts) if not theirs.startswith(text.rstrip("\ufffd"))), -1)
-            margins.append(-float(ours.logits[step][0].topk(2).values.diff()))
+            step = next((n for n, text in enumerate(texts) if not theirs.startswith(text.rstrip("\ufffd"))), len(new))
+            margins.append(float(torch.cat(ours.logits[: step + 1]).topk(2).values.diff().abs().min()))
     return margins
 
 
@@ -96,7 +96,7 @@ def main() -> None:
             margins = greedy_departures(export, prompts)
             same = f"{same_ids(export, texts):,} of {len(texts):,}", f"{len(prompts) - len(margins)} of {len(prompts)}"
             lines.append((export.name, *same, ", ".join(f"{each:.4f}" for each in margins)))
-    header = "model", "documents with our ids", "prompts with our greedy text", "our token's lead where they part"
+    header = "model", "documents with our ids", "prompts with our greedy text", "closest call before they part"
     print(table(header, lines))
 
 
