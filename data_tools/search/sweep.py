@@ -171,7 +171,7 @@ def _create(folder: Path, config: Config, settings: dict[str, Any], runs: int, b
         config = config.model_copy(
             update={"training": config.training | {"max_tokens": None, "max_steps": int(budget // step)}}
         )
-    from open_llama.model.loading import model_size  # here, because it needs torch
+    from open_llama.model.architecture import model_size  # here, because it needs torch
 
     steps = with_training_defaults(config).training["max_steps"]
     optimizer = new_settings(in_steps(config), model_size(config), batch_size)
