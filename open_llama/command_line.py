@@ -42,8 +42,13 @@ def parse_command_line(
 
 
 def config_at(path: Path, overrides: Sequence[str]) -> Config:
-    """Return `load_config(path, overrides)`. For the smoke recipe, also write the demo corpus that it reads."""
-    config = load_config(path, overrides)
-    if path.resolve() == SMOKE_RECIPE.resolve():
-        write_new(demo_files(_SMOKE_CORPUS))
+    """Return `load_config(path, overrides)`. For the smoke recipe, also write the demo corpus that it reads.
+
+    Its task and its samples are in the demo's languages, and so go when other sources replace those.
+    """
+    if path.resolve() != SMOKE_RECIPE.resolve():
+        return load_config(path, overrides)
+    other_languages = any(each.startswith(("data=", "data.sources=")) for each in overrides)
+    config = load_config(path, [*("tasks=null", "samples=null") * other_languages, *overrides])
+    write_new(demo_files(_SMOKE_CORPUS))
     return config

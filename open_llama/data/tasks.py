@@ -132,15 +132,16 @@ class TaskSet:
             for item, encoded in zip(items[name], _encoded(items[name], tokenizer), strict=True):
                 truncated += any(len(ids) > length for ids, _ in encoded)
                 for ids, count in encoded:
-                    if not 0 < count <= length:
-                        problem = f"has {count:,} tokens, and data.seq_length is {length}" if count else "has no tokens"
-                        raise UserError(f"tasks.{name}: {item.origin}: a choice {problem}")
-                    inputs = _last_inputs(ids[:-1], delimiters, length)
-                    targets = zip(range(len(inputs) - count, len(inputs)), ids[-count:].tolist(), strict=True)
-                    rows.setdefault((code, inputs.tobytes()), []).extend((*target, choice) for target in targets)
+                    if not count:
+                        raise UserError(f"tasks.{name}: {item.origin}: a choice has no tokens")
+                    for end in range(len(ids), len(ids) - count, -length):  # a choice may be longer than a row
+                        inputs = _last_inputs(ids[: end - 1], delimiters, length)
+                        scored = ids[max(len(ids) - count, end - length) : end]
+                        targets = enumerate(scored.tolist(), len(inputs) - len(scored))
+                        rows.setdefault((code, inputs.tobytes()), []).extend((*target, choice) for target in targets)
                     choice += 1
             if truncated:
-                message = "tasks.%s: %d of %d items are longer than data.seq_length, and lose their beginning"
+                message = "tasks.%s: %d of %d items are longer than data.seq_length, and lose context"
                 logger.warning(message, name, truncated, len(items[name]))
             tasks.append(EncodedTask(name, items[name], first, truncated))
         lines = [(np.frombuffer(inputs, np.int32), code, targets) for (code, inputs), targets in rows.items()]

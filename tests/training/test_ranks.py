@@ -48,10 +48,12 @@ def test_a_mistake_that_only_rank_0_finds_ends_every_rank(trilingual, forks):
 
 @pytest.mark.slow
 def test_a_failure_in_one_worker_of_one_rank_ends_the_run_with_its_message(project):
-    # One good shard is sampled at the start. The small, damaged one falls to a single lane, and so to one rank.
-    project.file("x/good.jsonl", jsonl(documents("x", 1000, words=(200, 300))) * 12)
+    # Only good shards are sampled at the start. The small, damaged one falls to a single lane, and so to one rank.
+    for shard in range(40):
+        project.file(f"x/good-{shard}.jsonl", jsonl(documents(str(shard), 300, words=(200, 300))))
     project.file("x/cut.jsonl.zst", zstd(jsonl(documents("y", 30)))[:-20])
     project.data.update(sources={"x": {"files": "x/*"}}, packing="pad", seq_length=4, global_batch_size=256, lanes=2)
+    project.data["max_cached_bytes"] = 0
     arguments = [
         "training.max_steps=200",
         "training.dataloader_num_workers=1",

@@ -11,6 +11,8 @@ import torch
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from open_llama.command_line import config_at
+from open_llama.config.loading import SMOKE_RECIPE
 from tests.support import FSDP2, documents, ids, mostly_slow, naive_scores, tool, weights
 from tests.support.corpora import word_order_task
 from tests.support.runs import go_back, history
@@ -166,7 +168,6 @@ def test_choices_that_tie_share_the_credit_and_one_that_melts_into_its_context_i
         (b'{"context": 7, "choices": ["a", "b"], "answer": 0}', "line 2: context must be a string"),
         (b'{"choices": ["a", "\\ud800"], "answer": 0}', "line 2: the text holds half"),
         (b'{"choices": [', "line 2: not valid JSON"),
-        (b'{"choices": ["a", "' + b"A" * 33 + b'"], "answer": 0}', "line 2: a choice has 33 tokens"),
     ],
 )
 def test_a_bad_item_is_named_before_the_first_step(run, refusal, line, message):
@@ -215,3 +216,28 @@ def test_choices_without_their_space_and_a_holdout_that_was_trained_on_get_a_war
     run.evaluate("data.sources.en.validation={holdout: 0.1}")
     warnings = capsys.readouterr().err
     assert "tasks.quiz: the choices are joined" in warnings and "too good: en" in warnings
+
+
+def test_a_choice_that_is_longer_than_a_row_is_scored_whole(run, tokenizer):
+    context, choice = "fr 3", " " + "ABCDEFG" * 10
+    run.file("quiz.jsonl", lines([{"context": context, "choices": [choice, " ka"], "answer": 0}]))
+    run.train("training.max_steps=1", "training.eval_on_start=false")
+    model, tokens = (
+        AutoModelForCausalLM.from_pretrained("out"),
+        [tokenizer.eos_token_id, *ids(tokenizer, context + choice)],
+    )
+    count, nll = len(tokens) - 1 - len(ids(tokenizer, context)), 0
+    for end, scored in ((len(tokens), 32), (len(tokens) - 32, 32), (len(tokens) - 64, count - 64)):
+        logits = model(input_ids=torch.tensor([tokens[: end - 1][-32:]])).logits[0, -scored:]
+        nll += torch.nn.functional.cross_entropy(
+            logits, torch.tensor(tokens[end - scored : end]), reduction="sum"
+        ).item()
+    scores = run.metrics("eval_loss")[-1]
+    assert scores["eval_task_quiz_answer_bits"] == pytest.approx(nll / math.log(2) / len(choice), rel=1e-5)
+    assert scores["eval_task_quiz_truncated"] == 1
+
+
+def test_the_smoke_recipe_takes_other_languages_with_their_tokens(trilingual):
+    sources = f"data.sources={json.dumps(trilingual.data['sources'])}"
+    config = config_at(SMOKE_RECIPE, [sources, "data.language_tokens=true"])
+    assert (config.tasks, config.samples) == (None, None) and config_at(SMOKE_RECIPE, []).tasks
