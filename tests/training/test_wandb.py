@@ -39,5 +39,5 @@ def test_a_resume_continues_the_same_run_whose_charts_hold_the_numbers_of_the_me
     assert re.search(rb"wandb/lineseries/v0", record)
     assert b"train/tokens_per_second" in record and b"eval/task_pairs_acc_stderr" in record
     pages = [path.read_text(encoding="utf-8") for path in second.glob("files/media/html/samples/*")]
-    assert pages and all(re.search('<p dir="auto"[^>]*><b>&lt;b&gt;مرحبا</b>', page) for page in pages)
+    assert pages and all(re.search('<p dir="rtl"[^>]*><b>&lt;b&gt;مرحبا</b>', page) for page in pages)
     assert not [path for path in Path("out").rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
