@@ -4,7 +4,6 @@ import itertools
 from collections import Counter
 from typing import Any
 
-import numpy as np
 from transformers import AutoTokenizer
 
 from benchmarks.corpus import corpus_parser, read_texts, sources, training_files
@@ -16,14 +15,14 @@ from open_llama.data.run_data import new_run_data
 ROWS, BATCH, LENGTH = 2000, 16, 512
 
 
-def targets(model: str, steps: int, **settings: Any) -> dict[str, list[Any]]:
-    """Each source's rows of targets, in the order trained."""
+def trained_rows(model: str, steps: int, **settings: Any) -> dict[str, list[Any]]:
+    """Each source's rows, in the order trained."""
     settings |= {"seq_length": LENGTH, "global_batch_size": BATCH}
     data = new_run_data(Config.model_validate({"tokenizer": model, "data": settings}), ranks=1)
     rows: dict[str, list[Any]] = {source.name: [] for source in data.plan.sources}
     for part in itertools.islice(data.batches.parts(Cursor()), steps):
         for _, source, row in part.rows:
-            rows[data.plan.sources[source].name].append(row.shift_labels)
+            rows[data.plan.sources[source].name].append(row)
     return rows
 
 
@@ -45,20 +44,23 @@ def main() -> None:
     lines = []
     for policy, weights in asked.items():
         mixture = {"policy": policy, **extra.get(policy, {})}
-        rows = targets(args.model, ROWS // BATCH, sources=sources(args.corpus), mixture=mixture)
-        tokens = {language: int((np.array(rows[language]) >= 0).sum()) for language in files}
+        rows = trained_rows(args.model, ROWS // BATCH, sources=sources(args.corpus), mixture=mixture)
+        tokens = {language: sum(int((row.shift_labels >= 0).sum()) for row in rows[language]) for language in files}
         errors = [tokens[name] / sum(tokens.values()) - weights[name] / sum(weights.values()) for name in files]
         lines.append((policy, f"{100 * max(map(abs, errors)):.3f}"))
     print(table(("policy", f"largest error over {ROWS:,} rows, in points"), lines))
 
-    # With one lane a source's rows are consecutive, so its first pass can be cut back into documents.
-    rows = targets(args.model, sum(sizes.values()) // (BATCH * LENGTH) + 10, sources=sources(args.corpus), lanes=1)
-    lost = 0
+    # Rows are shuffled, so an epoch is compared with the documents as pairs of a token and the one after it.
+    rows = trained_rows(args.model, sum(sizes.values()) // (BATCH * LENGTH) + 10, sources=sources(args.corpus))
+    end, surplus, left = tokenizer.eos_token_id, 0, []
     for language, documents in encoded.items():
-        stream = np.concatenate(rows[language])[: sizes[language]]
-        found = np.split(stream, np.flatnonzero(stream == tokenizer.eos_token_id) + 1)
-        lost += (Counter(map(tuple, documents)) - Counter(tuple(ids[:-1].tolist()) for ids in found)).total()
-    print(f"documents missing or altered in one concat pass: {lost} of {sum(map(len, encoded.values())):,}")
+        written = Counter(pair for ids in documents for pair in itertools.pairwise([end, *ids, end]))
+        epoch = rows[language][: sizes[language] // LENGTH]
+        trained = Counter(pair for row in epoch for pair in zip(row.input_ids, row.shift_labels, strict=True))
+        surplus += (trained - written).total()
+        left.append((written - trained).total())
+    print(f"of {sum(sizes.values()):,} tokens, the whole rows of one epoch repeat or alter {surplus:,}")
+    print(f"they leave at most {max(left):,} of a language to its next row of {LENGTH}")
 
 
 if __name__ == "__main__":
