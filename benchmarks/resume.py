@@ -87,7 +87,8 @@ def main() -> None:
         folder, stops = Path(name), (1, args.steps, 10 * args.steps, 10 * args.steps + 1)
         tokenizer = {"train": {"vocab_size": 512, "max_bytes": 10**6}}
         config: dict[str, Any] = {"model": {"config": MODEL}, "tokenizer": tokenizer}
-        config |= {"data": {"sources": sources(args.corpus), "seq_length": LENGTH}, "training": TRAINING}
+        data = {"sources": sources(args.corpus), "seq_length": LENGTH, "max_cached_bytes": 0}
+        config |= {"data": data, "training": TRAINING}
         (folder / "run.yaml").write_text(json.dumps(config))
         prepare(folder)
         rows = []
