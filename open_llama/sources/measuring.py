@@ -33,18 +33,19 @@ class TextDigest:
     """A checksum of documents in their order, whichever files they come from."""
 
     def __init__(self) -> None:
-        self._hash = xxhash.xxh3_128()
+        self._hash = b""  # a hash object could not be pickled, and a measured source is sent to workers
 
     def add(self, text: str) -> bytes:
         """Take in a document, and return it as UTF-8."""
         content = text.encode()
-        self._hash.update(json.dumps(text.messages).encode() + b"\xfe" if isinstance(text, Conversation) else content)
-        self._hash.update(b"\xff")  # which UTF-8 never has
+        # UTF-8 never has that last byte, so no plain text is taken for a conversation.
+        hashed = json.dumps(text.messages).encode() + b"\xfe" if isinstance(text, Conversation) else content
+        self._hash = xxhash.xxh3_128_digest(self._hash + xxhash.xxh3_128_digest(hashed))
         return content
 
     @property
     def value(self) -> str:
-        return self._hash.hexdigest()
+        return self._hash.hex()
 
 
 class Tally:

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from datatrove.utils.dataset import DatatroveFolderDataset
+from transformers import AutoTokenizer
 
 from data_tools.preparation import tokenizing
 from open_llama.config.loading import load_config
@@ -165,3 +166,13 @@ def test_a_rehearsal_takes_half_of_two_languages_and_leaves_the_corpus_alone(bil
     assert 100 < len(bilingual.texts("rehearsal/sample/en/train")) < 140
     pretrain(["data/rehearsal/run.yaml", "training.max_steps=1"])
     assert {"eval_en_bpb", "eval_om_bpb"} < bilingual.project.metrics("eval_loss", "data/rehearsal/run")[0].keys()
+
+
+def test_workers_tokenize_sources_that_were_measured_to_train_the_tokenizer(corpus):
+    texts = {name: documents(name, 40) for name in ("en", "om")}
+    for name, own in texts.items():
+        corpus.project.source(name, own[:20], own[20:])
+    corpus.section["jobs"] = {"tasks": 2}
+    corpus.run("prepare", "corpus.sample=false", "tokenizer={train: {vocab_size: 300}}")
+    trained = AutoTokenizer.from_pretrained(load_config("data/run.yaml").tokenizer)
+    assert trained.batch_decode(corpus.tokens("om/train"), skip_special_tokens=True) == texts["om"]
