@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import xxhash
@@ -33,19 +34,23 @@ class TextDigest:
     """A checksum of documents in their order, whichever files they come from."""
 
     def __init__(self) -> None:
-        self._hash = b""  # a hash object could not be pickled, and a measured source is sent to workers
+        self._hash = xxhash.xxh3_128()
 
     def add(self, text: str) -> bytes:
         """Take in a document, and return it as UTF-8."""
         content = text.encode()
-        # UTF-8 never has that last byte, so no plain text is taken for a conversation.
-        hashed = json.dumps(text.messages).encode() + b"\xfe" if isinstance(text, Conversation) else content
-        self._hash = xxhash.xxh3_128_digest(self._hash + xxhash.xxh3_128_digest(hashed))
+        self._hash.update(json.dumps(text.messages).encode() + b"\xfe" if isinstance(text, Conversation) else content)
+        self._hash.update(b"\xff")  # which UTF-8 never has
         return content
 
-    @property
+    @cached_property
     def value(self) -> str:
-        return self._hash.hex()
+        """Read this after the last document. Data plans store it, so the way that it is computed must not change."""
+        return self._hash.hexdigest()
+
+    def __getstate__(self) -> dict[str, str]:
+        # A measured source is sent to workers, and a hash object cannot be pickled.
+        return {"value": self.value}
 
 
 class Tally:
