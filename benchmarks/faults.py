@@ -17,34 +17,47 @@ from typing import Any
 
 from benchmarks.corpus import corpus_parser, empty_cache, training_files
 
-# Starts the run, and returns whether it is still alive and a way to kill all its processes.
-Start = Callable[[], tuple[Callable[[], bool], Callable[[], None]]]
+# Starts the run, and returns its process group, whether it is still alive and a way to kill all its processes.
+Start = Callable[[], tuple[int, Callable[[], bool], Callable[[], None]]]
 
 
 def kill_repeatedly(start: Start, run: Path, kills: int, seed: int) -> int:
-    """Most launches first get further than the one before, and a third of the kills then wait for a save to begin.
+    """Most launches first get further than the one before, and a third of the kills then fall inside a save.
 
     Returns how many left one half written.
     """
     draw, in_saves = random.Random(seed), 0
     for number in range(kills):
         changed, logged = _last_change(run / "metrics.jsonl"), _lines(run)
-        alive, kill = start()
+        group, alive, kill = start()
         while alive() and (
             _last_change(run / "metrics.jsonl") == changed if number % 5 == 4 else _lines(run) <= logged
         ):
             time.sleep(0.005)
         time.sleep(draw.uniform(0, 0.6))
         if number % 3 == 0:
-            began = _last_change(run / ".saving")
-            while alive() and _last_change(run / ".saving") in (began, None):
-                time.sleep(0.0005)
-            time.sleep(draw.uniform(0, 0.02))
+            _freeze_in_a_save(group, alive, run / ".saving", delay=draw.uniform(0, 0.02))
         if not alive():
             raise SystemExit(f"the run ended after {number} kills")
         kill()
         in_saves += (run / ".saving").exists()
     return in_saves
+
+
+def _freeze_in_a_save(group: int, alive: Callable[[], bool], saving: Path, delay: float) -> None:
+    """A save may be over before the signal arrives. The run then goes on, and is frozen earlier in its next save."""
+    while alive():
+        began = _last_change(saving)
+        while alive() and _last_change(saving) in (began, None):
+            time.sleep(0.0005)
+        time.sleep(delay)
+        with suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGSTOP)
+            time.sleep(0.1)  # for a system call that is under way
+            if saving.exists():
+                return
+            os.killpg(group, signal.SIGCONT)
+        delay /= 2
 
 
 def outcome(run: Path) -> tuple[bytes, list[dict[str, Any]]]:
@@ -105,7 +118,7 @@ def main() -> None:
 
         kills = itertools.count(1)
 
-        def start() -> tuple[Callable[[], bool], Callable[[], None]]:
+        def start() -> tuple[int, Callable[[], bool], Callable[[], None]]:
             process = launch("killed")
 
             def kill() -> None:
@@ -114,7 +127,7 @@ def main() -> None:
                 if next(kills) % 3 == 0:
                     shutil.rmtree(cache / "open_llama", ignore_errors=True)
 
-            return lambda: process.poll() is None, kill
+            return process.pid, lambda: process.poll() is None, kill
 
         in_saves = kill_repeatedly(start, folder / "killed", args.kills, args.seed)
         reached = max((int(path.name.partition("-")[2]) for path in folder.glob("killed/checkpoint-*")), default=0)

@@ -34,9 +34,9 @@ def test_kills_at_random_moments_end_in_the_weights_and_metrics_of_an_unbroken_r
     def start():
         slow = "import time, torch; save = torch.save; torch.save = lambda *a: (time.sleep(0.01), save(*a))"
         process = forks.start(long.path, before=slow)
-        return lambda: process.status is None, lambda: (process.signal(signal.SIGKILL), process.wait(-9))
+        return process.pid, lambda: process.status is None, lambda: (process.signal(signal.SIGKILL), process.wait(-9))
 
-    assert kill_repeatedly(start, long.output, kills=5, seed=0) >= 1
+    assert kill_repeatedly(start, long.output, kills=5, seed=0) >= 2
     long.train("training.save_steps=1000")
     long.train("training.output_dir=unbroken", "training.save_steps=1000")
     assert outcome(long.output) == outcome(Path("unbroken"))
