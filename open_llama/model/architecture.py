@@ -12,9 +12,7 @@ from open_llama.config.optimizer_settings import ModelSize
 from open_llama.config.schema import Config, FromScratch
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub, unknown_key
 from open_llama.model.frozen import check_quantizer
-from open_llama.model.lora import (
-    lora_config,
-)
+from open_llama.model.lora import lora_config
 from open_llama.model.saved import auto_class
 from open_llama.model.vocabulary import set_vocabulary_size
 from open_llama.tokenizer.loading import RunTokenizer

@@ -15,7 +15,7 @@ from open_llama.sources.records import Part, RowGroup
 from open_llama.sources.rows import Position, Row, RowRequest, packed_rows
 from open_llama.sources.shards import Shard
 
-# These decide what a new plan stores, and so they may change.
+# A run stores what follows from these, but a `MixtureLoader` works it out again when it loads a state.
 _LANE_BYTES = 8_000_000  # as stored. Lanes drift some tens of rows apart, and must be long beside that.
 _LANE_ROW_GROUPS = 16
 _MOST_STRETCHES = 256

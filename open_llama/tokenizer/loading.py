@@ -54,9 +54,8 @@ def load_tokenizer(name: str, trust_remote_code: bool = False, key: str = "token
             raise empty
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
         if not stock and type(tokenizer) is not PreTrainedTokenizerFast:
-            if _is_generic_in_a_run(
-                path
-            ):  # transformers forces Qwen2's class on its models, whatever they trained with
+            # transformers forces Qwen2's class on its models, whatever they trained with.
+            if _is_generic_in_a_run(path):
                 tokenizer = PreTrainedTokenizerFast.from_pretrained(path)
             elif _is_unigram_read_as_bpe(tokenizer, path):
                 logger.warning("%s is a Unigram tokenizer, so its class %s is not used", name, type(tokenizer).__name__)
