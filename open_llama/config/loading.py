@@ -17,6 +17,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from open_llama.config.language_patterns import expand_languages
 from open_llama.config.schema import Config
 from open_llama.config.training_fields import checked_training_fields, training_field_types
+from open_llama.console import listed
 from open_llama.credentials import keys_with_credentials, masked
 from open_llama.errors import UserError, near_matches, unknown_key
 from open_llama.sections import UnknownKey
@@ -32,6 +33,7 @@ _WITHOUT_CREDENTIALS = (
     """export FSSPEC_HTTP='{"client_kwargs": {"trust_env": true}}'. In place of a signed URL, download the file. """
     "A run that has begun goes on with the new location. Other ways are in docs/hub.md"
 )
+_NAMED_ENTRIES = ("data.sources", "tasks", "samples")  # of which the override NAME=null removes one
 _NO_BREAK_SPACES = "it has no-break spaces, as text from a web page does; replace them with plain ones"
 # What to do about a problem that the YAML parser reports in these words.
 _YAML_HINTS = {
@@ -226,6 +228,10 @@ def _overridden(tree: dict[str, Any], override: str) -> dict[str, Any]:
         if not isinstance(node, dict | None):
             raise UserError(f"{path}: {'.'.join(keys[:depth])} is no mapping, so override it whole")
         node = {str(key): child for key, child in (node or {}).items()}  # a copy, since YAML anchors share nodes
+        if value is None and depth == len(keys) - 1 and ".".join(keys[:depth]) in _NAMED_ENTRIES:
+            if keys[depth] not in node:
+                raise UserError(f"{path}: there is no such entry to remove, only {listed(list(node)) or 'none'}")
+            return {key: child for key, child in node.items() if key != keys[depth]}
         return {**node, keys[depth]: assign(node.get(keys[depth]), depth + 1)}
 
     return assign(tree, 0)

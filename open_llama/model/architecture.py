@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from open_llama.config.base_model import adapter_base
 from open_llama.config.optimizer_settings import ModelSize
@@ -73,7 +73,12 @@ def new_model(config: Config, architecture: Any) -> Any:
 
 def _given_architecture(config: Config, given: str | dict[str, Any]) -> Any:
     """Return the config of a model that starts from scratch, as far as it is known without the tokenizer."""
-    return named_config(config, given) if isinstance(given, str) else _inline_config(config, given)
+    if not isinstance(given, str):
+        return _inline_config(config, given)
+    named = named_config(config, given)
+    # A vision tower would take some ids of another vocabulary for its images.
+    text_alone = config.tokenizer is not None and type(named.get_text_config()) in MODEL_FOR_CAUSAL_LM_MAPPING
+    return named.get_text_config() if text_alone else named
 
 
 def architecture_for(config: Config, given: str | dict[str, Any], tokenizer: RunTokenizer) -> Any:
@@ -82,7 +87,7 @@ def architecture_for(config: Config, given: str | dict[str, Any], tokenizer: Run
     if from_tokenizer["pad_token_id"] in (from_tokenizer["bos_token_id"], from_tokenizer["eos_token_id"]):
         from_tokenizer["pad_token_id"] = None  # or the start token's embedding would begin as zeros
     if isinstance(given, str):
-        named = named_config(config, given)
+        named = _given_architecture(config, given)
         if config.tokenizer is not None:
             named.get_text_config().update(from_tokenizer)
             set_vocabulary_size(named, tokenizer.size)

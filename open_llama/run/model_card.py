@@ -6,12 +6,15 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from open_llama.config.base_model import AdapterBase, saved_languages
+from open_llama.config.base_model import AdapterBase, saved_fields, saved_languages
 from open_llama.console import MANY, abridged
 from open_llama.data.plan import DataPlan
+from open_llama.errors import UserError
 from open_llama.run.folder import RunFolder, stored_plan
 from open_llama.run.metrics import SCORES, last_with, task_names, with_error
 from open_llama.run.origin import Origin
@@ -27,6 +30,7 @@ _TASK_METRICS = {
 }
 _FROM_SCRATCH = "It was pretrained with open_llama, and is not tuned to follow instructions.\n"
 _IN_FOUR_BITS = "It was trained and scored on its base in 4 bits (nf4). On the original weights its scores differ.\n"
+_CAUSAL = "AutoModelForCausalLM"
 _OWN_START = "tokenizer.bos_token or tokenizer.eos_token"
 _MARK = "<!-- Written by open_llama, which replaces this file for as long as it holds this line. -->"
 
@@ -53,7 +57,7 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
         *_task_table(scores),
         "## Loading\n",
         *([_adapter_note(adapter)] if adapter else []),
-        *_loading_example(repo, adapter is not None, chats, _start(plan, languages[0])),
+        *_loading_example(repo, _auto_class(model, adapter), adapter is not None, chats, _start(plan, languages[0])),
         *(['\nEarlier checkpoints have tags: add `revision="step-N"` for the one after N steps.'] if repo else []),
         *(_harness_commands(plan, plan.start, repo, adapter) if plan.start else []),
     ]
@@ -76,7 +80,7 @@ def derived_card(model: Path, how: str, source: str, tokenizer: Any, details: Se
         *_descent(how, origin, chats),
         *(f"- {_escaped(line)}" for line in details),
         "\n## Loading\n",
-        *_loading_example(None, False, chats, ascii(start)),
+        *_loading_example(None, _auto_class(model, None), False, chats, ascii(start)),
     ]
     return "\n".join(lines) + "\n"
 
@@ -209,9 +213,30 @@ def _start(plan: DataPlan, language: str) -> str:
     return ascii(plan.start.token) if plan.start and plan.start.id != plan.start.default_id else _OWN_START
 
 
-def _loading_example(repo: str | None, is_adapter: bool, chats: bool, start: str) -> list[str]:
+def _auto_class(model: Path, adapter: AdapterBase | None) -> str:
+    """Return the name of the class that loads a model or an adapter's base. A vision tower may need another."""
+    if not any(model.glob("*processor_config.json")):
+        return _CAUSAL
+    from transformers.models.auto import modeling_auto as auto
+
+    kind = _type_of_base(adapter.model) if adapter else saved_fields(str(model)).get("model_type")
+    with_tower = kind in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return (
+        "AutoModelForImageTextToText" if with_tower and kind not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else _CAUSAL
+    )
+
+
+@lru_cache(1)  # or the Hub would be asked at every save
+def _type_of_base(name: str) -> str | None:
+    with suppress(UserError):  # it has moved
+        return saved_fields(name).get("model_type")
+    return None
+
+
+def _loading_example(repo: str | None, auto_class: str, is_adapter: bool, chats: bool, start: str) -> list[str]:
     """Return the lines of a program that loads the model, and has it answer a message or continue a text."""
-    name = ascii(repo or "PATH_OF_THIS_FOLDER")
+    by_peft = is_adapter and auto_class == _CAUSAL  # it has no such class for the others
+    name = ascii("PATH_OF_THE_EXPORT" if is_adapter and not by_peft else repo or "PATH_OF_THIS_FOLDER")
     chat = [
         'messages = [{"role": "user", "content": "Your question"}]',
         'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
@@ -222,10 +247,10 @@ def _loading_example(repo: str | None, is_adapter: bool, chats: bool, start: str
         'inputs = tokenizer(start + "Your text", add_special_tokens=False, return_tensors="pt")',
     ]
     return [
-        "```python\nfrom peft import AutoPeftModelForCausalLM" if is_adapter else "```python",
-        f"from transformers import {'' if is_adapter else 'AutoModelForCausalLM, '}AutoTokenizer\n",
+        "```python\nfrom peft import AutoPeftModelForCausalLM" if by_peft else "```python",
+        f"from transformers import {'' if by_peft else f'{auto_class}, '}AutoTokenizer\n",
         f"tokenizer = AutoTokenizer.from_pretrained({name})",
-        f"model = Auto{'Peft' if is_adapter else ''}ModelForCausalLM.from_pretrained({name})",
+        f"model = {'AutoPeftModelForCausalLM' if by_peft else auto_class}.from_pretrained({name})",
         *(chat if chats else text),
         "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=30)[0]))\n```",
     ]

@@ -31,6 +31,8 @@ from open_llama.training.launch import from_first_rank, shards_by_fsdp2, validat
 
 logger = logging.getLogger(__name__)
 
+_ALIGNMENT = 64  # bytes, as torch allocates
+
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -71,7 +73,12 @@ def load_for_training(load: Callable[[], Any], config: Config, args: Any) -> Loa
         return LoadedModel(model, ModelTraits.of(model, config.data.seq_length, config.data.packs_documents))
 
     if not shards_by_fsdp2(args):
-        return probed()
+        loaded = probed()
+        # A weight that is mapped from its file is aligned by chance, and a CPU's kernels would round otherwise for it.
+        for weight in loaded.model.parameters() if args.device.type == "cpu" else ():
+            if weight.requires_grad and weight.data_ptr() % _ALIGNMENT:
+                weight.data = weight.data.clone()
+        return loaded
     own: list[LoadedModel] = []
 
     def outline() -> tuple[ModelTraits, _Outline]:

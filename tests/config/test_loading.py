@@ -47,6 +47,14 @@ def test_an_override_reaches_into_a_list_by_index(load):
     assert (config.data.stages[0].start_step, config.data.stages[0].weights) == (7, {"en": 1})
 
 
+def test_an_override_removes_a_named_entry_with_null(load):
+    added = ("data.sources={a: {files: a.txt}, b: {files: b.txt}}", "tasks.t={files: t.jsonl, lang: a}")
+    config = load(*added, "samples={a: x, b: y}", "data.sources.a=null", "tasks.t=null", "samples.b=null")
+    assert (list(config.data.sources), config.tasks, config.samples) == (["b"], {}, {"a": ["x"]})
+    with pytest.raises(UserError, match=r"data\.sources\.c: there is no such entry to remove, only a, b"):
+        load(*added, "data.sources.c=null")
+
+
 def test_an_override_does_not_spread_through_a_yaml_anchor(load):
     config = load("data.sources.a.lang=x", content=b"data: {sources: {a: &same {files: f.txt}, b: *same}}")
     assert config.data.source_languages == ["x", "b"]

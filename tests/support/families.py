@@ -51,6 +51,7 @@ FAMILIES = {
     "gemma 3": ("gemma3", "gemma", _GEMMA_3, _VISION | {"image_size": 16, "patch_size": 4}),
     "gemma 3 text": ("gemma3_text", "gemma", _GEMMA_3, None),
     "mistral": ("mistral", "llama2", {"sliding_window": None}, None),
+    "mistral 3": ("mistral3", "llama2", {"sliding_window": None}, _VISION | {"image_size": 16, "patch_size": 4}),
     "mixtral": ("mixtral", "llama2", {"num_local_experts": 4}, None),
 }
 
@@ -101,7 +102,7 @@ def save_family(name, folder="base", texts=None, seed=0, dtype=torch.bfloat16, t
     text |= {"vocab_size_per_layer_input": size} if model_type == "gemma4" else {}
     torch.manual_seed(seed)
     if vision:
-        image = {"image_token_index" if model_type == "gemma3" else "image_token_id": len(tokenizer) - 1}
+        image = {"image_token_index" if model_type in ("gemma3", "mistral3") else "image_token_id": len(tokenizer) - 1}
         config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision, **image)
         model = AutoModelForImageTextToText.from_config(config)
     else:
@@ -121,7 +122,12 @@ def save_family(name, folder="base", texts=None, seed=0, dtype=torch.bfloat16, t
 
 def stock(folder):
     """The tokenizer and the model, as stock code loads them in fp32."""
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    kind = (
+        AutoModelForImageTextToText
+        if AutoConfig.from_pretrained(folder).model_type == "mistral3"
+        else AutoModelForCausalLM
+    )
+    model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not (report["missing_keys"] or report["mismatched_keys"])
     return AutoTokenizer.from_pretrained(folder), model
 

@@ -1,6 +1,7 @@
 """Each of today's families goes through every tool, and is compared with the stock model at each step."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,7 @@ def assert_inherits(folder, base="base"):
     card = ModelCard.load(Path(folder, "README.md"))
     assert (card.data.license, card.data.license_name) == ("other", "tiny-licence")
     assert "apply_chat_template" in card.text and "not tuned to follow" not in card.text
+    exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1].replace("PATH_OF_THIS_FOLDER", folder), {})
 
 
 def train_and_resume(project, model, file):
@@ -97,6 +99,21 @@ def test_trim_full_training_resume_and_export(bilingual, family):
     for folder in ("out", "plain"):
         assert_inherits(folder, "trimmed")
     torch.testing.assert_close(*(logits(stock(folder)[1], ids(new, text)) for folder in ("out", "plain")))
+
+
+@pytest.mark.parametrize("family", mostly_slow(["gemma 4", "qwen 3.5", "gemma 3"], quick=2))
+def test_a_config_with_a_tower_trains_from_scratch_as_a_text_model_with_a_new_tokenizer(bilingual, family):
+    _, base = save_family(family)
+    bilingual.config.update(model={"config": "base"}, tokenizer={"train": {"vocab_size": 330}})
+    bilingual.training.update(save_steps=2, eval_strategy="no", eval_on_start=False)
+    bilingual.train()
+    unbroken = Path("out/model.safetensors").read_bytes()
+    go_back("out", 2)
+    bilingual.train()
+    assert Path("out/model.safetensors").read_bytes() == unbroken
+    tokenizer, model = stock("out")
+    assert (model.config.model_type, len(tokenizer)) == (base.config.get_text_config().model_type, 330)
+    assert not tower("out") and logits(model, ids(tokenizer, "the")).shape[1] == 330
 
 
 def test_gemma_3_trains_as_it_is_though_its_tokenizer_has_one_token_more(bilingual):
