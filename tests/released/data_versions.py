@@ -29,8 +29,8 @@ data:
   max_validation_documents: 3
   mixture: {policy: alpha, alpha: 0.1}
   sources:
-    web: {files: text/web-*.jsonl, lang: en, validation: {files: text/small/fr.txt}}
-    news: {files: news.parquet}
+    web: {files: text/web-*.jsonl, lang: en, validation: {holdout: 0.01}}
+    news: {files: news.parquet, validation: {holdout: 0.1}}
     small: {files: "text/small/{lang}.txt", text_unit: paragraph, validation: {holdout: 0.2}}
     tweets: {files: text/tweets.txt}
     pairs: {files: text/pairs.tsv, template: ["{en} = {fr}", "{fr} = {en}"], lang: fr}
