@@ -129,7 +129,7 @@ def _why_not_on_hub(error: BaseException) -> str | None:
     if is_transient(error):
         failure = next(filter(_is_network_fault, _causes(error)), error)
         return f"it is not in the cache, and the Hub cannot be reached ({_one_line(failure)})"
-    return None
+    return "it is not in the cache, and the Hub does not give it" if "LocalEntryNotFoundError" in kinds else None
 
 
 def retried(work: Callable[[], Result], only_if_asked: bool = False) -> Result:

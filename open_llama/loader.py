@@ -172,6 +172,7 @@ class MixtureLoader:
 def _lasting_settings(data: RunData) -> dict[str, Any]:
     """Return what decides the rows besides the mixture, by the config key that a user would look at."""
     plan, tokenizer = data.plan, data.tokenizer
+    may_chat = any(getattr(source.training, "text_field", "text") != "text" for source in plan.sources)
     return {
         "training.seed": plan.seed,
         "data.seq_length": plan.seq_length,
@@ -181,6 +182,7 @@ def _lasting_settings(data: RunData) -> dict[str, Any]:
         "data.language_tokens": plan.language_tokens,
         "tokenizer": tokenizer.encode.checksum(tokenizer.eos),
         "data.document_tokens": list(tokenizer.document_tokens),
+        "tokenizer's chat template": tokenizer.encode.chat_checksum if may_chat else None,
         **{f"data.languages.{code}": language for code, language in enumerate(plan.languages)},
         **{f"data.sources.{source.name}": source.checksum for source in plan.sources},
         "data.validation": checksum(sorted(plan.withheld)),

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,7 @@ def positive(text: str) -> float:
 
 def count(text: str) -> int:
     """Parse a whole number above 0, which may be written as 1e6."""
-    if not (float(text) >= 1 and float(text).is_integer()):
-        raise argparse.ArgumentTypeError("must be a whole number, 1 or more")
-    return int(float(text))
+    with suppress(ValueError):
+        if float(text) >= 1 and float(text).is_integer():
+            return int(float(text))
+    raise argparse.ArgumentTypeError("must be a whole number, 1 or more, such as 500 or 2e6")

@@ -88,9 +88,13 @@ class TokenizerCopy:
         eos = delimiters(tokenizer, tokens).eos
         size = max(tokenizer.get_vocab().values()) + 1
         record = TokenizerRecord(name, Encoder(tokenizer).checksum(eos), eos, size)
-        same_ids = before and before.checksum == record.checksum
-        if before and same_ids and (self._tokens_made() or self._chat_template() == default_template(tokenizer)):
-            return before
+        if before and before.checksum == record.checksum:
+            if self._chat_template() == default_template(tokenizer):
+                return before
+            if made := self._tokens_made():
+                message = "%s keeps its chat template, which %s does not share; to use the new one, remove %s"
+                logger.warning(message, self.folder, name, made[1])
+                return before
         if before:
             self._discard(name)
         with whole_folder(self.folder, self._staged) as staged, as_user_error(f"cannot write {self.folder}"):

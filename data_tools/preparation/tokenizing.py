@@ -28,6 +28,7 @@ from open_llama.sources.manifest import Manifest, TokenizerRecord
 from open_llama.sources.records import Skipped
 from open_llama.sources.token_folder import TEXT_BYTES
 from open_llama.storage import read_text, write_whole
+from open_llama.tokenizer.chat import Conversation
 from open_llama.tokenizer.encoding import Encoder
 
 logger = logging.getLogger("open_llama.tokenize")
@@ -53,9 +54,10 @@ class _TrainingEncoder:
     """
 
     def __init__(self, encoder: Encoder, eos: int) -> None:
-        self._encoder, self._eos = encoder, eos
+        self._encoder, self._eos, self.met_conversations = encoder, eos, False
 
     def encode_batch(self, texts: Sequence[str]) -> Iterator[SimpleNamespace]:
+        self.met_conversations |= any(isinstance(text, Conversation) for text in texts)
         ends = zip(itertools.accumulate(map(len, texts)), texts, strict=True)
         for _, batch in itertools.groupby(ends, lambda pair: pair[0] // _BATCH_CHARACTERS):
             for ids in self._encoder([text for _, text in batch]):
@@ -82,7 +84,10 @@ class Tokenize:
         record = self._copy.record
         if record is None or any(self._output.result(job)["fingerprint"] != record.checksum for job in jobs):
             raise UserError(f"tokenizer: {self._output.work} was begun with another; remove that folder")
-        fields = {"tokenizer": record, "token_size": _token_size(record)}
+        fields: Result = {"tokenizer": record, "token_size": _token_size(record)}
+        fields["chat_checksum"] = next(
+            filter(None, (self._output.result(job).get("chat_checksum") for job in jobs)), None
+        )
         sample = self._workspace.outputs["sample"].get(self._name)
         summary = {"source_bytes": sample.summary()["source_bytes"] if sample else None}
         self._output.publish({"train": train, "validation": [validation]}, summary, manifest=fields)
@@ -110,7 +115,13 @@ class Tokenize:
             tokens += len(step.write_unshuffled(_recording_sizes(batch, sizes), name))
             (folder / (name + TEXT_BYTES)).write_bytes(np.cumsum(sizes).astype("<u8").tobytes())
             documents, text_bytes = documents + len(sizes), text_bytes + sum(sizes)
-        return {"documents": documents, "text_bytes": text_bytes, "tokens": tokens, "fingerprint": record.checksum}
+        chat = {"chat_checksum": encoder.chat_checksum} if step.tokenizer.met_conversations else {}
+        return {
+            "documents": documents,
+            "text_bytes": text_bytes,
+            "tokens": tokens,
+            "fingerprint": record.checksum,
+        } | chat
 
 
 def _recording_sizes(texts: Iterator[str], sizes: "array[int]") -> Iterator[Document]:

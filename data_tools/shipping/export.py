@@ -19,9 +19,10 @@ from open_llama.errors import UserError
 from open_llama.model.loading import plain_model, saved_base
 from open_llama.model.saved import SavedModel
 from open_llama.run.checkpoints import checkpoints_in
-from open_llama.run.folder import RunFolder
-from open_llama.run.model_card import CARD_FILE, derived_card, is_users_card, run_card
+from open_llama.run.folder import RunFolder, stored_plan
+from open_llama.run.model_card import CARD_FILE, derived_card, is_users_card, run_card, trained_start
 from open_llama.run.origin import ORIGIN_FILE, inherited_files, write_files
+from open_llama.tokenizer.documents import DocumentTokens
 from open_llama.tokenizer.loading import load_tokenizer
 
 logger = logging.getLogger("open_llama.export")
@@ -37,7 +38,7 @@ def export_model(
     check_finished(folder)
     if folder.resolve() == output.expanduser().resolve():
         raise UserError(f"--output: {output} is the input, which is never changed; name a new folder")
-    tokenizer, base = load_tokenizer(run, trust_remote_code, "RUN_DIR"), adapter_base(run)
+    tokenizer, base = trained_tokenizer(run, trust_remote_code, "RUN_DIR"), adapter_base(run)
     output = checked_output(output, moved_base or (base and base.model))
     if gguf:
         unmerged = saved_base(run, base, trust_remote_code, moved_base) if base else None
@@ -56,10 +57,17 @@ def export_model(
         del model
         gc.collect()  # an adapter's base, which hooks keep in a cycle
         if gguf:
-            write_gguf(
-                staged / GGUF_FILE, SavedModel.open(str(staged), trust_remote_code), tokenizer, gguf, output.name
-            )
+            plain, start = SavedModel.open(str(staged), trust_remote_code), trained_start(run, tokenizer)
+            write_gguf(staged / GGUF_FILE, plain, tokenizer, start, gguf, output.name)
     return output
+
+
+def trained_tokenizer(model: str, trust_remote_code: bool, key: str) -> Any:
+    """Return a model's tokenizer with the record of its delimiters, which a run of an earlier release lacks."""
+    tokenizer = load_tokenizer(model, trust_remote_code, key)
+    if plan := stored_plan(Path(model).expanduser()):
+        (plan.document_tokens or DocumentTokens.own(tokenizer)).record_in(tokenizer)
+    return tokenizer
 
 
 def check_finished(folder: Path) -> None:

@@ -15,6 +15,7 @@ from open_llama.errors import UserError, under_key
 from open_llama.model.saved import SavedModel, Weight
 from open_llama.run.origin import Origin
 from open_llama.tokenizer.documents import default_template
+from open_llama.tokenizer.loading import DocumentStart
 
 logger = logging.getLogger("open_llama.export")
 
@@ -27,14 +28,21 @@ _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p":
 def check_portable(model: SavedModel, tokenizer: Any) -> None:
     """Refuse a model that llama.cpp would not run as transformers does, or would give other ids."""
     with under_key("--gguf"):
-        layout_of(model)
+        context = layout_of(model).settings["context_length"]
         spec, _ = _as_known(tokenizer)
+    if context < model.config.get_text_config().max_position_embeddings:
+        logger.warning("llama.cpp lacks this model's sliding window, so the file's context ends at %d tokens", context)
     if "NFC" in json.dumps(spec["normalizer"]):
         logger.warning("llama.cpp does not normalise text, so bring it into Unicode's form NFC to get this model's ids")
 
 
-def write_gguf(path: Path, model: SavedModel, tokenizer: Any, precision: str, name: str) -> None:
-    """Write the language model of a plain folder, without any vision tower. `precision` is f16 or q8_0."""
+def write_gguf(
+    path: Path, model: SavedModel, tokenizer: Any, start: DocumentStart | None, precision: str, name: str
+) -> None:
+    """Write the language model of a plain folder, without any vision tower. `precision` is f16 or q8_0.
+
+    `start` says how its documents began, if it was trained here.
+    """
     layout = layout_of(model)
     writer = gguf.GGUFWriter(path, layout.architecture)
     writer.add_name(name)
@@ -45,7 +53,7 @@ def write_gguf(path: Path, model: SavedModel, tokenizer: Any, precision: str, na
             writer.add_string(f"general.{key.replace('_', '.')}", value)
     for key, value in layout.settings.items():
         getattr(writer, f"add_{key}")(value)
-    _add_tokenizer(writer, tokenizer, model.config.get_text_config().vocab_size)
+    _add_tokenizer(writer, tokenizer, start, model.config.get_text_config().vocab_size)
     _add_generation(writer, model, tokenizer)
     types = {key: _tensor_type(key, weight, precision) for key, weight in layout.tensors.items()}
     for key, weight in layout.tensors.items():
@@ -95,7 +103,7 @@ def _as_known(tokenizer: Any) -> tuple[Spec, KnownTokenizer]:
     return spec, known
 
 
-def _add_tokenizer(writer: Any, tokenizer: Any, rows: int) -> None:
+def _add_tokenizer(writer: Any, tokenizer: Any, start: DocumentStart | None, rows: int) -> None:
     """Add a token for each of the model's rows, spare ones too."""
     spec, known = _as_known(tokenizer)
     pieces = {index: piece for piece, index in tokenizer.get_vocab().items()}
@@ -133,7 +141,13 @@ def _add_tokenizer(writer: Any, tokenizer: Any, rows: int) -> None:
             getattr(writer, f"add_{name}_token_id")(index)
     around = tokenizer("")["input_ids"]
     adds_bos = around[:1] == [tokenizer.bos_token_id]
-    writer.add_add_bos_token(adds_bos)
+    opens_otherwise = start is not None and start.id != start.default_id
+    writer.add_add_bos_token(adds_bos and not opens_otherwise)
+    if start and opens_otherwise:
+        forced = "; llama.cpp puts Gemma's BOS before it all the same" if known.model == "gemma4" else ""
+        logger.info(
+            "the model's documents began with a token such as %s, so begin prompts with it%s", start.token, forced
+        )
     writer.add_add_eos_token(around[adds_bos:] == [tokenizer.eos_token_id])
     if template := default_template(tokenizer):
         writer.add_chat_template(template)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from data_tools.folders import checked_output, new_output
-from data_tools.shipping.export import check_finished
+from data_tools.shipping.export import check_finished, trained_tokenizer
 from open_llama.config.base_model import adapter_base
 from open_llama.errors import UserError
 from open_llama.model.loading import plain_model
@@ -68,7 +68,7 @@ def merge_models(
     """Write the sum of the models, each times its factor, and return the folder that holds it."""
     factors = factors or [1 / len(names)] * len(names)
     if len(factors) != len(names) or not all(map(math.isfinite, factors)):
-        raise UserError(f"--weights: give {len(names)} numbers, one for each model")
+        raise UserError(f"--weights: give {len(names)} numbers, one for each model, and all finite")
     if not math.isclose(sum(factors), 1, abs_tol=1e-3):
         logger.warning("--weights: they add up to %g, and a sum other than 1 scales every weight", sum(factors))
     for name in names:
@@ -96,7 +96,7 @@ def _public_name(name: str) -> str:
 
 def _common_vocabulary(names: Sequence[str], trust_remote_code: bool) -> _Vocabulary:
     """Compare the vocabularies, and give the first tokenizer the first chat template that there is."""
-    first = load_tokenizer(names[0], trust_remote_code, "MODEL")
+    first = trained_tokenizer(names[0], trust_remote_code, "MODEL")
     pieces = {index: piece for piece, index in first.get_vocab().items()}
     donor, shared = 0, [max(pieces) + 1]
     for number, name in enumerate(names[1:], 1):

@@ -9,6 +9,7 @@ from typing import Any
 from tokenizers import Encoding, Tokenizer
 
 from open_llama.errors import UserError
+from open_llama.tokenizer.documents import RECORD_KEY
 
 Spec = dict[str, Any]
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # how SentencePiece spells a byte of a character that it lacks
@@ -74,6 +75,7 @@ def save_tokenizer(spec: Spec, like: Any, folder: Path) -> None:
     from transformers import PreTrainedTokenizerFast
 
     settings = {key: getattr(like, key) for key in _KEPT_SETTINGS} | like.special_tokens_map
+    settings |= {key: value for key, value in like.init_kwargs.items() if key == RECORD_KEY}
     settings["extra_special_tokens"] = list(map(str, like.extra_special_tokens))
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(spec)), **settings).save_pretrained(folder)
 

@@ -92,7 +92,7 @@ class Data(Section):
 
     def tokens_around_documents(self, tokenizer: Any) -> DocumentTokens:
         """Return the tokens that open and close the documents of a new run."""
-        usual = DocumentTokens.own if self.follows_earlier_rules else DocumentTokens.for_plain_text
+        usual = DocumentTokens.own if self.follows_earlier_rules else DocumentTokens.as_trained
         given = self.document_tokens or DocumentTokenKeys()
         return usual(tokenizer).with_given(tokenizer, given.start, given.end)
 

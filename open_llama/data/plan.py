@@ -81,7 +81,7 @@ class DataPlan:
     version: int = 2  # `data.version`. A plan that lacks it may have sources of version 1 too.
     start: DocumentStart | None = None  # of the first language, for the model card
     document_tokens: DocumentTokens | None = None  # a plan that lacks them has the tokenizer's own BOS and EOS
-    tasks: dict[str, str] = field(default_factory=dict)  # a checksum of the items of each task that the run has had
+    tasks: dict[str, str] = field(default_factory=dict)  # of each that the run has had: its items and start token
 
     @property
     def streams(self) -> list[PlannedSource]:

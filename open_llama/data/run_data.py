@@ -139,6 +139,7 @@ def _run_tokenizer(tokenizer: Any, data: Data, languages: Sequence[str]) -> tupl
     tokens = data.tokens_around_documents(tokenizer)
     if tokens != DocumentTokens.own(tokenizer):
         logger.info("documents open with %s and close with %s (see data.document_tokens)", *tokens)
+    tokens.record_in(tokenizer)
     return RunTokenizer.of(tokenizer, languages, data.language_tokens, tokens), len(added)
 
 

@@ -102,6 +102,7 @@ class EncodedTask:
     items: list[Item]
     first_choice: int  # its number among those of all tasks
     truncated: int  # items whose context has lost its beginning
+    start: int  # the id that they are scored after
 
     @cached_property
     def checksum(self) -> str:
@@ -143,7 +144,7 @@ class TaskSet:
             if truncated:
                 message = "tasks.%s: %d of %d items are longer than data.seq_length, and lose context"
                 logger.warning(message, name, truncated, len(items[name]))
-            tasks.append(EncodedTask(name, items[name], first, truncated))
+            tasks.append(EncodedTask(name, items[name], first, truncated, delimiters.start))
         lines = [(np.frombuffer(inputs, np.int32), code, targets) for (code, inputs), targets in rows.items()]
         groups = _in_batches([len(inputs) for inputs, _, _ in lines])
         batches = tuple(_choice_batch([lines[index] for index in group]) for group in groups)

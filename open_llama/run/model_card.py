@@ -31,6 +31,7 @@ _TASK_METRICS = {
 _FROM_SCRATCH = "It was pretrained with open_llama, and is not tuned to follow instructions.\n"
 _IN_FOUR_BITS = "It was trained and scored on its base in 4 bits (nf4). On the original weights its scores differ.\n"
 _CAUSAL = "AutoModelForCausalLM"
+_LANGUAGE_TOKEN = "<|lang:"
 _OWN_START = "tokenizer.bos_token or tokenizer.eos_token"
 _MARK = "<!-- Written by open_llama, which replaces this file for as long as it holds this line. -->"
 
@@ -46,6 +47,7 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
     config = RunFolder(run).saved_config()
     continued = isinstance(config.model, str)
     chats = continued and _has_chat_template(model)
+    start, plain = _start(plan, languages[0]), plan.document_tokens and plan.document_tokens.start
     lines = [
         _header(languages, origin or Origin(), adapter, _model_index(name or "model", run, scores)),
         f"# {_escaped(name or 'Language model')}\n",
@@ -57,9 +59,9 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
         *_task_table(scores),
         "## Loading\n",
         *([_adapter_note(adapter)] if adapter else []),
-        *_loading_example(repo, _auto_class(model, adapter), adapter is not None, chats, _start(plan, languages[0])),
+        *_loading_example(repo, _auto_class(model, adapter), adapter is not None, chats, start, plain),
         *(['\nEarlier checkpoints have tags: add `revision="step-N"` for the one after N steps.'] if repo else []),
-        *(_harness_commands(plan, plan.start, repo, adapter) if plan.start else []),
+        *(_harness_commands(plan.start, plan.seq_length, repo, adapter) if plan.start else []),
     ]
     return "\n".join(lines) + "\n"
 
@@ -67,22 +69,30 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
 def derived_card(model: Path, how: str, source: str, tokenizer: Any, details: Sequence[str] = ()) -> str:
     """Return the card of the model in a folder, which a tool made from `source`. `how` is a verb, as "merged"."""
     origin, chats, languages = Origin.load(model) or Origin(), _has_chat_template(model), saved_languages(source)
-    plan = stored_plan(Path(source).expanduser())
-    if plan and plan.start:
-        start = plan.start.token
-    elif languages and not missing_language_tokens(tokenizer, languages):
-        start = language_token(languages[0])
-    else:
-        start = DocumentTokens.for_plain_text(tokenizer).start
+    start, plain = trained_start(source, tokenizer), DocumentTokens.as_trained(tokenizer).start
     lines = [
         _header(languages, origin, None, []),
         "# Language model\n",
         *_descent(how, origin, chats),
         *(f"- {_escaped(line)}" for line in details),
         "\n## Loading\n",
-        *_loading_example(None, _auto_class(model, None), False, chats, ascii(start)),
+        *_loading_example(None, _auto_class(model, None), False, chats, ascii(start.token if start else plain), plain),
+        *(_harness_commands(start, None, None, None) if start else []),
     ]
     return "\n".join(lines) + "\n"
+
+
+def trained_start(source: str, tokenizer: Any) -> DocumentStart | None:
+    """Return how the documents of the model at `source` began, in the ids of `tokenizer`, if it was trained here."""
+    if not (languages := saved_languages(source)):
+        return None
+    plan, token = stored_plan(Path(source).expanduser()), DocumentTokens.as_trained(tokenizer).start
+    if plan.language_tokens if plan else not missing_language_tokens(tokenizer, languages):
+        token = language_token(language := plan.sources[0].language if plan else languages[0])
+    else:
+        language = languages[0]
+    default, index = tokenizer.convert_tokens_to_ids([DocumentTokens.own(tokenizer).start or token, token])
+    return DocumentStart(language, token, index, default, tuple(tokenizer("")["input_ids"]))
 
 
 def is_users_card(folder: Path) -> bool:
@@ -153,13 +163,15 @@ def _task_table(scores: Mapping[str, Any]) -> Iterator[str]:
         yield "\n± gives one standard error.\n"
 
 
-def _harness_commands(plan: DataPlan, start: DocumentStart, repo: str | None, adapter: AdapterBase | None) -> list[str]:
+def _harness_commands(
+    start: DocumentStart, length: int | None, repo: str | None, adapter: AdapterBase | None
+) -> list[str]:
     """Return the lines that say how lm-evaluation-harness gets the scores that training reported.
 
     The harness puts a token of its own before a document, and none before a question. No tokenizer suits both.
     """
     model = "PATH_OF_THE_EXPORT" if adapter else repo or "PATH_OF_THIS_FOLDER"
-    shared = [f"pretrained={model}", f"max_length={plan.seq_length}"]
+    shared = [f"pretrained={model}", *([f"max_length={length}"] if length else [])]
     plain = [f"prefix_token_id={start.id}"] if start.id != start.default_id else []
     plain += ["add_bos_token=False"] if start.added else []
     opens_itself = start.added == (start.id,)
@@ -167,12 +179,13 @@ def _harness_commands(plan: DataPlan, start: DocumentStart, repo: str | None, ad
     other = f" That is for {_escaped(start.language)}; for another, put in its token and its id from tokenizer.json."
     return [
         "\n## Scoring with lm-evaluation-harness\n",
-        f"These begin each text with the token that training did.{other if plan.language_tokens else ''}\n",
+        f"These begin each text with the token that training did.{other if _LANGUAGE_TOKEN in start.token else ''}\n",
         "```bash\n# Multiple-choice tasks",
         shlex.join(["lm_eval", "--tasks", "TASK", "--model_args", *choices]),
         "# Perplexity and bits per byte",
         shlex.join(["lm_eval", "--tasks", "TASK", "--model_args", ",".join(shared + plain)]),
         "```",
+        *([] if opens_itself else ["\nIf a task has a `description`, the harness puts a blank line after that token."]),
     ]
 
 
@@ -233,25 +246,33 @@ def _type_of_base(name: str) -> str | None:
     return None
 
 
-def _loading_example(repo: str | None, auto_class: str, is_adapter: bool, chats: bool, start: str) -> list[str]:
-    """Return the lines of a program that loads the model, and has it answer a message or continue a text."""
+def _loading_example(
+    repo: str | None, auto_class: str, is_adapter: bool, chats: bool, start: str, plain: str | None
+) -> list[str]:
+    """Return the lines of a program that loads the model, and has it answer a message or continue a text.
+
+    `start` is an expression for the first token. If that is a language's, it has taken the place of `plain`.
+    """
     by_peft = is_adapter and auto_class == _CAUSAL  # it has no such class for the others
     name = ascii("PATH_OF_THE_EXPORT" if is_adapter and not by_peft else repo or "PATH_OF_THIS_FOLDER")
-    chat = [
-        'messages = [{"role": "user", "content": "Your question"}]',
-        'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
-    ]
-    other = "; each language has its own" if "<|lang:" in start else ""
-    text = [
-        f"start = {start}  # the token that opens a document{other}",
-        'inputs = tokenizer(start + "Your text", add_special_tokens=False, return_tensors="pt")',
-    ]
+    by_language = _LANGUAGE_TOKEN in start
+    opening = f"start = {start}  # the token that opens a document{'; each language has its own' * by_language}"
+    question = 'messages = [{"role": "user", "content": "Your question"}]'
+    template = "tokenizer.apply_chat_template(messages, add_generation_prompt=True, {})".format
+    encoding = 'inputs = tokenizer(start + {}, add_special_tokens=False, return_tensors="pt")'.format
+    if not chats:
+        prompt = [opening, encoding('"Your text"')]
+    elif by_language:
+        own = ascii(plain) if plain else _OWN_START
+        prompt = [opening, question, f"text = {template('tokenize=False')}", encoding(f"text.removeprefix({own})")]
+    else:
+        prompt = [question, "inputs = " + template('return_tensors="pt"')]
     return [
         "```python\nfrom peft import AutoPeftModelForCausalLM" if by_peft else "```python",
         f"from transformers import {'' if by_peft else f'{auto_class}, '}AutoTokenizer\n",
         f"tokenizer = AutoTokenizer.from_pretrained({name})",
         f"model = {'AutoPeftModelForCausalLM' if by_peft else auto_class}.from_pretrained({name})",
-        *(chat if chats else text),
+        *prompt,
         "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=30)[0]))\n```",
     ]
 

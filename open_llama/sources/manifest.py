@@ -43,6 +43,7 @@ class Manifest:
     tokens: int | None = None  # with an EOS for each document
     token_size: int | None = None
     tokenizer: TokenizerRecord | None = None
+    chat_checksum: str | None = None  # the encoder's, if the folder holds the tokens of conversations
     shards: tuple[Shard, ...] = ()  # how to read a folder of text; the URLs are file names
     files: dict[str, FileRecord]
 

@@ -40,6 +40,7 @@ class TokenSource(TokenFiles, Source):
     always_packed = True
 
     spread: bool = False  # whether it is a holdout from all files of a folder, and not from the folder's end
+    chat_checksum: str | None = None  # as in the manifest
 
     def first(self, count: int) -> Self:
         return self._divided(count - before for before in self._documents_before[:-1])[0]
@@ -97,6 +98,12 @@ class TokenSource(TokenFiles, Source):
                 f"token) than {name}; use {copy if copy.is_dir() else 'that one'}, or tokenize the text again"
             )
         run = tokenizer.tokenizer
+        if self.chat_checksum and run.encode.chat_checksum not in (None, self.chat_checksum):
+            logger.warning(
+                "%s: its conversations were rendered with another chat template or other data.document_tokens than "
+                "this run's; to train on today's form, prepare them again",
+                self.folder,
+            )
         if ending is None:
             return replace(self, vocab_size=run.size, swaps_eos=run.plain.eos != run.eos)._with_delimiters(run)
         return replace(self, vocab_size=run.size, eos=(ending,), swaps_eos=run.plain.eos != ending)
@@ -181,7 +188,8 @@ def open_token_folder(name: str, given: str) -> TokenSource:
     [(tokenizer, token_size)] = kinds
     shards = tuple(shard for shard, _, _ in opened if shard.tokens)
     checksum = manifest.tokenizer.checksum if manifest and manifest.tokenizer else None
-    return TokenSource(name, str(folder), shards, token_size, tokenizer, checksum)
+    chat = manifest.chat_checksum if manifest else None
+    return TokenSource(name, str(folder), shards, token_size, tokenizer, checksum, chat_checksum=chat)
 
 
 def _manifest(folder: Path, files: list[str]) -> Manifest:

@@ -9,7 +9,8 @@ from open_llama.errors import UserError, near_matches
 # The names that tokenizers give to the end of a text, the likeliest first.
 _END_OF_TEXT = (r"end.?of.?text", r"^</s>$|^<eo[sd]>$|end.?of.?(sentence|sequence|doc)")
 _TURN_MARKERS = {"<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|end|>", "<start_of_turn>", "<end_of_turn>", "<turn|>"}
-_TWO_ROUNDS = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 2]
+RECORD_KEY = "open_llama_delimiters"  # in tokenizer_config.json, for a model that was not trained with the usual ones
+TWO_ROUNDS = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 2]  # stored checksums cover it
 
 
 class DocumentTokens(NamedTuple):
@@ -34,13 +35,31 @@ class DocumentTokens(NamedTuple):
         end = next((token for name in _END_OF_TEXT for token in added if re.search(name, token, re.IGNORECASE)), None)
         return cls(*(end if end and token and marks_turns(token) else token for token in own))
 
+    @classmethod
+    def as_trained(cls, tokenizer: Any) -> "DocumentTokens":
+        """Return those that the tokenizer's model was last trained with here, or else those for plain text."""
+        recorded = tokenizer.init_kwargs.get(RECORD_KEY)
+        if recorded and all(_has_token(tokenizer, token) for token in recorded):
+            return cls(*recorded)
+        return cls.for_plain_text(tokenizer)
+
+    def record_in(self, tokenizer: Any) -> None:
+        """Make these the tokenizer's `as_trained`, also once it is saved. So they follow a model through every tool."""
+        tokenizer.init_kwargs.pop(RECORD_KEY, None)
+        if self != self.for_plain_text(tokenizer):
+            tokenizer.init_kwargs[RECORD_KEY] = list(self)
+
     def with_given(self, tokenizer: Any, start: str | None, end: str | None) -> "DocumentTokens":
         """Return these with the tokens that `data.document_tokens` names."""
         for key, token in {"start": start, "end": end}.items():
-            if token and tokenizer.convert_ids_to_tokens(tokenizer.convert_tokens_to_ids(token) or 0) != token:
+            if token and not _has_token(tokenizer, token):
                 guess = "".join(f"; did you mean {each}?" for each in near_matches(token, tokenizer.get_added_vocab()))
                 raise UserError(f"data.document_tokens.{key}: the tokenizer has no token {token}{guess}")
         return DocumentTokens(start or self.start or end or "", end or self.end)
+
+
+def _has_token(tokenizer: Any, token: str) -> bool:
+    return tokenizer.convert_ids_to_tokens(tokenizer.convert_tokens_to_ids(token) or 0) == token
 
 
 def named_tokens(tokenizer: Any) -> dict[str, str]:
@@ -55,6 +74,6 @@ def default_template(tokenizer: Any) -> str | None:
 
 def _two_rounds_of_chat(tokenizer: Any) -> str:
     try:
-        return compat.render_chat(default_template(tokenizer) or " ", _TWO_ROUNDS, **named_tokens(tokenizer))
+        return compat.render_chat(default_template(tokenizer) or " ", TWO_ROUNDS, **named_tokens(tokenizer))
     except Exception:  # a template may raise anything, and a run on plain text does not need it
         return ""

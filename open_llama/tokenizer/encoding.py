@@ -12,8 +12,9 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from open_llama.errors import UserError
 from open_llama.tokenizer.chat import ChatTemplate, Conversation
-from open_llama.tokenizer.documents import DocumentTokens
+from open_llama.tokenizer.documents import TWO_ROUNDS, DocumentTokens
 
 Ids = NDArray[np.int32]
 
@@ -101,6 +102,15 @@ class Encoder:
         """A value that differs for any two encoders that could give other ids, and may for two that do not."""
         content = json.dumps([tokenizers.__version__, self._spec or self.checksum(0), repr(self._chat)])
         return hashlib.sha256(content.encode()).hexdigest()
+
+    @cached_property
+    def chat_checksum(self) -> str | None:
+        """A value that tells apart the ways to render a conversation, or None if there is none. Manifests store it."""
+        try:
+            [ids] = self([Conversation.of(TWO_ROUNDS)])
+        except UserError:
+            return None
+        return hashlib.sha256(json.dumps(ids.tolist()).encode()).hexdigest()[:16]
 
     def rules(self) -> Rules:
         if (tokenizer := self._python_tokenizer) is not None:

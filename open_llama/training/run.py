@@ -223,11 +223,10 @@ def _data_and_tasks(config: Config, ranks: int, saved: SavedRun | None) -> RunDa
     if not saved and (kind := model_type(config)):
         data.tokenizer.check_stock_loading(kind, config.trust_remote_code)
     tasks = TaskSet.build(config, items, data.plan.languages, data.tokenizer)
-    for task in (each for each in tasks.tasks if data.plan.tasks.get(each.name, each.checksum) != each.checksum):
-        raise UserError(f"tasks.{task.name}: has other items than the run's earlier scores are of; give it a new name")
-    data = replace(
-        data, plan=replace(data.plan, tasks=data.plan.tasks | {each.name: each.checksum for each in tasks.tasks})
-    )
+    identities = {task.name: f"{task.checksum}-{task.start}" for task in tasks.tasks}
+    for name in (name for name, now in identities.items() if data.plan.tasks.get(name, now) != now):
+        raise UserError(f"tasks.{name}: has other items or another lang than its earlier scores; give it a new name")
+    data = replace(data, plan=replace(data.plan, tasks=data.plan.tasks | identities))
     pretrained = [config.model] if isinstance(config.model, str) else []
     inherited = files_kept_in(saved.folder) if saved else inherited_files(pretrained) if pretrained else {}
     tokenizer = replace(data.tokenizer, files=inherited | data.tokenizer.files)  # so that every checkpoint has them

@@ -145,7 +145,10 @@ def server():
         yield hub
 
 
-@pytest.mark.parametrize(("status", "answer"), [(None, "no such repository"), (503, "the Hub cannot be reached")])
+@pytest.mark.parametrize(
+    ("status", "answer"),
+    [(None, "no such repository"), (503, "the Hub cannot be reached"), (403, "the Hub does not give it")],
+)
 @pytest.mark.parametrize("setting", ["model=%s", "model={config: %s}", "tokenizer=%s", "data.sources.en={path: %s}"])
 def test_online_a_missing_folder_is_named_before_the_hubs_answer(server, monkeypatch, refusal, setting, status, answer):
     server.failures = {"": [status] * 100} if status else {}

@@ -1,6 +1,7 @@
 """The tokens around plain text under a chat model, and tokenizers that transformers would load with other ids."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from transformers import AutoTokenizer
 from open_llama import MixtureLoader, load_config
 from open_llama.tokenizer.documents import DocumentTokens
 from tests.support import WHOLE_DOCUMENTS, documents, ids, naive_scores, tool
-from tests.support.bases import from_sentencepiece, prose
+from tests.support.bases import from_sentencepiece, khmer, prose
 from tests.support.families import chat_tokenizer, save_family, stock
 from tests.support.runs import go_back
 
@@ -71,6 +72,64 @@ def test_rows_scores_and_a_resume_have_the_same_tokens(smol, overrides, start, e
     assert Path("out/model.safetensors").read_bytes() == unbroken
 
 
+@pytest.mark.parametrize("override", ["data.document_tokens.start=<|im_start|>", "data.version=2"])
+def test_the_tokens_that_a_model_was_trained_with_follow_it_through_every_tool(smol, override):
+    smol.train(override, "lora.r=2")
+    if "version" in override:  # as that release saved it
+        shutil.copy("base/tokenizer_config.json", "out")
+    tool("export", "out", "--output=plain")
+    tool("merge", "out", "plain", "--output=mean")
+    smol.source("km", khmer("km", 30))
+    tool("tokenizer", "extend", smol.path, "model=mean", "--languages=km", "--new-tokens=5", "--output=extended")
+    tokenizer, model = stock("plain")
+    expected = naive_scores(model, tokenizer, prose("validation", 3), 32, tokenizer.bos_token_id)["loss"]
+    smol.output = smol.folder / "other"
+    smol.training["output_dir"] = "other"
+    for folder in ("plain", "mean"):
+        assert smol.evaluate(f"model={folder}")["eval_loss"] == pytest.approx(expected, abs=1e-5)
+    assert controls(smol.preview(3, "model=extended"))[0] == {"<|im_start|>"}
+    assert controls(smol.preview(3, "model=extended", f"data.document_tokens.start={END}"))[0] == {END}
+
+
+def chat_source(project):
+    messages = [{"role": "user", "content": "the"}, {"role": "assistant", "content": "or"}]
+    file = project.file("chat.jsonl", (json.dumps({"messages": messages}) + "\n").encode() * 20)
+    project.data["sources"]["chat"] = {"files": file, "text_field": "messages"}
+    return messages
+
+
+def test_a_chat_models_cards_begin_a_prompt_as_training_did_under_language_tokens(smol):
+    chat_source(smol)
+    smol.data |= {"language_tokens": True, "sources": {"chat": smol.data["sources"]["chat"]}}
+    smol.train()
+    tool("merge", "out", "base", "--output=blend")
+    trained = smol.preview(1, *WHOLE_DOCUMENTS, "training.output_dir=other")[0]["input_ids"][:4]
+    for folder in ("out", "blend"):
+        card, names = Path(folder, "README.md").read_text(), {}
+        exec(card.split("```python")[1].split("```")[0].replace("PATH_OF_THIS_FOLDER", folder), names)
+        assert names["inputs"]["input_ids"][0, :4].tolist() == trained
+        assert f"prefix_token_id={trained[0]}" in card
+
+
+def test_conversations_that_were_rendered_otherwise_do_not_pass_in_silence(smol, capsys):
+    chat_source(smol)
+    tool("prepare", smol.path, "--output=data", "corpus.jobs.tasks=1")
+    state = MixtureLoader(load_config(smol.path)).state_dict()
+    template = Path(shutil.copytree("base", "other"), "chat_template.jinja")
+    template.write_text(template.read_text().replace("m.role", "m.role | upper"))
+    with pytest.raises(ValueError, match="chat template: has changed"):
+        MixtureLoader(load_config(smol.path, ["model=other"])).load_state_dict(state)
+    tool("prepare", smol.path, "model=other", "--output=data", "corpus.jobs.tasks=1")
+    assert "keeps its chat template" in capsys.readouterr().err
+    for override, warned in (
+        ("model=base", []),
+        ("tokenizer=other", ["chat"]),
+        ("data.document_tokens.start=<|im_start|>", ["chat"]),
+    ):
+        tool("preview", "data/run.yaml", override)
+        assert re.findall(r"(\w+)/train: its conversations were rendered", capsys.readouterr().err) == warned
+
+
 def test_other_tokens_are_refused_if_unknown_or_if_the_run_has_begun(smol, refusal):
     assert f"did you mean {END}?" in refusal(smol.train, "data.document_tokens.end=<|endoftxt|>")
     state = MixtureLoader(load_config(smol.path)).state_dict()
@@ -82,9 +141,8 @@ def test_other_tokens_are_refused_if_unknown_or_if_the_run_has_begun(smol, refus
 
 @pytest.mark.parametrize("overrides", [[], ["data.language_tokens=true"]])
 def test_a_conversation_keeps_every_marker(smol, overrides):
-    messages = [{"role": "user", "content": "the"}, {"role": "assistant", "content": "or"}]
-    smol.data["sources"] = {"chat": {"files": smol.file("chat.jsonl", json.dumps({"messages": messages}).encode())}}
-    [row, *_] = smol.preview(1, "data.sources.chat.text_field=messages", *WHOLE_DOCUMENTS, *overrides)
+    messages = chat_source(smol)
+    [row, *_] = smol.preview(1, "data.sources.en=null", *WHOLE_DOCUMENTS, *overrides)
     tokenizer = AutoTokenizer.from_pretrained("base")
     expected = ids(tokenizer, tokenizer.apply_chat_template(messages, tokenize=False) + END)
     assert row["shift_labels"][: len(expected) + 1] == [*expected, -100]

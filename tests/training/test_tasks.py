@@ -198,6 +198,12 @@ def test_the_standard_error_of_bits_per_byte_is_over_documents(trilingual, token
     assert "eval_om_bpb_stderr" not in scores
 
 
+def test_a_task_needs_a_new_name_for_another_language_token(run, refusal):
+    run.data["language_tokens"] = True
+    run.train("tasks.quiz.lang=en", "training.max_steps=1")
+    assert "another lang" in refusal(run.train, "tasks.quiz.lang=fr")
+
+
 def test_other_items_need_a_new_name_and_another_metric_a_new_best_model(run, refusal):
     run.training.update(metric_for_best_model="eval_loss", load_best_model_at_end=True)
     run.train()

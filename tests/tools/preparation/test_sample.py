@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from data_tools.preparation import sampling
-from tests.support import documents
+from tests.support import documents, tool
 
 
 def size(texts):
@@ -111,3 +111,14 @@ def test_an_impossible_budget_is_refused_with_the_range_and_can_be_corrected(cor
 def test_a_mistake_is_named_before_anything_is_written(bilingual, refusal, override, message):
     assert message in refusal(bilingual.run, "prepare", override)
     assert not bilingual.root.exists()
+
+
+@pytest.mark.parametrize("holdout", [0, 0.3])
+def test_a_copy_of_a_held_out_text_in_another_source_is_withheld_or_else_warned_of(project, capsys, holdout):
+    project.source("a", documents("x", 30), lang="x")
+    project.source("b", documents("x", 30), lang="x")
+    fractions = ("data.sources.a.validation.holdout=0.3", f"data.sources.b.validation.holdout={holdout}")
+    tool("prepare", project.path, *fractions, "--output=data", "corpus.jobs.tasks=1")
+    warned = "unequal holdouts" in capsys.readouterr().err
+    leaked = json.loads(tool("overlap", "data/run.yaml", "--json"))["validation"]["x"] > 0
+    assert warned == leaked == (holdout == 0)

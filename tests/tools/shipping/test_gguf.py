@@ -27,11 +27,12 @@ def texts():
     ]
 
 
-def assert_same_ids(ask, tokenizer):
+def assert_same_ids(ask, tokenizer, with_bos=True):
     spaces_after_controls = "▁" in tokenizer.tokenize("the")[0]  # as llama.cpp reads Llama 2's kind
     for text in texts():
         text = text.replace("<|im_end|>", "") if spaces_after_controls else text
-        assert ask("tokenize", content=text, add_special=True)["tokens"] == tokenizer(text)["input_ids"], text
+        expected = tokenizer(text, add_special_tokens=with_bos)["input_ids"]
+        assert ask("tokenize", content=text, add_special=True)["tokens"] == expected, text
 
 
 def assert_same_logits(ask, model, tokens, tolerance):
@@ -106,21 +107,22 @@ def test_unusual_settings_keep_their_logits(project, family, fields):
         assert_same_logits(ask, model, ids(tokenizer, " ".join(prose("unseen", 9)))[:100], 0.03)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen2"])
-def test_a_run_from_scratch_with_a_trained_tokenizer_ships(project, model_type):
+@pytest.mark.parametrize(("model_type", "by_language"), [("llama", True), ("qwen2", False)])
+def test_a_run_from_scratch_with_a_trained_tokenizer_ships(project, model_type, by_language):
+    """A model whose documents began with a language token has never seen BOS, and gets none."""
     project.source("x", [*documents("x", 200), *khmer("x", 50), *[HARD] * 9])
     project.config["tokenizer"] = {"train": {"vocab_size": 500}}
     project.config["model"]["config"] |= {"model_type": model_type, "num_key_value_heads": 2}
-    project.data["language_tokens"] = True
+    project.data["language_tokens"] = by_language
     project.train("training.max_steps=20")
     tool("export", "out", "--output=plain", "--gguf", "q8_0")
     tokenizer, model = stock("plain")
-    assert len(tokenizer) == 501
+    assert len(tokenizer) == 500 + by_language
     command = [program("llama-tokenize"), "-m", "plain/model.gguf", "--stdin", "--ids", "--no-escape", "--log-disable"]
     printed = subprocess.run(command, input=HARD.encode(), capture_output=True, check=True).stdout
-    assert json.loads(printed) == tokenizer(HARD)["input_ids"]
+    assert json.loads(printed) == [tokenizer.bos_token_id] * (not by_language) + ids(tokenizer, HARD)
     with served("plain/model.gguf") as ask:
-        assert_same_ids(ask, tokenizer)
+        assert_same_ids(ask, tokenizer, with_bos=not by_language)
         assert_same_logits(ask, model, ids(tokenizer, "<|lang:x|>x 7 kalo"), 0.1)
 
 
@@ -145,6 +147,12 @@ def test_qwen_3_gets_whole_words_unless_an_old_language_would_get_other_ids(bili
     bilingual.source("th", thai, weight=1)
     extend(bilingual, "--portable", "--output=with thai")
     assert ids(stock("with thai")[0], thai[0]) == ids(stock("base")[0], thai[0])
+
+
+def test_a_context_that_ends_at_the_sliding_window_is_named(project, capsys):
+    save_family("mistral", sliding_window=64)
+    tool("export", "base", "--output=plain", "--gguf")
+    assert "context ends at 64 tokens" in capsys.readouterr().err
 
 
 def test_what_llama_cpp_cannot_run_is_refused_by_name(bilingual, refusal):
