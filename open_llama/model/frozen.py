@@ -64,13 +64,14 @@ def load_as_saved(load: Callable[..., Any], saved: SavedModel, device: torch.dev
 
 def _with_tidy_heap(load: Callable[..., Any], options: dict[str, Any]) -> Any:
     """Give free memory back after each weight. Quantizing on a CPU would leave more holes than the model is large."""
-
-    def trim(*_: Any) -> None:
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
-
-    with nn.modules.module.register_module_parameter_registration_hook(trim):
+    with nn.modules.module.register_module_parameter_registration_hook(lambda *_: release_free_memory()):
         return load(**options)
+
+
+def release_free_memory() -> None:
+    """Give the holes in the heap back to the system. glibc keeps them, and large tensors never fill them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_quantized(layer: nn.Module) -> bool:

@@ -19,6 +19,7 @@ from transformers import TrainerCallback
 from open_llama.config.schema import Config
 from open_llama.data.cursor import Cursor
 from open_llama.errors import UserError, as_user_error, is_transient
+from open_llama.model.frozen import release_free_memory
 from open_llama.model.saved import auto_class
 from open_llama.run.checkpoints import STAGING, clear_staging, commit_final, copy_model
 from open_llama.run.folder import RunFolder
@@ -72,6 +73,7 @@ def load_for_training(load: Callable[[], Any], config: Config, args: Any) -> Loa
         model = load()
         return LoadedModel(model, ModelTraits.of(model, config.data.seq_length, config.data.packs_documents))
 
+    release_free_memory()  # checking a large tokenizer leaves hundreds of megabytes
     if not shards_by_fsdp2(args):
         loaded = probed()
         # A weight that is mapped from its file is aligned by chance, and a CPU's kernels would round otherwise for it.
