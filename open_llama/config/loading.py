@@ -132,12 +132,22 @@ def validated(schema: type[Schema], tree: Mapping[str, Any]) -> Schema:
 
 def stored_config(path: Path) -> Config:
     """Return the config that a run has saved. Earlier releases saved credentials too, which are masked here."""
-    return _validated(Config, masked(read_yaml(path)))
+    return _validated(Config, _plain(_stored_tree(read_text(path), path)))
+
+
+@functools.lru_cache(maxsize=2)
+def _stored_tree(text: str, path: Path) -> Any:
+    """Parse a saved config only once: every checkpoint reads it, and a thousand sources take a second."""
+    return masked(_mapping(text, path))
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Return the mapping in a YAML file."""
-    tree = _parse(read_text(path), str(path))
+    return _mapping(read_text(path), path)
+
+
+def _mapping(text: str, path: Path) -> dict[str, Any]:
+    tree = _parse(text, str(path))
     if not isinstance(tree, dict):
         raise UserError(
             f"{path}: {'is empty; ' if tree is None else ''}expected a mapping with the keys model, data and training"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from open_llama import UserError
-from open_llama.config.loading import load_config
+from open_llama.config.loading import load_config, stored_config
 from open_llama.config.schema import global_batch_size, lane_count, micro_batches
 
 BASE = """
@@ -161,3 +161,15 @@ def test_a_dict_gives_the_config_of_its_yaml_and_is_not_changed(load):
 
 def test_a_loaded_config_takes_more_overrides_and_a_string_is_one_override(load):
     assert load_config(load("lora.r=4"), "data.seq_length=8") == load("lora.r=4", "data.seq_length=8")
+
+
+def test_a_saved_config_is_read_as_its_file_now_is(tmp_path):
+    path = tmp_path / "run_config.yaml"
+    path.write_text(BASE.replace("max_steps: 10", "max_steps: 10, report_to: [wandb]"))
+    stored_config(path).training["report_to"].clear()
+    assert stored_config(path).training["report_to"] == ["wandb"]
+
+    before = path.stat()
+    path.write_text(path.read_text().replace("max_steps: 10", "max_steps: 20"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert stored_config(path).training["max_steps"] == 20
