@@ -25,7 +25,8 @@ def naive_scores(model: Any, tokenizer: Any, texts: list[str]) -> dict[str, floa
     for text in texts:
         ids = torch.tensor([start, *tokenizer(text, add_special_tokens=False)["input_ids"]])
         for inputs, targets in zip(ids[:-1].split(LENGTH), ids[1:].split(LENGTH), strict=True):
-            nll += torch.nn.functional.cross_entropy(model(inputs[None]).logits[0], targets, reduction="sum").item()
+            logits = model(inputs[None]).logits[0].double()  # in fp32, torch's softmax is off by 1e-5 on some CPUs
+            nll += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
             tokens += len(targets)
     return {"loss": nll / tokens, "bpb": nll / math.log(2) / len("".join(texts).encode()), "tokens": tokens}
 

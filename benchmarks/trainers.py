@@ -70,9 +70,12 @@ class Contest:
         _apart(self._write_rows)
         return outcome
 
-    def stock(self, packed: bool = False, **training: Any) -> Outcome:
-        """Unless `packed`, it attends across documents, which needs no mask and is its fastest setting."""
-        return _apart(self._stock, packed, training)
+    def stock(self, packed: bool = False, loss: Callable[..., Any] | None = None, **training: Any) -> Outcome:
+        """Unless `packed`, it attends across documents, which needs no mask and is its fastest setting.
+
+        `loss` is the Trainer's `compute_loss_func`.
+        """
+        return _apart(self._stock, packed, loss, training)
 
     @property
     def _settings(self) -> dict[str, Any]:
@@ -100,7 +103,7 @@ class Contest:
         windows = [inputs.tolist() for _, inputs, _, _ in data.validation.windows]
         (self.folder / "rows.json").write_text(json.dumps([rows, windows]))
 
-    def _stock(self, packed: bool, training: dict[str, Any]) -> Outcome:
+    def _stock(self, packed: bool, loss: Callable[..., Any] | None, training: dict[str, Any]) -> Outcome:
         import torch
         import transformers
 
@@ -137,6 +140,7 @@ class Contest:
             collate,
             train_dataset=rows,
             processing_class=transformers.AutoTokenizer.from_pretrained(made),
+            compute_loss_func=loss,
             callbacks=[Clock()],
         )
         trainer.train()
