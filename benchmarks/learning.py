@@ -18,7 +18,7 @@ from benchmarks.corpus import corpus_parser, sources
 from open_llama import load_config
 from open_llama.config.optimizer_settings import ModelSize, adamw_rate, muon_rate
 from open_llama.console import table
-from open_llama.demo import demo_files, write_new
+from open_llama.demo import TASK_FILE, demo_files, write_new
 
 Settings = dict[str, Any]
 DEFAULT = "the default"
@@ -87,7 +87,9 @@ def python_sources(folder: Path) -> Settings:
 
 
 def cases(corpus: Path, folder: Path, pretrained: str) -> dict[str, Case]:
-    write_new(messages := demo_files(folder / "messages"))
+    messages = demo_files(folder / "messages")
+    del messages[folder / "messages" / TASK_FILE]
+    write_new(messages)
     django = {"sources": {path.stem: {"files": str(path)} for path in messages}, "validation": {"holdout": 0.1}}
     qwen = decoder(48, 144, 4, 3, model_type="qwen3", head_dim=16, num_key_value_heads=1, tie_word_embeddings=True)
     race = config(decoder(128, 344, 2, 2), 2048, scored(corpus, LANGUAGES, 200), 16, 128, 800)
