@@ -82,12 +82,11 @@ class Tokenize:
     def publish(self) -> None:
         *train, validation = jobs = [job.name for job in self.tokenizing()]
         record = self._copy.record
-        if record is None or any(self._output.result(job)["fingerprint"] != record.checksum for job in jobs):
+        results = [self._output.result(job) for job in jobs]
+        if record is None or any(result["fingerprint"] != record.checksum for result in results):
             raise UserError(f"tokenizer: {self._output.work} was begun with another; remove that folder")
-        fields: Result = {"tokenizer": record, "token_size": _token_size(record)}
-        fields["chat_checksum"] = next(
-            filter(None, (self._output.result(job).get("chat_checksum") for job in jobs)), None
-        )
+        chat = next((result["chat_checksum"] for result in results if result.get("chat_checksum")), None)
+        fields = {"tokenizer": record, "token_size": _token_size(record), "chat_checksum": chat}
         sample = self._workspace.outputs["sample"].get(self._name)
         summary = {"source_bytes": sample.summary()["source_bytes"] if sample else None}
         self._output.publish({"train": train, "validation": [validation]}, summary, manifest=fields)

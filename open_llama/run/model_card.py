@@ -19,7 +19,7 @@ from open_llama.run.folder import RunFolder, stored_plan
 from open_llama.run.metrics import SCORES, last_with, task_names, with_error
 from open_llama.run.origin import Origin
 from open_llama.tokenizer.documents import DocumentTokens
-from open_llama.tokenizer.loading import DocumentStart, language_token, missing_language_tokens
+from open_llama.tokenizer.loading import LANGUAGE_TOKEN_PREFIX, DocumentStart, language_token, missing_language_tokens
 
 CARD_FILE = "README.md"
 _TASK_METRICS = {
@@ -31,7 +31,6 @@ _TASK_METRICS = {
 _FROM_SCRATCH = "It was pretrained with open_llama, and is not tuned to follow instructions.\n"
 _IN_FOUR_BITS = "It was trained and scored on its base in 4 bits (nf4). On the original weights its scores differ.\n"
 _CAUSAL = "AutoModelForCausalLM"
-_LANGUAGE_TOKEN = "<|lang:"
 _OWN_START = "tokenizer.bos_token or tokenizer.eos_token"
 _MARK = "<!-- Written by open_llama, which replaces this file for as long as it holds this line. -->"
 
@@ -86,11 +85,10 @@ def trained_start(source: str, tokenizer: Any) -> DocumentStart | None:
     """Return how the documents of the model at `source` began, in the ids of `tokenizer`, if it was trained here."""
     if not (languages := saved_languages(source)):
         return None
-    plan, token = stored_plan(Path(source).expanduser()), DocumentTokens.as_trained(tokenizer).start
-    if plan.language_tokens if plan else not missing_language_tokens(tokenizer, languages):
-        token = language_token(language := plan.sources[0].language if plan else languages[0])
-    else:
-        language = languages[0]
+    plan = stored_plan(Path(source).expanduser())
+    by_language = plan.language_tokens if plan else not missing_language_tokens(tokenizer, languages)
+    language = plan.sources[0].language if plan and by_language else languages[0]
+    token = language_token(language) if by_language else DocumentTokens.as_trained(tokenizer).start
     default, index = tokenizer.convert_tokens_to_ids([DocumentTokens.own(tokenizer).start or token, token])
     return DocumentStart(language, token, index, default, tuple(tokenizer("")["input_ids"]))
 
@@ -177,9 +175,10 @@ def _harness_commands(
     opens_itself = start.added == (start.id,)
     choices = [",".join(shared)] if opens_itself else [",".join(shared + plain), "--system_instruction", start.token]
     other = f" That is for {_escaped(start.language)}; for another, put in its token and its id from tokenizer.json."
+    by_language = LANGUAGE_TOKEN_PREFIX in start.token
     return [
         "\n## Scoring with lm-evaluation-harness\n",
-        f"These begin each text with the token that training did.{other if _LANGUAGE_TOKEN in start.token else ''}\n",
+        f"These begin each text with the token that training did.{other if by_language else ''}\n",
         "```bash\n# Multiple-choice tasks",
         shlex.join(["lm_eval", "--tasks", "TASK", "--model_args", *choices]),
         "# Perplexity and bits per byte",
@@ -255,7 +254,7 @@ def _loading_example(
     """
     by_peft = is_adapter and auto_class == _CAUSAL  # it has no such class for the others
     name = ascii("PATH_OF_THE_EXPORT" if is_adapter and not by_peft else repo or "PATH_OF_THIS_FOLDER")
-    by_language = _LANGUAGE_TOKEN in start
+    by_language = LANGUAGE_TOKEN_PREFIX in start
     opening = f"start = {start}  # the token that opens a document{'; each language has its own' * by_language}"
     question = 'messages = [{"role": "user", "content": "Your question"}]'
     template = "tokenizer.apply_chat_template(messages, add_generation_prompt=True, {})".format

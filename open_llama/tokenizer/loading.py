@@ -22,6 +22,8 @@ from open_llama.tokenizer.encoding import Encoder
 
 logger = logging.getLogger(__name__)
 
+LANGUAGE_TOKEN_PREFIX = "<|lang:"
+
 
 @dataclass(frozen=True)
 class Delimiters:
@@ -87,7 +89,7 @@ def loaded_by_stock_code(folder: str, model_type: str, trust_remote_code: bool) 
 
 
 def language_token(language: str) -> str:
-    return f"<|lang:{language}|>"
+    return f"{LANGUAGE_TOKEN_PREFIX}{language}|>"
 
 
 def missing_language_tokens(tokenizer: Any, languages: Sequence[str]) -> list[str]:
