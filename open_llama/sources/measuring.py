@@ -25,9 +25,11 @@ _MOST_EXCERPTS = 8192
 _FIRST_SPACING = 257  # bytes between excerpts. A prime is least likely to fall in step with records of one length.
 _FEWEST_PLACES, _MOST_PLACES = 4, 32
 _SAMPLED_LANES = 8
-# Text that is read at one place. A decompressor reads ahead, which must be little beside that.
+# Text that is read at one place. A compressed file needs more, since its start compresses worse than the rest.
 _PLACE_BYTES = 1_000_000
 _COMPRESSED_PLACE_BYTES = 4_000_000
+_COMPRESSED_STORED_BYTES = 256_000  # for the same reason. Only text that repeats itself takes up less than this.
+_MOST_PLACE_BYTES = 32_000_000
 
 
 class TextDigest:
@@ -222,13 +224,21 @@ def _estimated(source: ShardedText, places: Sequence[Place], skipped: Skipped, s
 
 
 def _read_at(source: ShardedText, place: Place, skipped: Skipped, sampled_bytes: float, stands_for: float) -> Tally:
-    """Return the tally of the first documents at a place, scaled to so many stored bytes."""
+    """Return the tally of the first documents at a place, scaled to so many stored bytes.
+
+    A reader fetches ahead of its documents. So the sample ends just before it fetches again, when it has caught up.
+    """
     tally, reader = Tally(sampled_bytes), source.reader(place.shard, 0, place.part)
     enough = _COMPRESSED_PLACE_BYTES if place.shard.compression else _PLACE_BYTES
+    stored = _COMPRESSED_STORED_BYTES if place.shard.compression else 0
     low, high = (place.part or Part).span
+    fraction = None
     for _, text in source.documents(reader, skipped):
+        if fraction and fraction * place.shard.weight >= stored and reader.fraction_read() != fraction:
+            break
         tally.add(text)
-        if (tally.text_bytes >= enough or reader.ends_block) and (fraction := reader.fraction_read()):
+        fraction = reader.fraction_read() if tally.text_bytes >= enough or reader.ends_block else None
+        if fraction and (reader.ends_block or tally.text_bytes >= _MOST_PLACE_BYTES):
             break
     else:
         fraction = reader.fraction_read() if place.part and has_row_groups(place.shard) else high - low

@@ -1,5 +1,6 @@
 """Books beside pages, sorted files and copies: an epoch is an epoch, and the plan says what is trained."""
 
+import bz2
 import gzip
 import json
 import random
@@ -8,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support import WHOLE_DOCUMENTS, documents, ids, jsonl, parquet, texts_in, tool
+from tests.support import WHOLE_DOCUMENTS, arrow, documents, ids, jsonl, parquet, texts_in, tool, zstd
 
 LETTERS = "ABCDEFGHIJKL"  # each is a token of its own, and in no other text
 STREAMED = "data.max_cached_bytes=0"
@@ -151,3 +152,20 @@ def test_a_shard_that_compresses_very_well_does_not_inflate_the_size_of_a_stream
     project.data["sources"]["x"] = {"files": "x/*"}
     expected = sum(tokens_of(tokenizer, texts) for texts in shards)
     assert plan(project, STREAMED)["sizes"]["x"] == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "distinct", "save"),
+    [
+        ("x.jsonl.zst", 5, lambda texts: zstd(jsonl(texts))),
+        ("x.jsonl.gz", 5, lambda texts: gzip.compress(jsonl(texts))),
+        ("x.jsonl.bz2", 10_000, lambda texts: bz2.compress(jsonl(texts))),
+        ("x.arrow", 10_000, lambda texts: arrow({"text": texts}, batch_rows=1000)),
+    ],
+    ids=["zstd of copies", "gzip of copies", "blocks of bzip2", "batches of Arrow"],
+)
+def test_what_a_reader_has_fetched_ahead_does_not_shrink_the_size_of_a_stream(project, tokenizer, name, distinct, save):
+    draw = random.Random(0)
+    pages = ["".join(draw.choices(LETTERS, k=800)) for _ in range(distinct)]
+    project.data["sources"]["x"] = {"files": project.file(name, save(pages * (10_000 // distinct)))}
+    assert plan(project, STREAMED)["sizes"]["x"] == pytest.approx(10_000 * tokens_of(tokenizer, pages[:1]), rel=0.01)

@@ -127,7 +127,10 @@ def test_a_run_that_met_a_bad_row_goes_on_once_skipping_is_set(project, refusal,
     monkeypatch.setattr(measuring, "_MOST_PLACES", 1)
     monkeypatch.setattr("open_llama.sources.streams._POOL_DOCUMENTS", 1)
     monkeypatch.setattr("open_llama.sources.order._BLOCK_DOCUMENTS", 5)
-    project.source("x", [*documents("x", 30), 7, *documents("y", 30)])
+    content = jsonl([*documents("x", 30), 7, *documents("y", 30)])
+    # The spaces before the second record outlast the first read of the file, where the sample ends.
+    content = content.replace(b"\n", b"\n" + b" " * 300_000, 1)
+    project.data["sources"]["x"] = {"files": project.file("x/train-0000.jsonl", content)}
     project.training.update(max_steps=14, save_steps=2)
     assert "train-0000.jsonl, line 31" in refusal(project.train)
     before = project.metrics("loss")[:2]

@@ -7,14 +7,13 @@ import io
 import json
 import tracemalloc
 
-import pyarrow.ipc
 import pytest
 
 from open_llama import UserError
 from open_llama.config.schema import Data
 from open_llama.sources import formats, records
 from open_llama.sources.records import Skipped
-from tests.support import documents, jsonl, parquet, zstd
+from tests.support import arrow, documents, jsonl, parquet, zstd
 
 TEXTS = ["123", "null", "2020-01-02T03:04:05", "  spaces stay \u2028 \x85 ", "ខ្មែរ 😀"]
 CLEAN = jsonl(TEXTS)
@@ -35,13 +34,6 @@ def table(rows, **dialect):
     return text.getvalue().encode()
 
 
-def arrow(columns, kind=pyarrow.ipc.new_stream):
-    content = pyarrow.table(columns)
-    with kind(file := io.BytesIO(), content.schema) as writer:
-        writer.write_table(content, max_chunksize=2)
-    return file.getvalue()
-
-
 def with_long_window(content):
     """As `zstd --long=31` writes from a pipe, where it cannot know that the content is short."""
     compressor = records.zstd.ZstdCompressor(options={records.zstd.CompressionParameter.window_log: 31})
@@ -56,7 +48,7 @@ SAME = {
     "one_column.csv.gz": gzip.compress(table(row[1:] for row in ROWS)),
     "table.tsv": BOM + table(ROWS, delimiter="\t"),
     "stream.arrow": arrow({"id": range(5), "text": TEXTS}),
-    "file.arrow.zst": zstd(arrow({"text": TEXTS}, pyarrow.ipc.new_file)),
+    "file.arrow.zst": zstd(arrow({"text": TEXTS}, kind="file")),
     "long_window.jsonl.zst": with_long_window(CLEAN),
     "clean.jsonl": CLEAN,
     "UPPER.NDJSON": CLEAN,

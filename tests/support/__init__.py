@@ -61,6 +61,15 @@ def parquet(columns, **options):
     return file.getvalue()
 
 
+def arrow(columns, kind="stream", batch_rows=2):
+    import pyarrow.ipc
+
+    content, new = pyarrow.table(columns), {"stream": pyarrow.ipc.new_stream, "file": pyarrow.ipc.new_file}[kind]
+    with new(file := io.BytesIO(), content.schema) as writer:
+        writer.write_table(content, max_chunksize=batch_rows)
+    return file.getvalue()
+
+
 def save_tokenizer(folder, texts):
     """Like GPT-2's: byte-level, with no BOS or pad token, and appending nothing."""
     from tokenizers import ByteLevelBPETokenizer, Tokenizer
