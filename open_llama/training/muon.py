@@ -6,7 +6,9 @@ values of about 1.
 and it computes in bf16, which is slow on a CPU and on a T4.
 """
 
+import itertools
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +33,7 @@ class Matrix(NamedTuple):
 
     weight: Tensor
     transposed: bool  # whether its shape ends in (inputs, outputs), unlike that of `nn.Linear`
+    declared: bool  # whether its layer says so, which Llama 4's experts do not
 
     @property
     def inputs(self) -> int:
@@ -45,7 +48,8 @@ def hidden_matrices(model: Any) -> Iterator[Matrix]:
             linear = isinstance(module, nn.Linear | Conv1D) and weight.ndim == 2
             if weight not in seen and (linear or (weight.ndim == 3 and name.endswith("experts"))):
                 seen.add(weight)
-                yield Matrix(weight, isinstance(module, Conv1D) or getattr(module, "is_transposed", False))
+                declared = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+                yield Matrix(weight, declared or type(module).__name__ == "Llama4TextExperts", declared)
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
@@ -100,15 +104,16 @@ class Muon(torch.optim.AdamW):
     Each group has its `rate_ratio` to the config's learning rate. A checkpoint stores it, so a run keeps its own.
     """
 
+    _transposed: list[list[bool]]  # for each weight of Muon's groups, which come first
+
     @classmethod
     def of(cls, model: Any, args: Any, pretrained: bool = False) -> "Muon":
         """Return the optimizer of a model, with the settings in its `TrainingArguments`."""
-        matrices = list(hidden_matrices(model))
+        declared = attrgetter("declared")  # a checkpoint numbers the weights by these groups, so they can never change
+        trained = sorted((each for each in hidden_matrices(model) if each.weight.requires_grad), key=declared)
+        matrices = [list(group) for _, group in itertools.groupby(trained, declared)]
         muon = {"part": "hidden matrices", "rate_ratio": 1.0, "momentum": _MOMENTUM, "weight_decay": args.weight_decay}
-        groups: list[dict[str, Any]] = [
-            muon | {"params": [each.weight for each in matrices if each.transposed == flag], "transposed": flag}
-            for flag in sorted({each.transposed for each in matrices})
-        ]
+        groups: list[dict[str, Any]] = [muon | {"params": [each.weight for each in group]} for group in matrices]
         # Only these groups are fused. To an optimizer that is fused as a whole, fp16's loss scaler hands over gradients
         # that have overflowed, and Muon would apply them.
         adam = {"weight_decay": 0.0, "fused": args.optim == "adamw_torch_fused" or None}
@@ -118,19 +123,21 @@ class Muon(torch.optim.AdamW):
         for group in groups:
             group["params"] = [weight for weight in group["params"] if weight.requires_grad]
             group["lr"] = args.learning_rate * group["rate_ratio"]
-        trained = [group for group in groups if group["params"]]
-        return cls(trained, args.learning_rate, (args.adam_beta1, args.adam_beta2), args.adam_epsilon)
+        groups = [group for group in groups if group["params"]]
+        optimizer = cls(groups, args.learning_rate, (args.adam_beta1, args.adam_beta2), args.adam_epsilon)
+        optimizer._transposed = [[each.transposed for each in group] for group in matrices]
+        return optimizer
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in group["params"] if "momentum" in group else ():
+        for group, layouts in zip(self.param_groups, self._transposed, strict=False):
+            for weight, transposed in zip(group["params"], layouts, strict=True):
                 if weight.grad is not None:
-                    self._update(weight, weight.grad, group)
+                    self._update(weight, weight.grad, transposed, group)
                     weight.grad = None  # so that Adam passes over it
         super().step()
 
-    def _update(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+    def _update(self, weight: Tensor, gradient: Tensor, transposed: bool, group: dict[str, Any]) -> None:
         state = self.state[weight]
         if not state:  # AdamW loads no state that lacks a step
             state.update(step=torch.tensor(0.0), momentum=torch.zeros_like(weight))
@@ -141,7 +148,7 @@ class Muon(torch.optim.AdamW):
             update = distribute_tensor(whole, update.device_mesh, update.placements, src_data_rank=None)
         else:
             update = orthogonalised(update)
-        outputs, inputs = weight.shape[-2:][:: -1 if group["transposed"] else 1]
+        outputs, inputs = weight.shape[-2:][:: -1 if transposed else 1]
         # The factor gives every row of a tall matrix as large an update as those of a square one.
         weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
             update, alpha=group["lr"] * max(1, outputs / inputs) ** 0.5

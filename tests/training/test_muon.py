@@ -2,11 +2,13 @@
 
 import copy
 import shutil
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from open_llama import load_config
 from open_llama.training import muon
@@ -77,6 +79,38 @@ def test_fused_transposed_and_expert_matrices_are_found_with_their_inputs(model_
     assert all(
         name.endswith(end) and size == inputs[end] for (name, size), end in zip(found, [*inputs] * 2, strict=True)
     )
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "gpt_oss", "mixtral"])
+def test_experts_start_and_move_as_linear_layers_of_their_shape_do(model_type):
+    """Their input is 32 wide and their inner width 48, whichever way round they are stored."""
+    model = muon.initialise(build(model_type, num_key_value_heads=1, head_dim=16, num_local_experts=4))
+    experts = {name.rpartition(".")[2]: each for name, each in model.named_parameters() if each.ndim == 3}
+    optimizer, before = muon.Muon.of(model, ARGS), copy.deepcopy(experts)
+    for weight in experts.values():
+        weight.grad = torch.randn_like(weight)
+    optimizer.step()
+    for name, (outputs, inputs) in {"gate_up_proj": (96, 32), "down_proj": (32, 48)}.items():
+        assert before[name].std().item() == pytest.approx(0.5 / inputs**0.5, rel=0.05)
+        linear = torch.nn.Parameter(torch.zeros(outputs, inputs))
+        linear.grad = torch.randn_like(linear)
+        torch.optim.Muon([linear], lr=0.02).step()
+        assert (experts[name] - before[name]).std().item() == pytest.approx(linear.std().item(), rel=0.1)
+    assert len(optimizer.param_groups) == 4 + (model_type == "gpt_oss")  # as stored optimizer states have them
+
+
+@pytest.mark.slow
+def test_the_experts_of_every_family_are_read_the_right_way_round():
+    checked = set()
+    for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        with suppress(Exception), torch.device("meta"):  # the defaults of a few families make no model
+            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type))
+            names, width = {each: name for name, each in model.named_parameters()}, model.get_input_embeddings()
+            for matrix in muon.hidden_matrices(model):
+                if matrix.weight.ndim == 3 and matrix.weight.shape[1] != matrix.weight.shape[2]:
+                    reads_hidden_state = matrix.inputs == width.weight.shape[1]
+                    checked.add((model_type, reads_hidden_state == ("down" not in names[matrix.weight])))
+    assert len(checked) > 40 and not [model_type for model_type, right in checked if not right]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral", "gemma2"])
