@@ -11,7 +11,8 @@ import platform
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import lru_cache, partial
+from functools import lru_cache
+from types import MethodType
 from typing import Any
 
 import torch
@@ -101,14 +102,15 @@ def widen_on_use(model: Any) -> None:
     owners: dict[Any, list[str]] = {layer: _large_weights(layer, vocabulary_size(model)) for layer in model.modules()}
     large = {getattr(layer, name) for layer, names in owners.items() for name in names}
     _widen(model, keep=large | idle_weights(model))
+    # Bound methods let all layers share one compiled graph. Dynamo would tell each `partial` from the others.
     for layer, names in owners.items():
         inner = _innermost(layer)
         if names and isinstance(inner, nn.Linear | nn.Embedding):
-            layer.forward = partial(_with_own_weight, layer)
+            layer.forward = MethodType(_with_own_weight, layer)
         elif hasattr(layer, "trainable_tokens_delta") and owners[inner]:
-            layer.forward = partial(_with_trained_rows, layer)  # peft would round them, in a copy of the whole weight
+            layer.forward = MethodType(_with_trained_rows, layer)  # peft would round them, in a copy of the weight
         elif owners.get(inner) and not isinstance(inner, nn.Linear | nn.Embedding):
-            layer.forward = partial(_with_wide_experts, layer, owners[inner])
+            layer.forward = MethodType(_with_wide_experts, layer)
     if large:
         try:
             with torch.no_grad():
@@ -210,10 +212,10 @@ def _with_trained_rows(adapter: Any, inputs: Tensor) -> Tensor:
     return logits.index_copy(-1, ids, trained.to(logits.dtype))
 
 
-def _with_wide_experts(layer: Any, names: list[str], hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _with_wide_experts(layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Run a stack of experts, or peft's wrapper of one, on converted weights. The backward pass converts them again."""
     experts, dtype = _innermost(layer), product_dtype(hidden)
-    narrow = {name: weight for name in names if (weight := getattr(experts, name)).dtype != dtype}
+    narrow = {name: weight for name in _large_weights(experts, 0) if (weight := getattr(experts, name)).dtype != dtype}
 
     def run(hidden: Tensor) -> Tensor:
         try:

@@ -25,6 +25,7 @@ from open_llama.model.attention import (
 from open_llama.model.loss import LossHooks
 from open_llama.model.probes import logit_transform
 from open_llama.training import fast_path
+from tests.support.families import save_family
 from tests.support.models import build, packed_batch, stock_row_sums
 from tests.support.runs import assert_same_run
 
@@ -209,6 +210,26 @@ def test_layers_compile_once_however_documents_vary(trilingual, kernel, monkeypa
     assert_same_run(trilingual, "compiled")
     documents = [sum(row["position_ids"].count(0) for row in rows) for rows in by_step(trilingual.preview(8))]
     assert len(set(documents)) > 2
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("precision", ["training.bf16=true", "training.bf16=false", "lora.quantize=nf4"])
+@pytest.mark.slow
+def test_under_lora_more_layers_need_no_more_graphs(trilingual, precision, monkeypatch, caplog):
+    monkeypatch.setitem(attention.KERNELS, "cpu", {"by document": attention.masked_kernel})
+    trilingual.config.update(model="base", tokenizer=None, lora={"r": 2})
+    trilingual.training.update(max_steps=1, eval_strategy="no", eval_on_start=False, torch_compile_backend="eager")
+    graphs = []
+    for layers in (3, 10):  # Dynamo's limit is 8
+        save_family("llama 3", num_hidden_layers=layers)
+        torch._dynamo.reset()
+        counters.clear()
+        with caplog.at_level(logging.INFO):
+            trilingual.train(precision, f"training.output_dir=out{layers}")
+        assert f"; {layers} layers compiled" in caplog.text
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert graphs[0] == graphs[1]
+    assert graphs[0] == 2 or precision != "training.bf16=true"  # only the first layer's input needs no gradient
 
 
 def by_step(rows):
