@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from open_llama.errors import UserError, as_user_error
+from open_llama.run.checksums import save_checksums
 from open_llama.run.metrics import METRICS_FILE
 from open_llama.storage import whole_folder
 
@@ -46,9 +47,13 @@ def checked_output(output: Path, *inputs: object) -> Path:
 
 @contextmanager
 def new_output(output: Path) -> Iterator[Path]:
-    """Yield the `whole_folder` of an `--output`, which must not replace anything that has appeared there meanwhile."""
+    """Yield the `whole_folder` of an `--output`, which must not replace anything that has appeared there meanwhile.
+
+    A model in it gets its checksums.
+    """
     with whole_folder(output) as staged, as_user_error(f"--output: cannot write {output}"):
         yield staged
+        save_checksums(staged)
         _refuse_if_taken(output)
 
 

@@ -12,7 +12,7 @@ from open_llama.data.run_data import new_run_data
 from open_llama.mixture.plan import MixturePlan, planned_stages
 from open_llama.mixture.policies import Size
 from open_llama.run.folder import RunFolder, saved_or_new_data
-from open_llama.run.resume import future_differs, in_steps_of, resumed_run_data
+from open_llama.run.resume import future_differs, resumed_run_data
 from open_llama.sources.rows import IGNORED, Row
 
 _ESCAPED = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
@@ -30,9 +30,8 @@ def mixture_plans(config: Config, alphas: Sequence[float] | None) -> dict[str, M
 def mixture_plan(config: Config) -> MixturePlan:
     """Return the mixture plan of the config's run. The sources are read only if declared sizes do not settle it."""
     if begun := RunFolder(Path(config.output_dir)).started_run(config):
-        changed = future_differs(begun.config, config, begun.plan, begun.cursor.step)
-        plan = resumed_run_data(config, begun).plan if changed else begun.plan
-        return plan.mixture_plan(in_steps_of(config, plan).training.get("max_steps"))
+        plan = resumed_run_data(config, begun).plan if future_differs(begun, config) else begun.plan
+        return plan.mixture_plan(begun.ahead(config).training.get("max_steps"))
     config = in_steps(config)
     data, steps = config.data, config.training.get("max_steps")
     declared = {name: Size(s.size, s.size, s.size / data.seq_length) for name, s in data.sources.items() if s.size}

@@ -6,7 +6,7 @@ from pathlib import Path
 from open_llama.data.cursor import Cursor
 from open_llama.data.plan import PLAN_FILE
 from open_llama.errors import UserError, as_user_error
-from open_llama.run.checkpoints import model_fault, newest_checkpoint, whole_checkpoints
+from open_llama.run.checkpoints import checkpoint_fault, checkpoints_in, is_spoilt, newest_checkpoint
 from open_llama.run.folder import RunFolder
 from open_llama.run.hub import Repository, checkpoint_snapshot, final_snapshot, whole_checkpoint_folder
 
@@ -29,11 +29,11 @@ def push_run(
         raise UserError(f"{folder.path} has no checkpoint and no final model yet")
     # A run that is being extended has checkpoints that are newer than its final model.
     final = folder.has_final_model() and not (newest and Cursor.load(newest).step > Cursor.load(folder.path).step)
-    checkpoints = whole_checkpoints(folder.path)[::-1] if strategy == "all_checkpoints" else [newest] if newest else []
+    checkpoints = _all_checkpoints(folder.path) if strategy == "all_checkpoints" else [newest] if newest else []
     repository = Repository.of(training, folder.path)
     repository.name, repository.private = repo or repository.name, private or repository.private
     repository.keep_tags = keep_tags or repository.keep_tags
-    if final and (fault := model_fault(folder.path)):
+    if final and (fault := folder.final_model_fault()):
         raise UserError(f"the final model in {folder.path} is damaged: {fault}; the training command mends it")
     repository.create()
     with (
@@ -54,3 +54,12 @@ def push_run(
             repository.upload(snapshot)
             repository.clean_up()
     return repository.name
+
+
+def _all_checkpoints(run: Path) -> list[Path]:
+    """Return the checkpoints from the oldest on, without spoilt ones. A damaged one is refused."""
+    checkpoints = [each for each in reversed(checkpoints_in(run).values()) if not is_spoilt(each)]
+    for checkpoint in checkpoints:
+        if fault := checkpoint_fault(checkpoint, verify_checksums=True):
+            raise UserError(f"{checkpoint} cannot be pushed: {fault}; restore it, or delete it")
+    return checkpoints

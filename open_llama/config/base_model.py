@@ -61,14 +61,14 @@ def tokenizer_choice(config: Config) -> tuple[str, str | TrainedTokenizer]:
 
 
 def model_type(config: Config) -> str | None:
-    """Return the `model_type` of the config's model, if it has a model."""
+    """Return the `model_type` of the config's model, or of an adapter's base, if it has a model."""
     given = config.model.config if isinstance(config.model, FromScratch) else config.model
     if not isinstance(given, str):
         return None if given is None else str(given.get("model_type", "llama"))
     if given.endswith(".json"):
         with as_user_error(f"model.config: cannot load {given}"):
             return json.loads(read_text(Path(given).expanduser())).get("model_type")
-    return saved_fields(given).get("model_type")
+    return saved_fields(base.model if (base := adapter_base(given)) else given).get("model_type")
 
 
 def language_list(config: Config) -> tuple[str, ...]:

@@ -1,10 +1,12 @@
 """The optimizer, the rates and the schedule of a run whose config does not give them.
 
-A new run gets them from rules, which docs/training.md explains with their evidence. A resumed run keeps its own.
+A new run gets them from rules, which docs/training.md explains with their evidence. A resumed run keeps its own,
+except for those that came from a length which has grown since.
 """
 
 import logging
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from open_llama.config.schema import Config
@@ -18,6 +20,7 @@ _STABLE_THEN_DECAY = "warmup_stable_decay"
 # A value of one of these means something to one optimizer only, so a config that has one does not default to Muon.
 _OF_ONE_OPTIMIZER = ("optim", "optim_args", "learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon")
 _SETTINGS = (*_OF_ONE_OPTIMIZER, "weight_decay", "max_grad_norm", "lr_scheduler_type", SCHEDULE_OPTIONS, "warmup_steps")
+_FROM_LENGTH = frozenset({"learning_rate", "warmup_steps", "num_decay_steps"})  # under Muon, unless they are given
 _LARGEST_WITH_EVIDENCE = 1.3e9  # parameters besides the embeddings
 
 
@@ -64,7 +67,7 @@ def new_settings(
         "learning_rate": rate,
         "weight_decay": decay,
         **{"adam_beta1": 0.8, "adam_beta2": 0.99, "adam_epsilon": 1e-10, "max_grad_norm": 0.0},
-        # The schedule is in whole steps, so that it stays as it is if the run is made longer.
+        # The schedule is in whole steps, so that the warm-up stays as it is in a branch that ends early.
         **{"lr_scheduler_type": _STABLE_THEN_DECAY, "warmup_steps": math.ceil(steps / 50)},
     }
     if given.get("lr_scheduler_type", _STABLE_THEN_DECAY) == _STABLE_THEN_DECAY:
@@ -101,6 +104,30 @@ def kept_settings(before: dict[str, Any], given: dict[str, Any], step: int) -> d
         length = min(before["max_steps"] - start, given["max_steps"] - min(step, start))
         kept[SCHEDULE_OPTIONS] = kept[SCHEDULE_OPTIONS] | {"num_decay_steps": max(0, length)}
     return kept
+
+
+def chosen_settings(given: dict[str, Any]) -> set[str]:
+    """Return the settings that these `training` fields give, of those that would otherwise follow the run's length."""
+    options = given.get(SCHEDULE_OPTIONS)
+    return {key for key in (*given, *(options if isinstance(options, dict) else ())) if key in _FROM_LENGTH}
+
+
+def longer_settings(
+    kept: dict[str, Any], chosen: Collection[str], config: Config, size: ModelSize | None, batch_size: int
+) -> dict[str, Any]:
+    """Return Muon's `kept` settings with the rate, warm-up and decay of a new run as long as `config`.
+
+    Those that a launch has `chosen` stay. The other arguments are those of `new_settings`.
+    """
+
+    def without_derived(settings: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in settings.items() if key in chosen or key not in _FROM_LENGTH}
+
+    kept = without_derived(kept)
+    new = new_settings(config.model_copy(update={"training": kept | config.training}), size, batch_size)
+    if isinstance(options := kept.get(SCHEDULE_OPTIONS), dict) and SCHEDULE_OPTIONS in new:
+        kept[SCHEDULE_OPTIONS] = new[SCHEDULE_OPTIONS] | without_derived(options)
+    return new | kept
 
 
 def decay_start(training: dict[str, Any]) -> int | None:

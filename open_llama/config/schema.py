@@ -231,6 +231,7 @@ class Config(Section):
     branch_from: Name | None = None  # a checkpoint of another run
     tasks: dict[Name, Task] | None = None
     samples: dict[Name, Prompts] | None = None  # by language
+    _chosen_settings: tuple[str, ...] = ()  # the data plan's, noted before the defaults hide which were given
 
     @property
     def seed(self) -> int:
@@ -257,7 +258,7 @@ def in_steps(config: Config, batch_size: int | None = None, fixed: Mapping[float
 
     Args:
         batch_size: the rows in a step, by default those of a new run on one rank.
-        fixed: the steps that an earlier launch has made of fractions. They stay, whatever the length is now.
+        fixed: the steps that an earlier launch has made of fractions, to be used whatever the length is now.
     """
     training = dict(config.training)
     if tokens := training.pop("max_tokens", None):

@@ -82,6 +82,7 @@ class DataPlan:
     start: DocumentStart | None = None  # of the first language, for the model card
     document_tokens: DocumentTokens | None = None  # a plan that lacks them has the tokenizer's own BOS and EOS
     tasks: dict[str, str] = field(default_factory=dict)  # of each that the run has had: its items and start token
+    chosen_settings: tuple[str, ...] = ()  # of the optimizer: a launch gave them, so they do not follow the length
 
     @property
     def streams(self) -> list[PlannedSource]:

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -41,14 +41,6 @@ def planned_stages(
             hint = " (the budget follows from training.max_steps)" if policy.needs_budget else ""
             raise UserError(f"{key}: {error}{hint}") from None
     return tuple(planned)
-
-
-def stages_from(stages: Sequence[ConfiguredStage], step: int, with_current: bool) -> list[ConfiguredStage]:
-    """Return the stages that begin at `step` or later. `with_current` adds the rest of the one in force there."""
-    later = [stage for stage in stages if stage.start_step >= step]
-    if with_current and not (later and later[0].start_step == step):
-        later.insert(0, replace(stages[-len(later) - 1], start_step=step))
-    return later
 
 
 def stage_lengths(starts: Sequence[int], steps: int) -> list[int]:

@@ -33,6 +33,7 @@ from open_llama.model.vocabulary import (
     set_vocabulary_size,
     vocabulary_size,
 )
+from open_llama.run.folder import verify_model
 
 logger = logging.getLogger(__name__)
 
@@ -144,6 +145,7 @@ def _with_adapter(
     saved: SavedModel, adapter: str, base: AdapterBase, device: torch.device | None, quantize: bool
 ) -> Any:
     """Return the saved base with the adapter on it. Refuse a base that the adapter was not trained on."""
+    verify_model(Path(adapter).expanduser(), "model")
     model, location = _frozen_model(saved, device, quantize), base_location(saved.name)
     originals, size = saved.originals(model), vocabulary_size(model)
     if weights_checksum(model, originals) != base.checksum:

@@ -42,15 +42,12 @@ class LossHooks:
 
     With a `transform`, a kernel computes the loss in place of the output layer. With None it comes from the logits.
 
-    With `balances`, a mixture of experts is trained with its balance loss, which its config leaves off by default.
+    The result also has the `router_logits` of a mixture of experts that was asked for them.
     """
 
-    def __init__(
-        self, model: Any, transform: LogitTransform | None, kernel: LossKernel | None = None, balances: bool = True
-    ) -> None:
-        self._transform, self._kernel, self._balances = transform, kernel, balances
+    def __init__(self, model: Any, transform: LogitTransform | None, kernel: LossKernel | None = None) -> None:
+        self._transform, self._kernel = transform, kernel
         self._takes_lang_code = takes_lang_code(model)
-        self._balance_weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0)
         self._targets: Tensor | None = None
         self._places: Tensor | None = None
         self._nll: Tensor | None = None
@@ -71,10 +68,6 @@ class LossHooks:
             self._hook = self._head.register_forward_hook(self._take_nll)
         if not self._takes_lang_code:
             inputs.pop("lang_code", None)
-        if self._balances and self._balance_weight and self._targets is not None and torch.is_grad_enabled():
-            inputs["output_router_logits"] = True
-            if "position_ids" not in inputs:  # one document a row, whose padding must not count
-                inputs["attention_mask"] = (self._targets != IGNORED).index_fill(1, self._targets.new_zeros(1), True)
         # Restarting positions keep documents apart only without a cache and without an attention mask.
         return args, {**inputs, "use_cache": False}
 
@@ -113,9 +106,7 @@ class LossHooks:
             nll = nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="none")
             nll = nll.sum() if torch.is_grad_enabled() else nll.view_as(targets)
             nll = nll.sum(1) if nll.ndim and places is None else nll
-        if torch.is_grad_enabled() and (balance := output.get("aux_loss")) is not None:  # a mixture of experts
-            nll = nll + self._balance_weight * balance * (targets != IGNORED).sum()
-        return {"nll": nll}
+        return {"nll": nll, "router_logits": output.get("router_logits") or ()}
 
 
 def _at_places(values: Tensor, places: Tensor | None) -> Tensor:

@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from open_llama import compat
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub
+from open_llama.run.folder import verify_model
 from open_llama.storage import read_text
 
 PART_SIZE = 1 << 20  # the entries of a weight that are handled at once
@@ -110,6 +111,7 @@ class SavedModel:
     @classmethod
     def open(cls, name: str, trust_remote_code: bool, revision: str | None = None, key: str = "model") -> Self:
         with from_folder_or_hub(key, name) as path:
+            verify_model(Path(path), key)
             file = partial(compat.optional_model_file, path, revision=revision)
             config = AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=trust_remote_code)
             generation = file("generation_config.json")

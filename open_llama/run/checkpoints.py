@@ -4,23 +4,29 @@ The Trainer writes into a staging folder inside the run folder. Only what is com
 leaves half a checkpoint under a checkpoint's name.
 """
 
-import json
 import logging
 import re
 import shutil
-import zipfile
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Annotated
 
-import xxhash
-from safetensors import SafetensorError, safe_open
+from pydantic import Field
 
 from open_llama.config.base_model import ADAPTER_BASE_FILE
 from open_llama.data.cursor import CURSOR_FILE, CURSOR_VERSION
-from open_llama.errors import UserError, as_user_error
+from open_llama.errors import UserError
+from open_llama.run.checksums import (
+    RECORD_VERSION,
+    Checksums,
+    checksum,
+    checksums_of,
+    is_whole,
+    read_record,
+    save_checksums,
+)
 from open_llama.storage import publish_folder, read_versioned, sync, write_versioned
 
 logger = logging.getLogger(__name__)
@@ -28,7 +34,8 @@ logger = logging.getLogger(__name__)
 STAGING = ".saving"  # what lies here after a kill is never read
 RECORD_FILE = "checkpoint.json"
 STATE_FILE = "trainer_state.json"  # the Trainer writes it last
-_RECORD_VERSION = 1
+SPOILT = "the run had diverged by then"
+_CARD = "README.md"  # its checksum is not verified, because people may edit it
 # The files of a checkpoint that are no part of its model.
 _TRAINING_STATE = (
     *("optimizer*", "scheduler.pt", "scaler.pt", "rng_state*", STATE_FILE, "pytorch_model_fsdp*"),
@@ -49,32 +56,35 @@ class UnloggedProgress:
 class CheckpointRecord:
     """The content of `checkpoint.json`, by which a damaged checkpoint is recognised."""
 
-    files: dict[str, tuple[int, str]] = field(default_factory=dict)  # the size and checksum, by relative path
-    ranks: int | None = None  # the world size that wrote the checkpoint
-    unlogged: UnloggedProgress = UnloggedProgress()
+    files: Checksums
+    ranks: int | None  # the world size that wrote the checkpoint
+    unlogged: Annotated[UnloggedProgress, Field(alias="unreported")]
+    spoilt: bool = False  # whether the run had diverged. Such a checkpoint is there only to be looked into.
+
+    @property
+    def model_files(self) -> Checksums:
+        return {name: entry for name, entry in self.files.items() if name != _CARD and _is_of_model(name)}
 
     def save(self, checkpoint: Path) -> None:
-        content = {"files": self.files, "ranks": self.ranks, "unreported": asdict(self.unlogged)}
-        write_versioned(checkpoint / RECORD_FILE, _RECORD_VERSION, content)
+        content = {"files": self.files, "ranks": self.ranks, "unreported": asdict(self.unlogged), "spoilt": self.spoilt}
+        write_versioned(checkpoint / RECORD_FILE, RECORD_VERSION, content)
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "CheckpointRecord | None":
+        """Return the record of a checkpoint: None if it is damaged, and an empty one if its release kept none."""
+        path = checkpoint / RECORD_FILE
+        return read_record(path, cls) if path.exists() else cls({}, None, UnloggedProgress())
 
     @classmethod
     def load(cls, checkpoint: Path) -> "CheckpointRecord":
-        """Return the record of a checkpoint, or an empty one if an earlier release wrote it without."""
-        path = checkpoint / RECORD_FILE
-        if not path.exists():
-            return cls()
-        saved = read_versioned(path, _RECORD_VERSION)
-        with as_user_error(f"{path} is damaged"):
-            files = {name: (size, checksum) for name, (size, checksum) in saved["files"].items()}
-            return cls(files, saved["ranks"], UnloggedProgress(**saved["unreported"]))
+        if (record := cls.read(checkpoint)) is None:
+            raise UserError(f"{checkpoint / RECORD_FILE} is damaged")
+        return record
 
 
-def commit(staged: Path, ranks: int, unlogged: UnloggedProgress) -> Path:
+def commit(staged: Path, ranks: int, unlogged: UnloggedProgress, spoilt: bool) -> Path:
     """Move a checkpoint from the staging folder into the run folder, replacing any of that step, and return it."""
-    names = _files_in(staged)
-    with ThreadPoolExecutor(4) as pool:
-        entries = pool.map(lambda name: ((staged / name).stat().st_size, _checksum(staged / name)), names)
-    CheckpointRecord(dict(zip(names, entries, strict=True)), ranks, unlogged).save(staged)
+    CheckpointRecord(checksums_of(staged, _files_in(staged)), ranks, unlogged, spoilt).save(staged)
     checkpoint = staged.parent.parent / staged.name
     publish_folder(staged, checkpoint)
     return checkpoint
@@ -84,8 +94,12 @@ def copy_model(checkpoint: Path, staged: Path) -> None:
     """Copy the model and the tokenizer of a checkpoint, without its training state, into the new folder `staged`."""
     staged.mkdir(parents=True)
     for path in checkpoint.iterdir():
-        if not any(fnmatch(path.name, pattern) for pattern in _TRAINING_STATE):
+        if _is_of_model(path.name):
             (shutil.copytree if path.is_dir() else shutil.copyfile)(path, staged / path.name)
+
+
+def _is_of_model(name: str) -> bool:
+    return not any(fnmatch(name, pattern) for pattern in _TRAINING_STATE)
 
 
 def commit_final(staged: Path, run: Path) -> None:
@@ -94,6 +108,7 @@ def commit_final(staged: Path, run: Path) -> None:
     The run folder cannot be replaced whole, so the files move one by one. The cursor marks the model as complete: the
     old one is removed first, and the new one arrives last.
     """
+    save_checksums(staged)
     names = sorted(_files_in(staged), key=lambda name: name == CURSOR_FILE)
     for name in names:
         sync(staged / name)
@@ -114,9 +129,14 @@ def clear_staging(run: Path) -> None:
 def rotate(newest: Path, limit: int | None, best: Path | None, spared_step: int | None = None) -> None:
     """Delete old checkpoints until `limit` are left, and among them `newest` and `best`.
 
-    Damaged ones do not count. Nor does the last one up to `spared_step`, which always stays.
+    Damaged and spoilt ones do not count. Nor does the last one up to `spared_step`, which always stays.
     """
     if not limit or limit < 0:
+        return
+    for checkpoint in checkpoints_in(newest.parent).values():
+        if checkpoint not in (newest, best) and is_spoilt(checkpoint):
+            _delete(checkpoint)
+    if is_spoilt(newest):
         return
     by_step = checkpoints_in(newest.parent)
     spared = max((step for step in by_step if step <= (spared_step or 0)), default=None)
@@ -145,7 +165,7 @@ def checkpoints_in(run: Path) -> dict[int, Path]:
 
 
 def whole_checkpoints(run: Path) -> list[Path]:
-    """Return the checkpoints that show no damage, the newest first. Their checksums are not verified."""
+    """Return the checkpoints that show no fault, the newest first. Their checksums are not verified."""
     return [each for each in checkpoints_in(run).values() if not checkpoint_fault(each, verify_checksums=False)]
 
 
@@ -159,26 +179,16 @@ def newest_checkpoint(run: Path, after: int = 0, verify_checksums: bool = True) 
     for step, checkpoint in checkpoints_in(run).items():
         if step <= after:
             break
-        if not _is_whole(checkpoint / STATE_FILE):
+        if not is_whole(checkpoint / STATE_FILE):
             logger.warning("%s is passed over: it was not written to its end", checkpoint)
         elif fault := checkpoint_fault(checkpoint, verify_checksums):
             logger.warning("%s is passed over: %s", checkpoint, fault)
-            damage = damage or f"{checkpoint} cannot be resumed: {fault}"
+            damage = damage or (None if fault == SPOILT else f"{checkpoint} cannot be resumed: {fault}")
         else:
             return checkpoint
     if damage:
         raise UserError(f"{damage}. Restore it, or delete the checkpoints to start again")
     return None
-
-
-def model_fault(folder: Path) -> str | None:
-    """Return why a final model cannot be loaded, or None. It has no checksums: its owner may convert or edit it."""
-    weights = [*folder.glob("*model*.safetensors"), *folder.glob("pytorch_model*.bin")]
-    if not weights:
-        return "it has no weights"
-    configs = [path for name in ("config.json", "adapter_config.json") if (path := folder / name).exists()]
-    files = [*weights, *(configs or [folder / "config.json"]), *folder.glob("tokenizer*.json")]
-    return next((f"{path.name} is missing or damaged" for path in files if not _is_whole(path)), None)
 
 
 def checkpoint_fault(folder: Path, verify_checksums: bool) -> str | None:
@@ -191,39 +201,22 @@ def checkpoint_fault(folder: Path, verify_checksums: bool) -> str | None:
         return "it has no weights"
     config_file = ADAPTER_BASE_FILE if (folder / "adapter_config.json").exists() else "config.json"
     for path in sorted({folder / CURSOR_FILE, folder / config_file, folder / STATE_FILE, *folder.iterdir()}):
-        if not _is_whole(path):
+        if not is_whole(path):
             return f"{path.name} is missing or damaged"
     read_versioned(folder / CURSOR_FILE, CURSOR_VERSION)  # one from a later release is refused, and not passed over
-    # The model card is left out, because people may edit it.
-    recorded = {name: entry for name, entry in CheckpointRecord.load(folder).files.items() if name != "README.md"}
-    for name, (size, checksum) in recorded.items():
+    if (record := CheckpointRecord.read(folder)) is None:
+        return f"{RECORD_FILE} is missing or damaged"
+    for name, (size, expected) in record.files.items():
         path = folder / name
-        if not path.is_file() or path.stat().st_size != size or (verify_checksums and _checksum(path) != checksum):
+        whole = path.is_file() and path.stat().st_size == size and not (verify_checksums and checksum(path) != expected)
+        if not (whole or name == _CARD):
             return f"{name} is missing or damaged"
-    return None
+    return SPOILT if record.spoilt else None
 
 
-def _is_whole(path: Path) -> bool:
-    """Return whether a file is complete, as far as its format shows without reading any tensor."""
-    try:
-        if path.suffix == ".json":
-            json.loads(path.read_bytes())
-        elif path.suffix == ".safetensors":
-            safe_open(path, framework="numpy")
-        elif path.suffix in (".pt", ".pth"):
-            return zipfile.is_zipfile(path)
-    except (OSError, ValueError, SafetensorError):
-        return False
-    return True
+def is_spoilt(checkpoint: Path) -> bool:
+    return bool((record := CheckpointRecord.read(checkpoint)) and record.spoilt)
 
 
 def _files_in(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file()]
-
-
-def _checksum(path: Path) -> str:
-    hasher = xxhash.xxh3_64()
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            hasher.update(block)
-    return hasher.hexdigest()

@@ -3,7 +3,7 @@
 data_plan.json, run_config.yaml   the order of the rows, and the config with its defaults filled in
 checkpoint-N/                     see checkpoints.py
 metrics.jsonl                     see metrics.py; beside it lie samples.jsonl and item_scores.json
-model files, cursor.json          the final model; the cursor is written last
+model files, cursor.json          the final model, with checksums.json; the cursor is written last
 """
 
 import json
@@ -28,13 +28,23 @@ from open_llama.data.plan import PLAN_FILE, DataPlan
 from open_llama.data.run_data import RunData, new_run_data
 from open_llama.errors import UserError, as_user_error
 from open_llama.run.checkpoints import (
+    RECORD_FILE,
     STAGING,
     STATE_FILE,
+    CheckpointRecord,
     checkpoint_fault,
     checkpoints_in,
-    model_fault,
     newest_checkpoint,
     whole_checkpoints,
+)
+from open_llama.run.checksums import (
+    CHECKSUMS_FILE,
+    Checksums,
+    ModelRecord,
+    damaged_files,
+    is_whole,
+    read_record,
+    unedited,
 )
 from open_llama.run.metrics import FORMAT_VERSION, METRICS_FILE, metrics_lines, write_lines
 from open_llama.run.resume import SavedRun, differences, in_steps_of, resolved, resumed_run_data
@@ -80,7 +90,7 @@ class RunFolder:
             )
         config = in_steps_of(config, plan)
         steps, final = config.training["max_steps"], Cursor.load(self.path) if self.has_final_model() else Cursor()
-        if final.step >= steps and (fault := model_fault(self.path)):
+        if final.step >= steps and (fault := self.final_model_fault()):
             if self.source_of_final_model(final.step, best=False) is None:
                 raise UserError(
                     f"the final model in {self.path} is damaged, and has no checkpoint of its step: {fault}"
@@ -150,13 +160,14 @@ class RunFolder:
         """Make this folder a copy of the run in `branch_from` as it was at that checkpoint, ready to be resumed."""
         saved = parent_run(config, verify_checksums=True)
         parent, step = RunFolder(saved.folder.parent), saved.cursor.step
+        # The best checkpoint so far may become the final model.
+        best = parent.source_of_final_model(step, best=True) if config.training.get("load_best_model_at_end") else None
+        verify_model(best or saved.folder, "branch_from")
         logger.info("branching from %s", saved.folder)
         self.save(saved.config.model_copy(update={"branch_from": os.path.abspath(saved.folder)}), saved.plan)
         write_lines(self.path, (line for line in metrics_lines(parent.path) if line.step <= step))
         write_samples(self.path, [each for each in samples_up_to(parent.path, step) if each.step is not None])
         self.save_base_scores(parent.base_scores())
-        # The best checkpoint so far may become the final model.
-        best = parent.source_of_final_model(step, best=True) if config.training.get("load_best_model_at_end") else None
         for checkpoint in dict.fromkeys([saved.folder, best or saved.folder]):
             with whole_folder(self.path / checkpoint.name, self.path / STAGING / checkpoint.name) as staged:
                 shutil.copytree(checkpoint, staged, dirs_exist_ok=True, copy_function=shutil.copyfile)
@@ -197,17 +208,38 @@ class RunFolder:
             raise UserError(f"model: {self.path} holds no trained model; name one with model=NAME_OR_FOLDER")
         return self.path
 
+    def final_model_fault(self) -> str | None:
+        """Return how the final model is damaged, or None. Its owner may convert it, and edit its settings."""
+        weights = [*self.path.glob("*model*.safetensors"), *self.path.glob("pytorch_model*.bin")]
+        if not weights:
+            return "it has no weights"
+        configs = [path for name in ("config.json", "adapter_config.json") if (path := self.path / name).exists()]
+        files = [*weights, *(configs or [self.path / "config.json"]), *self.path.glob("tokenizer*.json")]
+        damaged = [path.name for path in files if not is_whole(path)] or damaged_model_files(self.path)
+        return f"{damaged[0]} is missing or damaged" if damaged else None
+
+    def final_checksums(self) -> Checksums:
+        """Return the checksums of a final model that an earlier release wrote, if its checkpoint still has them."""
+        step, best = Cursor.load(self.path).step, self.saved_config().training.get("load_best_model_at_end", False)
+        source = self.source_of_final_model(step, best)
+        if source is None or (best and source != self._best_up_to(step)):
+            return {}
+        files = CheckpointRecord.load(source).files
+        return {name: files[name] for name in unedited(files)}
+
     def source_of_final_model(self, step: int, best: bool) -> Path | None:
         """Return the checkpoint to copy as the final model: that of `step`, or with `best` the best one up to it."""
-        whole = whole_checkpoints(self.path)
-        saved = {at: folder for at, folder in checkpoints_in(self.path).items() if at <= step and folder in whole}
-        if best and saved:
-            state = next(iter(saved.values())) / STATE_FILE
-            with as_user_error(f"cannot read {state}"):
-                name = Path(json.loads(state.read_bytes())["best_model_checkpoint"] or "").name
-            if self.path / name in whole:
-                return self.path / name
-        return saved.get(step)
+        whole, wanted = whole_checkpoints(self.path), self._best_up_to(step) if best else None
+        return next((each for each in (wanted, self.path / f"checkpoint-{step}") if each in whole), None)
+
+    def _best_up_to(self, step: int) -> Path | None:
+        """Return the checkpoint that was the best one at `step`. It may have been removed."""
+        for at, checkpoint in checkpoints_in(self.path).items():
+            if at <= step and not checkpoint_fault(checkpoint, verify_checksums=False):
+                with as_user_error(f"cannot read {checkpoint / STATE_FILE}"):
+                    best = json.loads((checkpoint / STATE_FILE).read_bytes())["best_model_checkpoint"]
+                return self.path / Path(best).name if best else None
+        return None
 
     def step_of_final_model(self) -> int:
         """Return the step of the final model's weights, which `load_best_model_at_end` can put before the last."""
@@ -241,6 +273,28 @@ class RunFolder:
             write_versioned(self.path / RESUMES_FILE, _RESUMES_VERSION, {"steps": [*earlier, step]})
         else:
             (self.path / RESUMES_FILE).unlink(missing_ok=True)
+
+
+def damaged_model_files(model: Path) -> list[str]:
+    """Return the files of a model or a checkpoint's model that are not as we wrote them. Others' models have none."""
+    if (model / RECORD_FILE).exists():
+        checkpoint = CheckpointRecord.read(model)
+        return damaged_files(model, checkpoint.model_files) if checkpoint else [RECORD_FILE]
+    if (model / CHECKSUMS_FILE).exists():
+        record = read_record(model / CHECKSUMS_FILE, ModelRecord)
+        return damaged_files(model, record.files) if record else [CHECKSUMS_FILE]
+    of_run = all((model / name).exists() for name in (CONFIG_FILE, CURSOR_FILE))
+    return damaged_files(model, RunFolder(model).final_checksums()) if of_run else []
+
+
+def verify_model(model: Path, key: str) -> None:
+    """Refuse a model that has been damaged since we wrote it, as a mistake in `key`."""
+    for name in damaged_model_files(model):
+        remedy = "the run's training command mends it" if (model / PLAN_FILE).exists() else "restore it from a copy"
+        raise UserError(
+            f"{key}: {model / name} is damaged, as the checksums show; {remedy}. "
+            "If you changed the model on purpose, save it in a new folder"
+        )
 
 
 def parent_run(config: Config, verify_checksums: bool) -> SavedRun:

@@ -4,6 +4,7 @@ Whatever decided the steps that are done must stay as it was. Files may move, an
 """
 
 import logging
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,9 +20,10 @@ from open_llama.data.plan import DataPlan, PlannedSource
 from open_llama.data.run_data import RunData, checked_against, planned_sources
 from open_llama.data.validation import ValidationSet, validation_documents
 from open_llama.errors import UserError
-from open_llama.mixture.plan import planned_stages, stages_from
+from open_llama.mixture.plan import planned_stages
+from open_llama.mixture.policies import POLICIES
 from open_llama.sources.holdout import content_hash
-from open_llama.sources.source import Source, source_kinds
+from open_llama.sources.source import Source, SourceConfig, source_kinds
 from open_llama.sources.text import text_sources
 from open_llama.tokenizer.encoding import Encoder
 from open_llama.tokenizer.loading import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
@@ -41,9 +43,19 @@ class SavedRun:
     cursor: Cursor
     finished: bool = False
 
+    def ahead(self, config: Config) -> Config:
+        """Return the config in steps as they count from here on: in a run of another length, fractions have moved."""
+        steps = in_steps_of(with_data(config, stages=[]), self.plan).training.get("max_steps")
+        moved = steps not in (None, self.config.training["max_steps"])
+        return in_steps_of(config, replace(self.plan, fixed_fractions={}) if moved else self.plan)
+
+    def grows_to(self, config: Config) -> bool:
+        """Return whether the config, which must be in steps, makes the run longer."""
+        return config.training.get("max_steps", 0) > self.config.training["max_steps"]
+
 
 def in_steps_of(config: Config, plan: DataPlan) -> Config:
-    """Return the config with its length and its stages in steps, as they count in the run that has this plan.
+    """Return the config with its length and its stages in steps, as they have counted in the run that has this plan.
 
     It has the plan's `data.version`, and lacks the sources that `{lang}` matches only now.
     """
@@ -87,9 +99,11 @@ def differences(before: Config, now: Config, plan: DataPlan, step: int) -> Itera
             yield f"{key}: is {new.get(key, 'not set')}{hint}, and was {old.get(key, 'not set')}"
 
 
-def future_differs(before: Config, now: Config, plan: DataPlan, step: int) -> bool:
-    """Return whether stages or sources have been added or changed for the steps to come."""
-    known, now = plan.sources_before(step), in_steps_of(now, plan)
+def future_differs(saved: SavedRun, config: Config) -> bool:
+    """Return whether the steps to come have other stages or sources, or a larger budget for a policy that has one."""
+    known, before, now = saved.plan.sources_before(saved.cursor.step), saved.config, saved.ahead(config)
+    if saved.grows_to(now) and any(POLICIES[stage.policy].needs_budget for stage in now.data.configured_stages):
+        return True
     old, new = (
         (
             [(stage.start_step, stage.mixture) for stage in data.configured_stages[1:]],
@@ -162,9 +176,9 @@ def leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def resumed_run_data(config: Config, saved: SavedRun) -> RunData:
     """Return the data of a begun run: its saved plan, with what the config adds for the steps to come."""
-    config = in_steps_of(config, saved.plan)
+    config = saved.ahead(config)
     data, plan, step = config.data, saved.plan, saved.cursor.step
-    replanned = future_differs(saved.config, config, plan, step)
+    replanned = future_differs(saved, config)
     known = set(plan.sources_before(step))
     kept = [source for source in plan.sources if not replanned or source.name in known]
     sources = tuple(relocated(source, data, saved.config.data) for source in with_progress(kept, "checking sources"))
@@ -178,6 +192,34 @@ def resumed_run_data(config: Config, saved: SavedRun) -> RunData:
     documents = validation_documents(data, {source.name: source.validation for source in plan.sources})
     validation = ValidationSet.build(data, documents, languages, tokenizer)
     return RunData(plan, tokenizer, validation, config.training.get("max_steps"))
+
+
+def check_same_corpus(config: Config, saved: SavedRun) -> None:
+    """Refuse a config whose sources or tokenizer are not those of a run that has no step left to train.
+
+    A source that is named as it was may have been deleted since.
+    """
+    data, before, trained = config.data, saved.config.data, saved.plan.sources_before(saved.cursor.step)
+    for name in (name for name in data.sources if name not in before.sources):
+        raise UserError(
+            f"data.sources.{name}: is new, and the run has ended at step {saved.cursor.step} without it; "
+            "raise training.max_steps, or choose another training.output_dir"
+        )
+    for source in with_progress([each for each in saved.plan.sources if each.name in trained], "checking sources"):
+        try:
+            relocated(source, data, before)
+        except UserError:
+            now = data.source(source.name)
+            if now.keys.model_dump() != before.source(source.name).keys.model_dump() or _is_there(now):
+                raise
+    _saved_tokenizer(config, saved, saved.plan.languages)
+
+
+def _is_there(source: SourceConfig) -> bool:
+    try:
+        return bool(source.find("train"))
+    except UserError:
+        return False
 
 
 def relocated(source: PlannedSource, data: Data, before: Data) -> PlannedSource:
@@ -244,14 +286,17 @@ def _held_out_hashes(data: Data, plan: DataPlan) -> frozenset[int]:
 
 
 def _with_future_stages(config: Config, plan: DataPlan, step: int) -> DataPlan:
-    """Return the plan with its stages from `step` on planned anew."""
+    """Return the plan with the shares from `step` on that a new run of this config would have."""
     data, past = config.data, [stage for stage in plan.stages if stage.start_step < step]
     measured = {source.name: source.size for source in plan.sources}
     sizes = {name: measured[name] for name in data.sources}
-    # A new source joins the mixture that is in force. Without one, that stage goes on with the shares that it has.
-    stages = stages_from(data.configured_stages, step, with_current=past[-1].shares.keys() != sizes.keys())
-    future = planned_stages(stages, sizes, plan.global_batch_size, config.training.get("max_steps"))
-    for name in sizes.keys() - past[-1].shares.keys():
+    stages, so_far = data.configured_stages, past[-1].shares
+    stages = stages[sum(stage.start_step <= step for stage in stages) - 1 :]
+    current, *future = planned_stages(stages, sizes, plan.global_batch_size, config.training.get("max_steps"))
+    same = all(name in so_far and math.isclose(share, so_far[name]) for name, share in current.shares.items())
+    if current.start_step == step or not same:  # or else the stage under way goes on, as in an unbroken run
+        future.insert(0, replace(current, start_step=step))
+    for name in sizes.keys() - so_far.keys():
         if not any(stage.shares[name] for stage in future):
             logger.warning("data.sources.%s: is new, but no weights give it a share", name)
     logger.info("the mixture is planned anew from step %d on", future[0].start_step if future else step)

@@ -79,7 +79,7 @@ def check(config: Config, on_trial: Callable[[Trial], None]) -> Comparison:
     with closing_group_at_exit(), ExitStack() as held:
         args = training_arguments(provisional_fields(config))
         config = launch_config(config.model_copy(update={"branch_from": None}), None, args)
-        args = training_arguments(config.training)
+        args = training_arguments(config.training, config)
         check_reporting(args)
         from_first_rank(args, RunFolder(Path(args.output_dir)).check_writable)
         folder = held.enter_context(_temporary_folder(args))
@@ -131,7 +131,7 @@ def _trial_config(config: Config, folder: Path, **training: Any) -> Config:
 def _two_launches(config: Config, data: RunData, requests: StopRequests) -> tuple["_Launch", "_Launch", Path]:
     """Return a launch that saves and goes on, a second one that resumes from that checkpoint, and the checkpoint."""
     first, second = _Launch(), _Launch()
-    args = training_arguments(config.training)
+    args = training_arguments(config.training, config)
     fit_to_batch(args, config, data.plan.global_batch_size)
     # The longest windows come first, and one whole batch of them shows the memory. The others are spread evenly.
     windows, batch = data.validation.windows, args.per_device_eval_batch_size * args.world_size
@@ -142,7 +142,7 @@ def _two_launches(config: Config, data: RunData, requests: StopRequests) -> tupl
     first.validation_seconds = of_documents + first.task_seconds
     first.peak_memory = max(gather_object([_peak_memory(args.device)]))
 
-    args, folder = training_arguments(config.training), RunFolder(Path(args.output_dir))
+    args, folder = training_arguments(config.training, config), RunFolder(Path(args.output_dir))
     saved = from_first_rank(args, lambda: folder.saved_run(config))
     assert saved is not None
     second.saved_step = first.saved_step

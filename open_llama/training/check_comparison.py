@@ -91,11 +91,11 @@ def compare(
 
     If the stock model does not fit, both get fewer layers. The counts of parameters tell how many to begin with.
     """
-    args = training_arguments(config.training)
+    args = training_arguments(config.training, config)
     config, data = _with_small_batch(config, args, data)
     layers = from_first_rank(args, lambda: _layers_that_fit(parameters, layer_parameters, args))
     while True:
-        args, step = training_arguments(config.training), _OwnStep()
+        args, step = training_arguments(config.training, config), _OwnStep()
         load = partial(_comparable_model, config, data, layers, frozen_base_device(args))
         step.take(load, config, args, data, requests)
         if found := from_first_rank(args, partial(_errors_if_it_fits, load, step, args, data)):

@@ -24,6 +24,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from open_llama import compat
+from open_llama.config.base_model import model_type
 from open_llama.config.optimizer_settings import MUON
 from open_llama.config.schema import Config, Lora, micro_batches
 from open_llama.config.training_fields import OWN_FIELDS
@@ -40,13 +41,16 @@ _TRAINING_ONLY = (
     *("eval_strategy", "eval_on_start", "load_best_model_at_end", "lr_scheduler_type", "save_strategy"),
     *("fsdp", "fsdp_config", "deepspeed"),
 )
+# How the model types begin whose published weights are reported to overflow fp16, by Unsloth or by vLLM.
+_BEYOND_FP16 = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss", "qwen3_5")
 _DONE = "done"
 
 
-def training_arguments(fields: dict[str, Any]) -> Any:
+def training_arguments(fields: dict[str, Any], config: Config | None = None) -> Any:
     """Return the `TrainingArguments` for the config's `training` fields, with defaults for this machine.
 
-    Building them opens the process group that joins this process to the other ranks, unless one is open.
+    Given the `config`, they suit its model too. Building them opens the process group that joins this
+    process to the other ranks, unless one is open.
     """
     # Keep transformers from loading an empty or sharded model, on which the probes could not run.
     os.environ.update(FSDP_CPU_RAM_EFFICIENT_LOADING="false", ACCELERATE_DEEPSPEED_ZERO3_INIT="false")
@@ -60,8 +64,12 @@ def training_arguments(fields: dict[str, Any]) -> Any:
     }
     if given.get("optim") == MUON:  # transformers does not know it, and our Trainer builds it
         del given["optim"]
+    defaults = _machine_defaults(fields)
+    if defaults.get("fp16") and config and (family := model_type(config) or "").startswith(_BEYOND_FP16):
+        logger.info("computing in fp32: this GPU has no bf16, and a %s model's activations overflow fp16", family)
+        del defaults["fp16"]
     with as_user_error("training"):
-        args = TrainingArguments(**{"logging_nan_inf_filter": False, **_machine_defaults(fields), **given, **fixed})
+        args = TrainingArguments(**{"logging_nan_inf_filter": False, **defaults, **given, **fixed})
     unset_hf_deepspeed_config()  # or ZeRO-3 would shard the model while it loads, before the probes have run on it
     for key, allowed in _SHARDING.items():
         if bool(getattr(args.accelerator_config, key)) != allowed:
@@ -82,7 +90,7 @@ def evaluation_arguments(config: Config) -> Any:
     fields = {key: value for key, value in config.training.items() if key not in _TRAINING_ONLY}
     for name in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"):
         os.environ.pop(name, None)
-    return training_arguments({**fields, "report_to": "none"})
+    return training_arguments({**fields, "report_to": "none"}, config)
 
 
 def _machine_defaults(fields: dict[str, Any]) -> dict[str, Any]:

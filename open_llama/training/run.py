@@ -15,7 +15,7 @@ from accelerate.utils import broadcast_object_list
 from transformers import TrainerCallback
 
 from open_llama.config.base_model import model_type
-from open_llama.config.optimizer_settings import MUON, kept_settings, new_settings
+from open_llama.config.optimizer_settings import MUON, chosen_settings, kept_settings, longer_settings, new_settings
 from open_llama.config.schema import Config, global_batch_size, in_steps, with_data
 from open_llama.config.training_fields import with_training_defaults
 from open_llama.console import listed, progress_on_stderr
@@ -31,7 +31,7 @@ from open_llama.run.folder import RunFolder, only_launch
 from open_llama.run.hub import check_own_repository, restore
 from open_llama.run.metrics import SCORES, last_with
 from open_llama.run.origin import files_kept_in, inherited_files
-from open_llama.run.resume import SavedRun, in_steps_of, resumed_run_data
+from open_llama.run.resume import SavedRun, check_same_corpus, resumed_run_data
 from open_llama.training import muon
 from open_llama.training.evaluation import scores_of_unextended_base
 from open_llama.training.fast_path import check_attention_name
@@ -97,7 +97,7 @@ def train(
         hubs: list[HubPush] = []  # rank 0 may have one
         saved = from_first_rank(args, lambda: _open(config, folder, held, hubs))
         config = launch_config(config, saved, args, user_optimizer=optimizer is not None)
-        args = training_arguments(config.training)
+        args = training_arguments(config.training, config)
         finished = True
         try:
             _continue(config, args, saved, requests, hubs, callbacks, optimizer)
@@ -159,14 +159,21 @@ def provisional_fields(config: Config) -> dict[str, Any]:
 
 
 def launch_config(config: Config, saved: SavedRun | None, args: Any, user_optimizer: bool = False) -> Config:
-    """Return the config with its length in steps and with all defaults. A saved run keeps those that it began with."""
+    """Return the config with its length in steps and with all defaults. A saved run has those of its last launch."""
+    chosen = chosen_settings(config.training).union(saved.plan.chosen_settings if saved else ())
     if saved is None:
         config = in_steps(config, batch_size := global_batch_size(config, args.world_size))
         without_muon = "it does not run under DeepSpeed or FSDP 1" if flattens_weights(args) else None
         without_muon = "train was given an optimizer" if user_optimizer else without_muon
-        return with_training_defaults(config, new_settings(config, model_size(config), batch_size, without_muon))
-    config = in_steps_of(config, saved.plan).model_copy(update={"branch_from": saved.config.branch_from})
-    return with_training_defaults(config, kept_settings(saved.config.training, config.training, saved.cursor.step))
+        settings = new_settings(config, model_size(config), batch_size, without_muon)
+    else:
+        config = saved.ahead(config).model_copy(update={"branch_from": saved.config.branch_from})
+        settings = kept_settings(saved.config.training, config.training, saved.cursor.step)
+        if saved.grows_to(config) and settings.get("optim") == MUON:
+            settings = longer_settings(settings, chosen, config, model_size(config), saved.plan.global_batch_size)
+    config = with_training_defaults(config, settings)
+    config._chosen_settings = tuple(sorted(chosen))
+    return config
 
 
 def _continue(
@@ -179,6 +186,8 @@ def _continue(
     optimizer: OptimizerFactory | None,
 ) -> None:
     """Do what is left of the run: nothing, only the final save, or training and then that."""
+    if saved and saved.cursor.step >= args.max_steps:
+        from_first_rank(args, lambda: check_same_corpus(config, saved))
     if saved and saved.finished:
         logger.info("the run in %s is finished, at step %d: nothing to train", args.output_dir, saved.cursor.step)
         return
@@ -226,11 +235,11 @@ def _data_and_tasks(config: Config, ranks: int, saved: SavedRun | None) -> RunDa
     identities = {task.name: f"{task.checksum}-{task.start}" for task in tasks.tasks}
     for name in (name for name, now in identities.items() if data.plan.tasks.get(name, now) != now):
         raise UserError(f"tasks.{name}: has other items or another lang than its earlier scores; give it a new name")
-    data = replace(data, plan=replace(data.plan, tasks=data.plan.tasks | identities))
+    plan = replace(data.plan, tasks=data.plan.tasks | identities, chosen_settings=config._chosen_settings)
     pretrained = [config.model] if isinstance(config.model, str) else []
     inherited = files_kept_in(saved.folder) if saved else inherited_files(pretrained) if pretrained else {}
     tokenizer = replace(data.tokenizer, files=inherited | data.tokenizer.files)  # so that every checkpoint has them
-    return replace(data, tokenizer=tokenizer, validation=replace(data.validation, tasks=tasks))
+    return replace(data, plan=plan, tokenizer=tokenizer, validation=replace(data.validation, tasks=tasks))
 
 
 def ready_trainer(

@@ -44,13 +44,12 @@ class ScoringTrainer(Trainer):
         fast: FastPath,
         encoder: Encoder,
         callbacks: Sequence[TrainerCallback] = (),
-        balances_experts: bool = True,
     ) -> None:
         self.fast, self._encoder = fast, encoder
         self._language_scores = LanguageScores(languages, validation)
         self.samples: list[Sample] = []  # of the last validation
         self.item_scores: dict[str, ItemScores] = {}
-        LossHooks(model, fast.transform, fast.loss_kernel, balances_experts)
+        LossHooks(model, fast.transform, fast.loss_kernel)
         if args.bf16 or args.fp16:
             round_frozen_layers(model, torch.bfloat16 if args.bf16 else torch.float16)
         use_cache = getattr(model.config, "use_cache", True)

@@ -1,5 +1,6 @@
 """How a launch ends before its last step: a request to stop, a callback, a loss that is not finite, or no memory."""
 
+import logging
 import math
 import os
 import signal
@@ -20,12 +21,15 @@ from transformers import TrainerCallback
 
 from open_llama.config.schema import Config
 from open_llama.errors import UserError
-from open_llama.run.checkpoints import UnloggedProgress, checkpoints_in
+from open_llama.run.checkpoints import UnloggedProgress, whole_checkpoints
 from open_llama.run.slurm import JobEnd
+from open_llama.training.divergence import Divergence, Step
 from open_llama.training.launch import wants
 
 if TYPE_CHECKING:
     from open_llama.training.rank_loader import RankLoader
+
+logger = logging.getLogger(__name__)
 
 SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name))
 _JOB_END, _LAUNCHER_END = "the end of its Slurm job", "the end of its launcher"
@@ -99,9 +103,12 @@ class StepWatch(TrainerCallback):
     A stop never falls inside a step. It interrupts a validation, which is deferred to the start of the next launch.
     """
 
-    def __init__(self, loader: "RankLoader", requests: StopRequests, unlogged: UnloggedProgress) -> None:
-        self._loader, self._requests = loader, requests
+    def __init__(
+        self, loader: "RankLoader", requests: StopRequests, unlogged: UnloggedProgress, divergence: Divergence
+    ) -> None:
+        self._loader, self._requests, self._divergence = loader, requests, divergence
         self.unlogged = unlogged
+        self.step: Step  # the one under way
         self._losses: list[Tensor] = []  # of this rank's micro-batches
         self._reason = self._saved_step = 0
 
@@ -123,6 +130,7 @@ class StepWatch(TrainerCallback):
         loss = self._agree(args, losses.sum(), may_stop=state.global_step < state.max_steps) / args.world_size
         if not math.isfinite(loss):
             raise self._not_finite(args, state, f"the loss is {loss}", losses.isfinite().tolist())
+        self._divergence.add(loss, self.step)
         deferred = bool(self._reason) and control.should_evaluate
         self.unlogged = UnloggedProgress(self.unlogged.loss + loss, self.unlogged.steps + 1, deferred)
         if self._reason:
@@ -163,6 +171,17 @@ class StepWatch(TrainerCallback):
         if damaged.item():
             raise self._not_finite(args, state, "the weights are no longer finite", [])
 
+    def has_diverged(self, state: Any) -> bool:
+        """Return on every rank whether the weights, though finite, are no good to go on from."""
+        rise = self._divergence.rise(after_update=state.global_step < state.max_steps)
+        if rise and state.is_world_process_zero:
+            logger.warning(
+                "the run has diverged by step %d: the loss on the same rows has risen from %.3g to %.3g. "
+                "This checkpoint will not be resumed from; stop the run, and lower training.learning_rate",
+                *(state.global_step, *rise),
+            )
+        return rise is not None
+
     def _agree(self, args: Any, value: Tensor, may_stop: bool) -> float:
         """Return the sum of `value` over the ranks. The same exchange tells all of any one's request to stop."""
         asked = torch.zeros(len(REASONS))
@@ -186,15 +205,11 @@ class StepWatch(TrainerCallback):
             if not good
             for name in names
         ]
-        step, kept = state.global_step, next(iter(checkpoints_in(Path(args.output_dir)).values()), None)
-        advice = (
-            f"; the same command goes on from {kept}, so lower training.learning_rate or mend the cause. "
-            "If the loss had risen by then, delete that checkpoint to go on from the one before"
-        )
+        step, kept = state.global_step, next(iter(whole_checkpoints(Path(args.output_dir))), "step 0")
         return UserError(
             f"{fault} at step {step}, with rows of {', '.join(sorted(set(gather_object(suspects))))} "
-            f"(open-llama preview shows them with --start-step {step - 1}). Nothing of that step is saved"
-            + (advice if kept else "")
+            f"(open-llama preview shows them with --start-step {step - 1}). Nothing of that step is saved; "
+            f"the same command goes on from {kept}, so lower training.learning_rate or mend the cause"
         )
 
 

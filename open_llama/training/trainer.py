@@ -21,6 +21,7 @@ from open_llama.console import MANY
 from open_llama.data.cursor import Cursor
 from open_llama.data.run_data import RunData
 from open_llama.loader import Batch
+from open_llama.model.balance import ExpertBalance
 from open_llama.model.lora import weights_besides_embeddings
 from open_llama.model.probes import ModelFlops
 from open_llama.run.checkpoints import STAGING, STATE_FILE, UnloggedProgress, commit, rotate
@@ -28,6 +29,7 @@ from open_llama.run.item_scores import save_item_scores
 from open_llama.run.metrics import METRICS_FILE, language_keys
 from open_llama.run.samples import add_samples
 from open_llama.storage import finite, sync
+from open_llama.training.divergence import Divergence, Step
 from open_llama.training.fast_path import FastPath, NamedAttentionProbe
 from open_llama.training.launch import configure_fsdp, matmul_dtype, set_wrapper_defaults
 from open_llama.training.logs import (
@@ -81,16 +83,8 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         fast = FastPath(model, loaded.traits, config, args, data.plan.packs_documents)
         find_peak = partial(peak_flops, args.device, matmul_dtype(args))
         self._throughput = Throughput(data.plan, ModelFlops.of(model), find_peak)
-        super().__init__(
-            model,
-            args,
-            data.validation,
-            data.plan.languages,
-            fast,
-            data.tokenizer.encode,
-            callbacks,
-            data.plan.version >= 3,
-        )
+        self._balance = ExpertBalance.of(model, by_default=data.plan.version >= 3)
+        super().__init__(model, args, data.validation, data.plan.languages, fast, data.tokenizer.encode, callbacks)
         if self.is_fsdp_enabled:
             configure_fsdp(self.accelerator.state.fsdp_plugin)
             logger.info("the model is sharded by FSDP")
@@ -109,7 +103,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
             self.add_callback(SaveAt(self._decay_start))
         self._muon, self._pretrained = config.training.get("optim") == MUON, isinstance(config.model, str)
         self._settings = ConfiguredSettings()
-        self._watch = StepWatch(self._loader, requests, unlogged)
+        self._watch = StepWatch(self._loader, requests, unlogged, Divergence(data.tokenizer.size, self._loss_on))
         # The watch waits for the device, so the clock is read after it.
         for callback in (self._settings, MetricsFile(self._run), self._watch, self._throughput):
             self.add_callback(callback)
@@ -193,6 +187,10 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         inputs = list(map(self.fast.on_device, batches))
         for each, passes in zip(inputs, self._unpacked(batches, device) if self.fast.unpacks else (), strict=False):
             each["passes"] = list(map(self.fast.on_device, passes))
+        self._watch.step = step = Step([each for batch in inputs for each in batch.get("passes", [batch])], targets)
+        if self._balance:
+            with self.fast.running(), self.compute_loss_context_manager():
+                self._balance.begin_step(self.model_wrapped, step.passes[1:])
         return inputs, targets
 
     def _unpacked(self, batches: list[Batch], device: Any) -> list[list[Batch]]:
@@ -205,9 +203,23 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
 
         DDP averages gradients over the ranks, so the share is multiplied by the world size.
         """
-        outputs = {"nll": sum(model(**each)["nll"] for each in inputs.get("passes", [inputs]))}
+        outputs = {"nll": sum(self._summed_loss(model, each) for each in inputs.get("passes", [inputs]))}
         loss = outputs["nll"] / num_items_in_batch * self.args.world_size
         return (loss, outputs) if return_outputs else loss
+
+    def _summed_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        if self._balance is None:
+            return model(**inputs)["nll"]
+        output = model(**inputs, output_router_logits=True)
+        return output["nll"] + self._balance.summed_loss(output["router_logits"], inputs["shift_labels"])
+
+    @torch.no_grad()
+    def _loss_on(self, step: Step) -> float:
+        """Return the mean loss of the weights as they are now on the rows of a step. Every rank must call this."""
+        model = self.model_wrapped.eval()
+        with self.fast.running(), self.compute_loss_context_manager():
+            nll = sum(model(**each)["nll"].sum() for each in step.passes)
+        return float(self.accelerator.reduce(nll, reduction="sum") / step.targets)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         with self.fast.running():
@@ -267,7 +279,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         """Make the checkpoint that the Trainer writes in this block appear whole, and then remove old ones."""
         args, state, name = self.args, self.state, f"checkpoint-{self.state.global_step}"
         self._watch.check_weights(args, state, self.model)
-        best = self._best_checkpoint()
+        spoilt, best = self._watch.has_diverged(state), self._best_checkpoint()
         with staging(args, name) as folder:
             yield
             staged, state.best_model_checkpoint = folder / name, best and str(best)
@@ -279,7 +291,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
                     write_card(staged, self._run, state.global_step)
                     if args.process_index == 0:
                         sync(self._run / METRICS_FILE)
-                    newest = commit(staged, args.world_size, self._watch.unlogged)
+                    newest = commit(staged, args.world_size, self._watch.unlogged, spoilt)
                     rotate(newest, args.save_total_limit, best, spared_step=self._decay_start)
 
             on_saving_ranks(args, finish)

@@ -21,8 +21,8 @@ from open_llama.data.cursor import Cursor
 from open_llama.errors import UserError, as_user_error, is_transient
 from open_llama.model.frozen import release_free_memory
 from open_llama.model.saved import auto_class
-from open_llama.run.checkpoints import STAGING, clear_staging, commit_final, copy_model
-from open_llama.run.folder import RunFolder
+from open_llama.run.checkpoints import STAGING, clear_staging, commit_final, copy_model, is_spoilt
+from open_llama.run.folder import RunFolder, damaged_model_files, verify_model
 from open_llama.run.hub import Repository, Uploads, checkpoint_snapshot, final_snapshot, whole_checkpoint_folder
 from open_llama.run.hub_storage import FREE_PRIVATE_BYTES, ExpectedSize
 from open_llama.run.model_card import CARD_FILE, is_users_card, run_card
@@ -136,6 +136,7 @@ def save_final_model(args: Any, cursor: Cursor, save: Callable[[str], None] | No
 
         def finish() -> None:
             if source:
+                verify_model(source, "the final model")
                 copy_model(source, staged)
             if staged.exists():
                 cursor.save(staged)
@@ -144,6 +145,8 @@ def save_final_model(args: Any, cursor: Cursor, save: Callable[[str], None] | No
                     (staged / CARD_FILE).unlink()
                 for name in (name for name in INHERITED_FILES if name != ORIGIN_FILE and (run / name).exists()):
                     (staged / name).unlink(missing_ok=True)  # the user may have put a licence of their own there
+                for name in damaged_model_files(run) if RunFolder(run).has_final_model() else ():
+                    (run / name).replace(run / f"{name}.damaged")  # it may be its owner's edit after all
                 commit_final(staged, run)
                 clear_staging(run)
 
@@ -234,7 +237,7 @@ class HubPush(TrainerCallback):
     def push_checkpoint(self, checkpoint: Path) -> None:
         """Queue as much of the checkpoint as `hub_strategy` asks for. A failure is only a warning."""
         strategy = self._training.get("hub_strategy")
-        if strategy == "end":
+        if strategy == "end" or is_spoilt(checkpoint):
             return
         whole_at = whole_checkpoint_folder(strategy, checkpoint)
         try:
@@ -250,6 +253,7 @@ class HubPush(TrainerCallback):
     def finish(self, final_model: bool) -> None:
         """Push the final model if there is one, and wait for all uploads. Only a missing final model is an error."""
         if final_model:
+            verify_model(self._run, "training.push_to_hub")
             with as_user_error("the final model cannot be pushed"):
                 final = final_snapshot(self._run, self._snapshots / "final", self.repository.name)
             self._uploads.add(final)

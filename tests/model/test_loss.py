@@ -47,14 +47,6 @@ def test_a_model_with_weights_after_its_output_layer_falls_back_to_whole_logits(
     assert "whole logits" in caplog.text
 
 
-def test_the_balance_loss_of_experts_is_added_as_in_the_stock_loss():
-    model = build("mixtral", router_aux_loss_coef=0.5)
-    inputs, targets = packed_batch()["input_ids"][:2], packed_batch()["shift_labels"][:2]
-    expected = model(input_ids=inputs, labels=inputs, shift_labels=targets, output_router_logits=True).loss
-    LossHooks(model, logit_transform(model))
-    torch.testing.assert_close(model(input_ids=inputs, shift_labels=targets)["nll"] / 200, expected)
-
-
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
 def test_mixed_precision_gives_an_fp32_loss_and_gradients_close_to_exact(dtype, tolerance):
     torch.manual_seed(0)

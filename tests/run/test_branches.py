@@ -66,12 +66,12 @@ def test_a_branch_begins_on_two_sharded_ranks(trilingual, forks):
     assert_same_run(trilingual, "branch")
 
 
-def test_a_longer_branch_keeps_the_stable_rate_and_the_first_step_of_a_stage(parent):
+def test_a_longer_branch_keeps_a_given_rate_and_decay_and_moves_its_stages(parent):
     del parent.training["lr_scheduler_kwargs"], parent.training["learning_rate"]  # a run keeps what it began with
-    parent.data["stages"].append({"start_step": 10, "weights": {"en": 1}})  # before 0.6 of the new length
+    parent.data["stages"].append({"start_step": 16, "weights": {"en": 1}})
     parent.data["stages"].append({"start_step": 0.9, "weights": {"om": 1}})
     longer = branch(6, "training.max_steps=20", "training.save_total_limit=1")
-    expected = ["en"] * 6 + ["fr"] * 4 + ["en"] * 8 + ["om"] * 2
+    expected = ["en"] * 12 + ["fr"] * 4 + ["en"] * 2 + ["om"] * 2
     assert [row["lang"] for row in parent.preview(20, *longer)[::8]] == expected
     parent.train(*longer)
     assert rates(parent, "branch") == pytest.approx([1] * 17 + [0.75, 0.5, 0.25])
@@ -174,4 +174,4 @@ def test_the_recipes_branch_from_the_smoke_run(project):
         main([str(ROOT / "recipes" / "configs" / f"{name}.yaml"), *tiny])
         rates = [line["learning_rate"] for line in project.metrics("loss", f"runs/{name}")]
         assert project.metrics("eval_loss", f"runs/{name}")[-1]["step"] == steps and rates[-1] < 0.05 * max(rates)
-    assert (project.folder / "runs/smoke_longer/checkpoint-255").is_dir()
+    assert (project.folder / "runs/smoke_longer/checkpoint-158").is_dir()

@@ -7,10 +7,11 @@ import torch
 
 from open_llama.training.unpacking import documents_by_length
 from tests.support import FSDP2, documents, mostly_slow
-from tests.support.families import save_family, stock_loss
+from tests.support.families import FAMILIES, save_family, stock, stock_loss
 from tests.support.runs import assert_same_run
 
 pytestmark = pytest.mark.device
+QWEN_3_NEXT = {**FAMILIES["qwen 3.5"][2], **FAMILIES["qwen 3 moe"][2], "shared_expert_intermediate_size": 32}
 
 
 @pytest.fixture
@@ -79,3 +80,47 @@ def test_experts_get_the_stock_balance_loss_in_a_new_run_only(uneven):
     uneven.training["output_dir"] = "earlier"
     uneven.train("data.version=2")
     assert uneven.metrics("loss", "earlier")[0]["loss"] == pytest.approx(stock_loss(model, uneven.preview(1)), abs=1e-5)
+
+
+def expert_run(project, family, **fields):
+    """One step of plain SGD at rate 1, so that the change in the weights is the gradient."""
+    _, model = save_family(family, dtype=torch.float32, router_aux_loss_coef=0.5, **fields)
+    project.training.update(max_steps=1, eval_strategy="no", eval_on_start=False, optim="sgd", learning_rate=1)
+    project.training.update(lr_scheduler_type="constant", max_grad_norm=0, weight_decay=0)
+    return model
+
+
+@pytest.mark.parametrize(("rows", "ranks"), mostly_slow([(8, 1), (1, 1), (2, 2), (4, 2)], quick=3, several=True))
+def test_any_micro_batch_and_ranks_give_the_stock_gradient_of_the_whole_batch(uneven, forks, two_ranks, rows, ranks):
+    model = expert_run(uneven, "mixtral")
+    previewed = uneven.preview(1)
+    batch = {
+        key: torch.tensor([row[key] for row in previewed]) for key in ("input_ids", "shift_labels", "position_ids")
+    }
+    loss = model(**batch, labels=batch["input_ids"], use_cache=False, output_router_logits=True).loss
+    loss.backward()
+    size = f"training.per_device_train_batch_size={rows}"
+    forks.run(uneven.path, size, *two_ranks, ranks=2) if ranks == 2 else uneven.train(size)
+    assert uneven.metrics("loss")[0]["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    for before, after in zip(model.parameters(), stock("out")[1].parameters(), strict=True):
+        torch.testing.assert_close(before - after, before.grad, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "overrides", "env"),
+    [
+        ("qwen 3 moe", ["training.activation_checkpointing=true"], FSDP2),
+        ("qwen 3 moe", ["lora.r=2", "data.packing=pad"], {}),
+        ("qwen 3 next", [], {}),  # whose documents are unpacked
+    ],
+)
+def test_experts_are_balanced_alike_beside_other_features(
+    uneven, forks, two_ranks, monkeypatch, family, overrides, env
+):
+    monkeypatch.setitem(FAMILIES, "qwen 3 next", ("qwen3_next", "qwen2", QWEN_3_NEXT, None))
+    expert_run(uneven, family)
+    uneven.training.update(max_steps=3, learning_rate=0.1)
+    uneven.train(*overrides, "training.per_device_train_batch_size=8")
+    forks.run(uneven.path, "training.output_dir=two", *overrides, *two_ranks, ranks=2, env=env)
+    assert_same_run(uneven, "two")
