@@ -1,5 +1,5 @@
 # After `make smoke`: train for longer, from the checkpoint that the run kept from before its decay.
-# This is the parent's config, with `branch_from`, another folder and a later end. The decay keeps its 195 steps.
+# This is the parent's config, with `branch_from`, another folder and a later end. Its rate and decay follow that end.
 branch_from: runs/smoke/checkpoint-105
 model:
   config: {model_type: llama, hidden_size: 128, intermediate_size: 384, num_hidden_layers: 3, num_attention_heads: 4, tie_word_embeddings: true}
