@@ -53,9 +53,10 @@ def main() -> None:
                 _ = logits @ part, logits.T @ tokens
 
     kernels = ["tiles"] if device.type == "cpu" else ["liger"] if importlib.util.find_spec("liger_kernel") else []
+    chunk_sizes = (128, 1024) if hasattr(functional, "linear_cross_entropy") else ()  # new in torch 2.13
     losses: dict[str, Any] = {
         "stock": lambda: functional.cross_entropy((hidden @ weight.T).float(), targets),
-        **{f"linear_cross_entropy, {rows} rows": partial(torchs_own, rows) for rows in (128, 1024)},
+        **{f"linear_cross_entropy, {rows} rows": partial(torchs_own, rows) for rows in chunk_sizes},
         **{
             LOSS_KERNELS[kernel]: partial(summed_nll, hidden, weight, None, targets, LogitTransform(), kernel)
             for kernel in LOSS_KERNELS
