@@ -43,6 +43,15 @@ def planned_stages(
     return tuple(planned)
 
 
+def catching_up(stage: PlannedStage, end: int, past: Sequence[PlannedStage], step: int) -> PlannedStage:
+    """Return the shares from `step` to `end` that make up for the `past`, so that the stage as a whole has its own."""
+    owed = {name: share * (end - stage.start_step) for name, share in stage.shares.items()}
+    starts = [max(each.start_step, stage.start_step) for each in past]
+    for each, length in zip(past, stage_lengths(starts, step), strict=True):
+        owed = {name: max(0, rows - each.shares.get(name, 0) * length) for name, rows in owed.items()}
+    return PlannedStage(stage.start_step, normalised(owed)) if end > step else stage
+
+
 def stage_lengths(starts: Sequence[int], steps: int) -> list[int]:
     """Return the number of steps in each stage, which is 0 for a stage that the run does not reach."""
     return [max(0, min(end, steps) - start) for start, end in itertools.pairwise([*starts, steps])]

@@ -20,7 +20,7 @@ from open_llama.data.plan import DataPlan, PlannedSource
 from open_llama.data.run_data import RunData, checked_against, planned_sources
 from open_llama.data.validation import ValidationSet, validation_documents
 from open_llama.errors import UserError
-from open_llama.mixture.plan import planned_stages
+from open_llama.mixture.plan import catching_up, planned_stages
 from open_llama.mixture.policies import POLICIES
 from open_llama.sources.holdout import content_hash
 from open_llama.sources.source import Source, SourceConfig, source_kinds
@@ -290,9 +290,11 @@ def _with_future_stages(config: Config, plan: DataPlan, step: int) -> DataPlan:
     data, past = config.data, [stage for stage in plan.stages if stage.start_step < step]
     measured = {source.name: source.size for source in plan.sources}
     sizes = {name: measured[name] for name in data.sources}
-    stages, so_far = data.configured_stages, past[-1].shares
+    stages, so_far, steps = data.configured_stages, past[-1].shares, config.training.get("max_steps")
     stages = stages[sum(stage.start_step <= step for stage in stages) - 1 :]
-    current, *future = planned_stages(stages, sizes, plan.global_batch_size, config.training.get("max_steps"))
+    current, *future = planned_stages(stages, sizes, plan.global_batch_size, steps)
+    if steps and POLICIES[stages[0].policy].needs_budget and sizes.keys() <= so_far.keys():  # which keeps its cap
+        current = catching_up(current, min([steps, *(stage.start_step for stage in future)]), past, step)
     same = all(name in so_far and math.isclose(share, so_far[name]) for name, share in current.shares.items())
     if current.start_step == step or not same:  # or else the stage under way goes on, as in an unbroken run
         future.insert(0, replace(current, start_step=step))

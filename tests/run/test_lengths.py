@@ -68,14 +68,15 @@ def test_a_branch_from_inside_the_trials_stage_leaves_that_stage(muon):
     assert found == ["en"] * 8 + ["fr"] + ["en"] * 23 + ["fr"] * 6 + ["om"] * 2
 
 
-def test_the_budget_of_unimax_follows(trilingual):
+def test_the_budget_of_unimax_follows_and_its_cap_holds(trilingual):
     trilingual.data["mixture"] = {"policy": "unimax", "max_epochs": 1}
     trilingual.training.update(max_steps=25, eval_strategy="no", eval_on_start=False)
-    [fresh] = json.loads(tool("plan", trilingual.path, "--json"))["stages"]
-    trilingual.train("training.max_steps=1")
-    trial, real = json.loads(tool("plan", trilingual.path, "--json"))["stages"]
-    assert trial["shares"]["om"] == pytest.approx(1 / 3) and fresh["shares"]["om"] < 0.25
-    assert (real["start_step"], real["shares"]) == (1, pytest.approx(fresh["shares"]))
+    fresh = json.loads(tool("plan", trilingual.path, "--json"))
+    for steps in (1, 3):
+        trilingual.train(f"training.max_steps={steps}")
+    extended = json.loads(tool("plan", trilingual.path, "--json"))
+    assert extended["stages"][0]["shares"]["om"] == pytest.approx(1 / 3) and fresh["epochs"]["om"] == pytest.approx(1)
+    assert extended["epochs"] == pytest.approx(fresh["epochs"])
 
 
 def test_a_stage_that_has_not_begun_moves_and_changes_no_row_before_it(trilingual):
