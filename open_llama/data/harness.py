@@ -24,8 +24,7 @@ class Item(NamedTuple):
     sizes: list[int]  # the bytes by which `acc_bytes` divides their scores
     answers: list[int]  # the choices that are right
     origin: str  # for a message
-    # The harness tokenizes a context apart from what follows it, and takes the first of choices that tie.
-    as_harness: bool = False
+    as_harness: bool = False  # which takes the first of choices that tie
 
     @property
     def right_text(self) -> str:

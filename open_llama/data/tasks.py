@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +19,7 @@ from open_llama.sources.files import file_shards
 from open_llama.sources.formats import reading_function
 from open_llama.sources.records import Layout, Malformed, ShardReader
 from open_llama.sources.rows import IGNORED
-from open_llama.tokenizer.encoding import Ids
+from open_llama.tokenizer.encoding import Encoder, Ids
 from open_llama.tokenizer.loading import Delimiters, RunTokenizer
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ SAMPLE_TOKENS = 48
 # Batches follow from the config's tasks alone. So a score is the same to the last bit at any batch or world size.
 _BATCH_TOKENS = 2048
 _LIKE_CONTEXT = {"context", "ctx", "passage", "premise", "prompt", "query", "question"}
+_WITHOUT_SPACES = ("CJK", "HIRAGANA", "KATAKANA", "KHMER", "LAO", "MYANMAR", "THAI", "TIBETAN")  # as Unicode names them
 _FIELDS = Layout(("context", "choices", "answer"), "line", "\n")
 
 Longs = NDArray[np.int64]
@@ -47,8 +49,14 @@ def task_items(config: Config, examples: bool = True) -> dict[str, list[Item]]:
 
 
 def _lacks_its_space(item: Item) -> bool:
-    """Return whether every choice runs on from a word, in a context that has spaces between its words."""
-    return all(start.count(" ") > 1 and start[-1].isalnum() and choice[0].isalnum() for start, choice in item.choices)
+    """Return whether every choice runs on from a word, in a script that has spaces between its words."""
+    return all(
+        context.count(" ") > 1
+        and all(
+            c.isalnum() and not unicodedata.name(c, "").startswith(_WITHOUT_SPACES) for c in context[-1] + choice[0]
+        )
+        for context, choice in item.choices
+    )
 
 
 def _items_in_files(task: Task) -> Iterator[Item]:
@@ -96,11 +104,18 @@ class Prompt(NamedTuple):
     eos: int
 
 
+class _EncodedChoice(NamedTuple):
+    ids: Ids  # of the context and the choice together
+    scored: int  # how many of them, from the end
+    context_bytes: int = 0  # the part of the context that those cover
+
+
 @dataclass(frozen=True)
 class EncodedTask:
     name: str
     items: list[Item]
     first_choice: int  # its number among those of all tasks
+    context_bytes: list[list[int]]  # for each choice of each item, the part of the context that is scored with it
     truncated: int  # items whose context has lost its beginning
     start: int  # the id that they are scored after
 
@@ -129,10 +144,11 @@ class TaskSet:
         rows: dict[tuple[int, bytes], list[tuple[int, int, int]]] = {}  # by language and inputs: place, target, choice
         for name, task in (config.tasks or {}).items():
             code, delimiters = _language(f"tasks.{name}.lang", task.lang, languages, tokenizer)
-            first, truncated = choice, 0
-            for item, encoded in zip(items[name], _encoded(items[name], tokenizer), strict=True):
-                truncated += any(len(ids) > length for ids, _ in encoded)
-                for ids, count in encoded:
+            first, context_bytes, truncated = choice, [], 0
+            for item, encoded in zip(items[name], _encoded(items[name], tokenizer.encode), strict=True):
+                truncated += any(len(each.ids) > length for each in encoded)
+                context_bytes.append([each.context_bytes for each in encoded])
+                for ids, count, _ in encoded:
                     if not count:
                         raise UserError(f"tasks.{name}: {item.origin}: a choice has no tokens")
                     for end in range(len(ids), len(ids) - count, -length):  # a choice may be longer than a row
@@ -144,7 +160,7 @@ class TaskSet:
             if truncated:
                 message = "tasks.%s: %d of %d items are longer than data.seq_length, and lose context"
                 logger.warning(message, name, truncated, len(items[name]))
-            tasks.append(EncodedTask(name, items[name], first, truncated, delimiters.start))
+            tasks.append(EncodedTask(name, items[name], first, context_bytes, truncated, delimiters.start))
         lines = [(np.frombuffer(inputs, np.int32), code, targets) for (code, inputs), targets in rows.items()]
         groups = _in_batches([len(inputs) for inputs, _, _ in lines])
         batches = tuple(_choice_batch([lines[index] for index in group]) for group in groups)
@@ -160,23 +176,32 @@ def _language(key: str, language: str, languages: Sequence[str], tokenizer: RunT
     return languages.index(language) if language in languages else 0, found
 
 
-def _encoded(items: Sequence[Item], tokenizer: RunTokenizer) -> Iterator[list[tuple[Ids, int]]]:
-    """Yield for each item the ids of each choice with its context, and how many of them are the choice's."""
+def _encoded(items: Sequence[Item], encoder: Encoder) -> Iterator[list[_EncodedChoice]]:
+    """Yield the choices of each item. A context and a choice are tokenized as one text, as in training."""
     texts = list({text: None for item in items for start, end in item.choices for text in (start, start + end)})
-    ids = dict(zip(texts, tokenizer.encode.each(texts), strict=True))
+    ids = dict(zip(texts, encoder.each(texts), strict=True))
     for item in items:
         pairs = [(ids[context], ids[context + choice]) for context, choice in item.choices]
-        if any(len(whole) <= len(context) for context, whole in pairs):
-            # A choice has melted into its context's last token. All are then scored from before that token.
-            shared = min(_shared_ids(context[: len(whole) - 1], whole) for context, whole in pairs)
-            yield [(whole, len(whole) - shared) for _, whole in pairs]
+        if all(np.array_equal(context, whole[:-1][: len(context)]) for context, whole in pairs):
+            yield [_EncodedChoice(whole, len(whole) - len(context)) for context, whole in pairs]
         else:
-            joined = (np.concatenate([each, whole[len(each) :]]) if item.as_harness else whole for each, whole in pairs)
-            yield [(whole, len(whole) - len(context)) for whole, (context, _) in zip(joined, pairs, strict=True)]
+            yield _from_common_start(pairs, encoder)
 
 
-def _shared_ids(one: Ids, other: Ids) -> int:
-    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+def _from_common_start(pairs: Sequence[tuple[Ids, Ids]], encoder: Encoder) -> list[_EncodedChoice]:
+    """Return the choices of an item in which a token spans the end of the context, given its ids without and with each.
+
+    All are scored from where their ids part, so that the scores differ as the likelihoods of the whole texts do.
+    """
+    columns = zip(*(ids.tolist() for context, whole in pairs for ids in (context, whole[:-1])), strict=False)
+    common = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
+    contexts = [encoder.decode(context.tolist()) for context, _ in pairs]
+    while not contexts[0].startswith(unscored := encoder.decode(common)):  # a token may end inside a character
+        common.pop()
+    return [
+        _EncodedChoice(whole, len(whole) - len(common), len(context[len(unscored) :].encode()))
+        for context, (_, whole) in zip(contexts, pairs, strict=True)
+    ]
 
 
 def _last_inputs(ids: Ids, delimiters: Delimiters, length: int) -> Ids:

@@ -55,14 +55,16 @@ def task_scores(task: EncodedTask, likelihoods: Floats) -> tuple[dict[str, float
     """Return a task's metrics, and the credit that each item has earned towards its accuracy."""
     credits: dict[str, list[float]] = {"acc": [], "acc_bytes": []}
     first, nll, answer_bytes = task.first_choice, 0.0, 0
-    for item in task.items:
+    for item, context_bytes in zip(task.items, task.context_bytes, strict=True):
         scores, first = likelihoods[first : first + len(item.choices)], first + len(item.choices)
-        for kind, ranked in zip(credits, (scores, scores / item.sizes), strict=True):
+        scored_bytes = np.add(context_bytes, [len(choice.encode()) for _, choice in item.choices])
+        by_bytes = scores / (scored_bytes if any(context_bytes) else item.sizes)
+        for kind, ranked in zip(credits, (scores, by_bytes), strict=True):
             # Choices tie where a tokenizer cannot tell them apart. Taking the first could then look like skill.
             best = [ranked.argmax()] if item.as_harness else np.flatnonzero(ranked == ranked.max())
             credits[kind].append(float(np.isin(best, item.answers).mean()) if np.isfinite(ranked).all() else math.nan)
         nll -= scores[item.answers[0]]
-        answer_bytes += len(item.choices[item.answers[0]][1].encode())
+        answer_bytes += int(scored_bytes[item.answers[0]])
     metrics = {"answer_bits": float(nll) / math.log(2) / answer_bytes}
     for kind, each in credits.items():
         metrics |= {kind: float(np.mean(each)), f"{kind}_stderr": mean_error(each)}
