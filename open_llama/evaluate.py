@@ -1,6 +1,7 @@
 """Score a causal language model on each language of CONFIG, into OUTPUT_DIR/eval_results.json.
 
-It scores `model`. Where the config trains from scratch, it scores the model that was trained.
+It scores the model that the run in OUTPUT_DIR has trained or, if there is no run, `model`. To score any other, such as
+the run's base, add model=NAME_OR_FOLDER.
 """
 
 from collections.abc import Sequence
@@ -12,10 +13,10 @@ from open_llama.console import command
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command with `argv`, by default the process's arguments. A user's mistake exits with status 2."""
     with command():
-        config = parse_command_line(argv, __doc__).config
+        given = parse_command_line(argv, __doc__)
         from open_llama.training.evaluation import evaluate  # torch takes seconds to import, and `--help` needs none
 
-        evaluate(config)
+        evaluate(given.config, any(each.partition("=")[0].strip() == "model" for each in given.overrides))
 
 
 if __name__ == "__main__":

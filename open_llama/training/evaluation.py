@@ -3,9 +3,10 @@
 import copy
 import gc
 import logging
+import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from open_llama.config.base_model import (
     EXTENSION_FIELD,
@@ -16,15 +17,18 @@ from open_llama.config.base_model import (
     tokenizer_choice,
 )
 from open_llama.config.schema import Config, with_data
+from open_llama.config.task_languages import asked_languages, check_asked_languages
 from open_llama.console import listed
+from open_llama.data.cursor import Cursor
 from open_llama.data.tasks import TaskSet, task_items
 from open_llama.data.validation import ValidationSet, validation_documents
 from open_llama.errors import UserError
 from open_llama.model.loading import scored_model
+from open_llama.model.lora import base_location, weights_checksum
+from open_llama.run.checkpoints import newest_checkpoint
 from open_llama.run.folder import CONFIG_FILE, RunFolder, as_stored
-from open_llama.run.metrics import FORMAT_VERSION
-from open_llama.run.samples import SAMPLES_FILE, Sample, add_samples
-from open_llama.storage import write_versioned
+from open_llama.run.results import RESULTS_FILE, ScoredModel, save_results
+from open_llama.run.samples import SAMPLES_FILE, Sample
 from open_llama.tokenizer.loading import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
 from open_llama.training.fast_path import FastPath, ModelTraits
 from open_llama.training.launch import (
@@ -39,25 +43,62 @@ from open_llama.training.stops import explaining_out_of_memory
 logger = logging.getLogger(__name__)
 
 
-def evaluate(config: Config) -> None:
-    """Score a model on the config's validation data as training would, write `eval_results.json`, and print it."""
+class _Evaluation(NamedTuple):
+    model: ScoredModel
+    languages: tuple[str, ...]
+    scores: dict[str, float]
+    samples: list[Sample]
+
+
+def evaluate(config: Config, model_is_named: bool) -> None:
+    """Score a model on the config's validation data as training would, and save and print the scores.
+
+    `model_is_named` says that the command line has set `model`, which is then scored even if it is the run's base.
+    """
     with closing_group_at_exit():
         args = evaluation_arguments(config)
         folder = RunFolder(Path(args.output_dir))
-        name = config.model if isinstance(config.model, str) else str(folder.final_model())
-        if args.process_index == 0 and folder.has_final_model() and Path(name).resolve() != folder.path.resolve():
-            logger.warning(
-                "these scores are of %s; for the model trained in %s, add model=%s", name, *[folder.path] * 2
-            )
+        name, trained_here = from_first_rank(args, lambda: _chosen_model(config, folder, model_is_named))
+        config = as_stored(config.model_copy(update={"model": name}))
+        from_first_rank(args, lambda: check_asked_languages(config))
         if args.process_index == 0:
             _warn_of_trained_holdouts(config, Path(name).expanduser())
-        languages, results, samples = _scores(as_stored(config), args, name, quantize=bool(adapter_base(name)))
+        found = _evaluation(config, args, name, quantize=bool(adapter_base(name)))
     if args.process_index == 0:
-        write_versioned(folder.path / "eval_results.json", FORMAT_VERSION, results)
-        add_samples(folder.path, [each._replace(step=None) for each in samples])
-        print(score_table(languages, results), flush=True)
-        if samples:
-            logger.info("the samples are in %s", folder.path / SAMPLES_FILE)
+        print(score_table(found.languages, found.scores), flush=True)
+        saved = save_results(folder.path, found.model, found.scores, found.samples, trained_here)
+        logger.info("the scores of %s are in %s", name, saved / RESULTS_FILE)
+        if found.samples:
+            logger.info("the samples are in %s", saved / SAMPLES_FILE)
+
+
+def _chosen_model(config: Config, run: RunFolder, is_named: bool) -> tuple[str, bool]:
+    """Return the name of the model to score, and whether that is the one which the run in `output_dir` has trained."""
+    name = config.model
+    if isinstance(name, str):
+        if not (run.path / CONFIG_FILE).exists():
+            return name, False
+        if Path(name).expanduser().resolve() == run.path.resolve():
+            if run.has_final_model():
+                return name, True
+        elif is_named or not _began_from(run, name):
+            logger.warning("these scores are of %s; for the model trained in %s, set model=null", name, run.path)
+            return name, False
+    final = Cursor.load(run.path).step if run.has_final_model() else 0
+    if checkpoint := newest_checkpoint(run.path, after=final, verify_checksums=False):
+        logger.warning("the run is not finished, so these scores are of its newest checkpoint, %s", checkpoint)
+    return str(checkpoint or run.final_model()), True
+
+
+def _began_from(run: RunFolder, model: str) -> bool:
+    """Return whether this is the run's base, which may have moved, or the model that was extended to make it."""
+    base = run.saved_config().model
+    if not isinstance(base, str):
+        return False
+    base, model = base_location(base), base_location(model)
+    if os.path.isdir(base):
+        return model in (base, saved_fields(base).get(EXTENSION_FIELD, {}).get("base"))
+    return model == base or (os.path.isdir(model) and Path(model).name == Path(base).name)
 
 
 def _warn_of_trained_holdouts(config: Config, model: Path) -> None:
@@ -88,7 +129,7 @@ def scores_of_unextended_base(config: Config, args: Any) -> dict[str, float] | N
         update={"tokenizer": None, "samples": None}
     )
     try:
-        scores = _scores(plain, quiet, base, quantize=True)[1]
+        scores = _evaluation(plain, quiet, base, quantize=True).scores
     except UserError as error:
         logger.warning("the closing table will lack the scores of %s: %s", base, error)
         return None
@@ -96,18 +137,14 @@ def scores_of_unextended_base(config: Config, args: Any) -> dict[str, float] | N
     return scores
 
 
-def _scores(
-    config: Config, args: Any, name: str, quantize: bool
-) -> tuple[tuple[str, ...], dict[str, float], list[Sample]]:
-    """Return the list of languages, and the scores and samples of the model at `name`.
-
-    `quantize` says whether the config's `lora.quantize` applies to it.
-    """
+def _evaluation(config: Config, args: Any, name: str, quantize: bool) -> _Evaluation:
+    """Score the model at `name`. `quantize` says whether the config's `lora.quantize` applies to it."""
     config = config.model_copy(update={"model": name})
     tokenizer, languages, validation = from_first_rank(args, lambda: _validation(config, name))
     model = scored_model(
         name, config, tokenizer.used_size, args.device, bool(quantize and config.lora and config.lora.quantize)
     )
+    identity = ScoredModel(base_location(name), weights_checksum(model, {}))
     fast = FastPath(model, ModelTraits.of(model, config.data.seq_length, packed=False), config, args, packed=False)
     RunFolder(Path(args.output_dir)).create()
     with explaining_out_of_memory(config, args):
@@ -116,13 +153,13 @@ def _scores(
     kept = (
         key for key in scores if key.endswith(("_loss", "_bpb", "_stderr", "_tokens")) or key.startswith("eval_task_")
     )
-    return languages, {key: scores[key] for key in kept}, trainer.samples
+    return _Evaluation(identity, languages, {key: scores[key] for key in kept}, trainer.samples)
 
 
 def _validation(config: Config, model: str) -> tuple[RunTokenizer, tuple[str, ...], ValidationSet]:
     """Return the model's tokenizer, its list of languages, and all that is to be scored."""
     data, items = config.data, task_items(config)
-    asked = [*(task.lang for task in (config.tasks or {}).values()), *(config.samples or ())]
+    asked = asked_languages(config).values()
     needed = list(dict.fromkeys([*data.source_languages, *asked]))
     sources = {name: data.source(name).validation_source() for name in data.sources}
     nothing = UserError("data.validation: there are no documents to score; give a split, files, tokens or a holdout")

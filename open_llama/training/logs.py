@@ -70,7 +70,7 @@ class MetricsFile(TrainerCallback):
             lines = (line for line in (metrics_lines(self._path.parent) if done else ()) if line.step <= done)
             kept = (line for line in lines if not (args.eval_on_start and line.step == done and line.has(SCORES)))
             write_lines(self._path.parent, kept)
-            write_samples(self._path.parent, samples_up_to(self._path.parent, done) if done else [])
+            write_samples(self._path.parent, samples_up_to(self._path.parent, done or -1))  # -1 keeps evaluate's
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step >= state.max_steps:

@@ -17,6 +17,7 @@ from transformers import TrainerCallback
 from open_llama.config.base_model import model_type
 from open_llama.config.optimizer_settings import MUON, kept_settings, new_settings
 from open_llama.config.schema import Config, global_batch_size, in_steps, with_data
+from open_llama.config.task_languages import check_asked_languages
 from open_llama.config.training_fields import with_training_defaults
 from open_llama.console import listed, progress_on_stderr
 from open_llama.data.batches import warn_of_repeated_work
@@ -218,6 +219,7 @@ def run_data(config: Config, args: Any, saved: SavedRun | None) -> RunData:
 
 
 def _data_and_tasks(config: Config, ranks: int, saved: SavedRun | None) -> RunData:
+    check_asked_languages(config, saved.config if saved else None)
     items = task_items(config)  # first, since a mistake in them is found sooner than the sources are measured
     data = resumed_run_data(config, saved) if saved else new_run_data(config, ranks)
     if not saved and (kind := model_type(config)):

@@ -83,9 +83,8 @@ def test_the_tokens_that_a_model_was_trained_with_follow_it_through_every_tool(s
     tool("tokenizer", "extend", smol.path, "model=mean", "--languages=km", "--new-tokens=5", "--output=extended")
     tokenizer, model = stock("plain")
     expected = naive_scores(model, tokenizer, prose("validation", 3), 32, tokenizer.bos_token_id)["loss"]
-    smol.output = smol.folder / "other"
-    smol.training["output_dir"] = "other"
     for folder in ("plain", "mean"):
+        smol.output, smol.training["output_dir"] = smol.folder / f"of-{folder}", f"of-{folder}"
         assert smol.evaluate(f"model={folder}")["eval_loss"] == pytest.approx(expected, abs=1e-5)
     assert controls(smol.preview(3, "model=extended"))[0] == {"<|im_start|>"}
     assert controls(smol.preview(3, "model=extended", f"data.document_tokens.start={END}"))[0] == {END}

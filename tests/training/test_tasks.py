@@ -151,7 +151,7 @@ def test_choices_that_tie_share_the_credit_and_one_that_melts_into_its_context_i
     project.train("training.max_steps=1")
     scores = project.metrics("eval_task_tie_acc")[0]
     assert scores["eval_task_tie_acc"] == 0.5
-    assert scores["eval_task_melts_answer_bits"] == pytest.approx(math.log2(400), rel=0.05)
+    assert scores["eval_task_melts_answer_bits"] == pytest.approx(math.log2(400) / len(" ka"), rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -174,6 +174,23 @@ def test_a_bad_item_is_named_before_the_first_step(run, refusal, line, message):
     path = run.file("quiz.jsonl", lines(ITEMS[:1]) + b"\n" + line)
     assert f"tasks.quiz: {path}, {message}" in refusal(run.train)
     assert not run.output.exists()
+
+
+def test_a_mistyped_language_is_refused_before_any_work_unless_the_run_began_with_it(run, refusal):
+    assert "tasks.quiz.lang: the run has no language frr; did you mean fr?" in refusal(run.train, "tasks.quiz.lang=frr")
+    assert "samples.mo_: the run has no language mo_" in refusal(run.train, "samples.mo_=om")
+    assert not run.output.exists()
+    run.training.update(max_steps=1, eval_strategy="no", eval_on_start=False)
+    run.train()
+    assert "did you mean fr?" in refusal(run.evaluate, "tasks.quiz.lang=French")
+    only_english = ("data.sources.fr=null", "data.sources.om=null", "tasks.quiz.lang=fr", "samples.eng_Latn=en")
+    assert "samples.eng_Latn: the run has no language eng_Latn; did you mean en?" in refusal(
+        run.evaluate, *only_english
+    )
+    stored = Path("out/run_config.yaml")
+    stored.write_text(stored.read_text().replace("lang: fr", "lang: frr"))  # as an earlier release accepted it
+    run.train("tasks.quiz.lang=frr", "training.max_steps=2")
+    assert run.metrics("loss")[-1]["step"] == 2
 
 
 def test_mistakes_in_the_keys_are_named(run, refusal):

@@ -70,7 +70,7 @@ def test_the_written_config_trains_with_the_rows_and_scores_of_the_text(bilingua
 
     pretrain(["data/run.yaml", "training.max_steps=2", "training.output_dir=out"])
     from_tokens = project.metrics("eval_loss")[-1]
-    from_text = project.evaluate()
+    from_text = {key: value for key, value in project.evaluate().items() if key.startswith("eval_")}
     assert len(from_text) > 9
     assert from_text == pytest.approx({key: from_tokens[key] for key in from_text}, abs=1e-6)
 
