@@ -8,7 +8,7 @@ import logging
 import sys
 import time
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
@@ -50,8 +50,8 @@ Hashes = NDArray[np.uint64]
 
 @dataclass(frozen=True)
 class Overlap:
-    validation: dict[str, float]  # by language, the share of its documents
-    tasks: dict[str, float]
+    validation: dict[str, float | None]  # by language, the share of its documents, unless all are too short to look for
+    tasks: dict[str, float | None]
     read: float  # the share of the sources' text
 
 
@@ -80,20 +80,15 @@ def find_overlap(config: Config, max_bytes: int | None) -> Overlap:
     withheld = withheld_hashes(text_sources({name: source for name, (source, _) in found.items()}), documents)
     reading = _Reading([source.withholding(withheld) for source, _ in found.values()], decode, max_bytes, config.seed)
     search = Search([text for texts in groups.values() for text in texts])
-    stands, shares = (
-        iter(search.in_documents(reading.documents())),
-        dict[str, dict[str, float]](validation={}, tasks={}),
-    )
+    stands, too_short = iter(search.in_documents(reading.documents())), iter(search.too_short)
+    shares, notes = dict[str, dict[str, float | None]](validation={}, tasks={}), []
     for (kind, name), texts in groups.items():
-        shares[kind][name] = sum(next(stands) for _ in texts) / len(texts)
-    _note_short_texts(groups, iter(search.too_short))
-    return Overlap(shares["validation"], shares["tasks"], reading.share)
-
-
-def _note_short_texts(groups: Mapping[tuple[str, str], list[str]], too_short: Iterator[bool]) -> None:
-    counts = {name: (sum(next(too_short) for _ in texts), len(texts)) for (_, name), texts in groups.items()}
-    if notes := [f"{name} ({short} of {count})" for name, (short, count) in counts.items() if short]:
+        copied, short = (sum(next(each) for _ in texts) for each in (stands, too_short))
+        shares[kind][name] = copied / len(texts) if short < len(texts) else None
+        notes += [f"{name} ({short} of {len(texts)})"] if short else []
+    if notes:
         logger.warning("texts of under %d letters are not looked for, and count as clean: %s", SHORTEST, listed(notes))
+    return Overlap(shares["validation"], shares["tasks"], reading.share)
 
 
 class _Reading:

@@ -81,7 +81,11 @@ def overlap(args: argparse.Namespace) -> None:
         print(json.dumps(vars(found)))
         return
     kinds = {"validation": found.validation, "task": found.tasks}
-    lines = [(kind, name, f"{share:.1%}") for kind, shares in kinds.items() for name, share in shares.items()]
+    lines = [
+        (kind, name, "-" if share is None else f"{share:.1%}")
+        for kind, shares in kinds.items()
+        for name, share in shares.items()
+    ]
     print(table(("kind", "name", "in the sources"), lines, labels=2))
     print(f"{found.read:.1%} of the sources' text was read")
 

@@ -74,4 +74,4 @@ def _move_results(output: Path, folder: Path) -> None:
     with as_user_error(f"cannot write {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         (output / RESULTS_FILE).replace(folder / RESULTS_FILE)
-    logger.info("the earlier results, which are of other weights, are now in %s", folder)
+    logger.info("the earlier results are kept in %s", folder)

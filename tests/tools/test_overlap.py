@@ -68,6 +68,8 @@ def test_the_items_of_a_task_are_found_in_text_and_in_token_folders(project, tok
     project.config["tasks"] = {"quiz": {"files": project.file("quiz.jsonl", json.dumps(items).encode()), "lang": "en"}}
     assert overlap(project)["tasks"] == {"quiz": 3 / 8}
     assert "count as clean: quiz (2 of 8)" in caplog.text
+    project.file("quiz.jsonl", json.dumps(items[-2:]).encode())
+    assert overlap(project)["tasks"] == {"quiz": None} and "0.0%\n" not in tool("overlap", project.path)
 
 
 def test_a_holdout_is_not_found_in_its_own_source_or_in_a_mirror(project):
