@@ -27,6 +27,8 @@ def check(name, trained, model=None, **data):
         ("khm_Khrm", "eng_Latn khm_Khmr", "khm_Khmr"),
         ("zh_hant", "zh_Hans zh_Hant", "zh_Hant"),
         ("en", "khmer english", "english"),
+        ("zh", "eng_Latn cmn_Hani", "cmn_Hani"),
+        ("xyz", "km", "km"),
         ("cdoe", "chat code", "code"),
     ],
 )
@@ -39,7 +41,7 @@ def test_a_typo_or_another_spelling_is_refused_with_the_name_that_was_meant(name
     ("name", "languages"),
     [
         *(("en", "km"), ("en", "ne"), ("es", "en"), ("es", "est_Latn"), ("pt-BR", "en"), ("yue", "en km")),
-        *(("eng_Latn", "khm_Khmr"), ("hin_Deva", "fin_Latn sin_Sinh"), ("code", "code")),
+        *(("eng_Latn", "khm_Khmr"), ("hin_Deva", "fin_Latn sin_Sinh"), ("zh_Hant", "zh_Hans"), ("code", "code")),
     ],
 )
 def test_a_language_that_the_run_does_not_train_can_be_watched(name, languages):
