@@ -42,6 +42,7 @@ setup(
         "fsspec[http]>=2026.1",
         "gguf>=0.19",
         "huggingface_hub>=2.8,<2.9",
+        "langcodes>=3.5.1",
         "matplotlib>=3.8.4",
         "multiprocess>=0.70.16",
         "numpy>=2.0",

@@ -15,7 +15,8 @@ from open_llama.config.base_model import AdapterBase, saved_fields, saved_langua
 from open_llama.console import MANY, abridged
 from open_llama.data.plan import DataPlan
 from open_llama.errors import UserError
-from open_llama.run.folder import RunFolder, stored_plan
+from open_llama.run.folder import CONFIG_FILE, RunFolder, stored_plan
+from open_llama.run.language_codes import language_codes
 from open_llama.run.metrics import SCORES, last_with, task_names, with_error
 from open_llama.run.origin import Origin
 from open_llama.tokenizer.documents import DocumentTokens
@@ -48,7 +49,7 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
     chats = continued and _has_chat_template(model)
     start, plain = _start(plan, languages[0]), plan.document_tokens and plan.document_tokens.start
     lines = [
-        _header(languages, origin or Origin(), adapter, _model_index(name or "model", run, scores)),
+        _header(_codes(languages, run), origin or Origin(), adapter, _model_index(name or "model", run, scores)),
         f"# {_escaped(name or 'Language model')}\n",
         f"A language model after {step:,} steps of {plan.global_batch_size:,} rows of {plan.seq_length:,} tokens.",
         *(_descent("continued", origin or Origin(), chats) if continued else [_FROM_SCRATCH]),
@@ -70,7 +71,7 @@ def derived_card(model: Path, how: str, source: str, tokenizer: Any, details: Se
     origin, chats, languages = Origin.load(model) or Origin(), _has_chat_template(model), saved_languages(source)
     start, plain = trained_start(source, tokenizer), DocumentTokens.as_trained(tokenizer).start
     lines = [
-        _header(languages, origin, None, []),
+        _header(_codes(languages, Path(source).expanduser()), origin, None, []),
         "# Language model\n",
         *_descent(how, origin, chats),
         *(f"- {_escaped(line)}" for line in details),
@@ -115,16 +116,21 @@ def _descent(how: str, origin: Origin, chats: bool) -> list[str]:
     ]
 
 
-def _header(languages: Sequence[str], origin: Origin, adapter: AdapterBase | None, index: list[Any]) -> str:
+def _codes(languages: Sequence[str], folder: Path) -> list[str]:
+    """Return the codes among the languages of a run or a model. Its config, if at hand, says which were declared."""
+    run = next((each for each in (folder, folder.parent) if (each / CONFIG_FILE).exists()), None)
+    sources = RunFolder(run).saved_config().data.sources.values() if run else ()
+    return language_codes(languages, declared={source.lang for source in sources if source.lang})
+
+
+def _header(codes: list[str], origin: Origin, adapter: AdapterBase | None, index: list[Any]) -> str:
     """Return the YAML header that the Hub reads. Its values are JSON, so that `no` stays Norwegian."""
     library = "peft" if adapter else "transformers"
     header: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["open_llama"]}
     if bases := [name for name in ([adapter.model] if adapter else origin.models) if not os.path.isabs(name)]:
         header["base_model"] = bases[0] if len(bases) == 1 else bases
     header |= origin.licences[0] if origin.licences else {}
-    # The Hub refuses a card whose `language` holds anything but ISO 639 codes.
-    if codes := [match[0] for name in languages if (match := re.match(r"[a-z]{2,3}(?![a-zA-Z0-9])", name))]:
-        header["language"] = list(dict.fromkeys(codes))
+    header |= {"language": codes} if codes else {}
     header |= {"model-index": index} if index else {}
     return "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items()) + f"---\n{_MARK}\n"
 
