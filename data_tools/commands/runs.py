@@ -140,7 +140,7 @@ def push_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--repo", metavar="ACCOUNT/NAME", help="default: the run's hub_model_id, or its folder's name")
     parser.add_argument("--private", action="store_true", help="if the repository is new")
     parser.add_argument("--all-checkpoints", action="store_true", help="not only the newest")
-    parser.add_argument("--replace", action="store_true", help="even if the repository holds a later step")
+    parser.add_argument("--replace", action="store_true", help="even if it replaces another run or a later step")
     parser.add_argument("--keep-tags", type=int, metavar="N", help="default: the run's hub_keep_tags, or else all")
 
 

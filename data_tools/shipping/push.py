@@ -47,10 +47,9 @@ def push_run(
         ]
         snapshots += [final_snapshot(folder.path, Path(links, "final"), repository.name)] if final else []
         if not replace:
-            repository.check_not_behind(snapshots[-1])
-        repository.clean_up()  # before the first upload too, because the quota may be full
+            repository.check_replaces_nothing(snapshots[-1])
+        repository.clean_up(snapshots[-1].spared)  # before the first upload too, because the quota may be full
         for snapshot in snapshots:
-            repository.replaces = True
             repository.upload(snapshot)
-            repository.clean_up()
+            repository.clean_up(snapshots[-1].spared)
     return repository.name

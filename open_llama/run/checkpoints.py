@@ -9,6 +9,7 @@ import logging
 import re
 import shutil
 import zipfile
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -111,6 +112,18 @@ def clear_staging(run: Path) -> None:
     shutil.rmtree(run / STAGING, ignore_errors=True)
 
 
+@dataclass(frozen=True)
+class Spared:
+    """The checkpoints that stay whatever the limit is, in the run folder and on the Hub."""
+
+    decay_start: int | None = None  # the last one up to this step is the one to branch from
+    best: int | None = None
+
+    def among(self, steps: Collection[int]) -> set[int]:
+        stable = max((step for step in steps if step <= (self.decay_start or 0)), default=None)
+        return {step for step in steps if step in (stable, self.best)}
+
+
 def rotate(newest: Path, limit: int | None, best: Path | None, spared_step: int | None = None) -> None:
     """Delete old checkpoints until `limit` are left, and among them `newest` and `best`.
 
@@ -119,8 +132,8 @@ def rotate(newest: Path, limit: int | None, best: Path | None, spared_step: int 
     if not limit or limit < 0:
         return
     by_step = checkpoints_in(newest.parent)
-    spared = max((step for step in by_step if step <= (spared_step or 0)), default=None)
-    checkpoints = [each for step, each in by_step.items() if step != spared or each == newest]
+    spared = Spared(spared_step, next((step for step, each in by_step.items() if each == best), None)).among(by_step)
+    checkpoints = [each for step, each in by_step.items() if step not in spared or each == newest]
     kept = {newest, best or newest}
     for checkpoint in checkpoints[checkpoints.index(newest) :]:
         if checkpoint not in kept and len(kept) >= limit:

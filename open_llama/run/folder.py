@@ -12,6 +12,7 @@ import math
 import os
 import shutil
 import socket
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -45,13 +46,14 @@ logger = logging.getLogger(__name__)
 
 CONFIG_FILE = "run_config.yaml"
 BASE_SCORES_FILE = "base_results.json"
+ID_FILE = "run_id.json"
 RESUMES_FILE = "resumes.json"
 WANDB_FILE = "wandb_run.json"
 _LOCK_FILE = ".lock"
 _LOCK_SECONDS = 2  # how long to wait for a launch that is just ending
 # What a new run would overwrite in a folder that is not ours.
 _OVERWRITTEN = ("checkpoint-*", "config.json", "*.safetensors", "tokenizer.json", METRICS_FILE, CONFIG_FILE)
-_RESUMES_VERSION = 1
+_ID_VERSION = _RESUMES_VERSION = 1
 _ELSEWHERE = "choose another training.output_dir"
 
 
@@ -99,7 +101,7 @@ class RunFolder:
         for difference in differences(before, config, plan, cursor.step):
             raise UserError(f"{difference} in the run in {self.path}; restore it, or {_ELSEWHERE}")
 
-        if config.branch_from and _last_names(config.branch_from) != _last_names(before.branch_from):
+        if config.branch_from and last_names(config.branch_from) != last_names(before.branch_from):
             origin = f"branched from {before.branch_from}" if before.branch_from else "is no branch"
             raise UserError(f"branch_from: the run in {self.path} {origin}; remove the key to go on, or {_ELSEWHERE}")
 
@@ -155,6 +157,7 @@ class RunFolder:
         write_lines(self.path, (line for line in metrics_lines(parent.path) if line.step <= step))
         write_samples(self.path, [each for each in samples_up_to(parent.path, step) if each.step is not None])
         self.save_base_scores(parent.base_scores())
+        self._take_new_id()
         # The best checkpoint so far may become the final model.
         best = parent.source_of_final_model(step, best=True) if config.training.get("load_best_model_at_end") else None
         for checkpoint in dict.fromkeys([saved.folder, best or saved.folder]):
@@ -241,6 +244,15 @@ class RunFolder:
             write_versioned(self.path / RESUMES_FILE, _RESUMES_VERSION, {"steps": [*earlier, step]})
         else:
             (self.path / RESUMES_FILE).unlink(missing_ok=True)
+            self._take_new_id()
+
+    def id(self) -> str | None:
+        """Return what tells this run from all others on the Hub, or None if an earlier release began it."""
+        path = self.path / ID_FILE
+        return read_versioned(path, _ID_VERSION).get("id") if path.exists() else None
+
+    def _take_new_id(self) -> None:
+        write_versioned(self.path / ID_FILE, _ID_VERSION, {"id": uuid.uuid4().hex})
 
 
 def parent_run(config: Config, verify_checksums: bool) -> SavedRun:
@@ -267,7 +279,7 @@ def parent_run(config: Config, verify_checksums: bool) -> SavedRun:
     return saved
 
 
-def _last_names(checkpoint: str | None) -> tuple[str, ...]:
+def last_names(checkpoint: str | None) -> tuple[str, ...]:
     """Return the names of a checkpoint and of its run folder, which stay the same when that folder moves."""
     return Path(os.path.abspath(checkpoint)).parts[-2:] if checkpoint else ()
 

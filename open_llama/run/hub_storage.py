@@ -17,6 +17,8 @@ from huggingface_hub import CommitOperationDelete, GitRefInfo, HfApi, RepoFile, 
 from huggingface_hub.errors import HfHubHTTPError
 
 from open_llama.errors import UserError, as_user_error, retried
+from open_llama.run.checkpoints import Spared
+from open_llama.run.hub_owner import Owner
 from open_llama.run.metrics import METRICS_FILE
 
 logger = logging.getLogger(__name__)
@@ -26,16 +28,18 @@ Files = dict[str, str]
 
 LAST_CHECKPOINT = "last-checkpoint"  # the folder of the repository that holds the newest whole checkpoint
 RESUME_FILE = "resume.json"  # names that folder and its files
-SIGNATURE = "Pushed by open_llama."  # the description of each commit of ours
+SIGNATURE = "Pushed by open_llama."  # opens the description of each commit of ours
 FREE_PRIVATE_BYTES = 100e9  # the quota of a free account, for all its private repositories together
 _STATE = f"{LAST_CHECKPOINT}/"
 _SCRATCH_BRANCH = "open_llama-tagging-"
+_SHA256_DIGITS = 64
 _TIMEOUT_SECONDS = 60  # the client's default is to wait for ever
 
 
-def clean_up(tags: "Tags", keep_tags: int | None) -> None:
-    """Delete the optimizer states that no revision needs, and with `keep_tags` all but so many tags and their models.
+def clean_up(tags: "Tags", keep_tags: int | None, spared: Spared) -> None:
+    """Delete the run's old optimizer states, and with `keep_tags` all but so many of its tags and their models.
 
+    The `spared` checkpoints stay whole, and so does all that another run or a user has put there.
     Each part reads what it needs from the repository, so this may be cut off anywhere and run again.
     """
     history = tags.history
@@ -43,9 +47,9 @@ def clean_up(tags: "Tags", keep_tags: int | None) -> None:
     if head is None or not (keep_tags or _holds_state(history.files(head))):
         return
     _remove_leftovers(history, head)
-    tags.mend()
+    tags.mend(spared)
     if keep_tags:
-        tags.keep_newest(keep_tags)
+        tags.keep_newest(keep_tags, spared)
     refs = history.refs()
     unneeded = _unneeded(tags, refs, models_too=bool(keep_tags))
     files = [file for file in HfApi().list_lfs_files(history.repo) if file.file_oid in unneeded]
@@ -55,9 +59,9 @@ def clean_up(tags: "Tags", keep_tags: int | None) -> None:
 
 
 def _unneeded(tags: "Tags", refs: dict[str, GitRefInfo], models_too: bool) -> set[str]:
-    """Return the checksums of the files that only we wrote, on our branch, and that no ref holds."""
+    """Return the checksums of the files that only this run wrote, on its branch, and that no ref holds."""
     history, our_tags = tags.history, {f"refs/tags/{tag}" for tag in tags.ours(refs)}
-    our_commits = {commit.id for commit in history.log(refs[f"refs/heads/{tags.branch}"]) if commit.ours}
+    our_commits = {commit.id for commit in history.log(refs[f"refs/heads/{tags.branch}"]) if tags.is_of_run(commit)}
     written, needed = set[str](), set[str]()
     for name, ref in refs.items():
         needed.update(history.files(ref).values())
@@ -96,6 +100,7 @@ class Commit:
 
     id: str
     title: str
+    message: str
     ours: bool  # whether open_llama pushed it
     files: Files
     written: Files  # those that the commit before it did not hold
@@ -132,9 +137,14 @@ class History:
                 files = self.files(info.commit_id)
                 written = dict(files.items() - commits[-1].files.items()) if commits else files
                 ours = SIGNATURE in info.message or _is_of_earlier_release(info.title, written)
-                commits.append(Commit(info.commit_id, info.title, ours, files, written))
+                commits.append(Commit(info.commit_id, info.title, info.message, ours, files, written))
             self._logs[ref.ref] = ref.target_commit, commits
         return commits
+
+    def is_stored(self, files: Files) -> bool:
+        """Return whether none of these files has been deleted for good."""
+        large = {content for content in files.values() if len(content) == _SHA256_DIGITS}
+        return large <= {file.file_oid for file in HfApi().list_lfs_files(self.repo)}
 
 
 def _revision(ref: GitRefInfo) -> str:
@@ -157,16 +167,18 @@ class Tags:
 
     A tag names a commit without `last-checkpoint/`, so all its files can still be downloaded once that optimizer state
     is deleted. That commit is made on a scratch branch, so the run's own branch can be resumed from at every moment.
+    Only the tag of a spared checkpoint names the whole one, and so keeps its optimizer state.
     """
 
     history: History
     branch: str
+    owner: Owner
 
     def add(self, step: int, commit: str) -> None:
         """Tag the model in `commit`. If its optimizer state cannot be left out now, a later clean-up does that."""
         tag = f"{self._prefix}{step}"
         try:
-            call_hub(f"cannot leave the optimizer state out of {tag}", lambda: self._tag_model(tag, commit))
+            call_hub(f"cannot leave the optimizer state out of {tag}", lambda: self._tag(tag, commit, whole=False))
         except UserError as error:
             logger.warning("%s", error)
             call_hub(f"checkpoint-{step} is commit {commit}, but got no tag {tag}", lambda: self._move(tag, commit))
@@ -183,8 +195,16 @@ class Tags:
                 tags[tag] = commit
         return tags
 
-    def mend(self) -> None:
-        """Finish what a killed launch began, and take the optimizer state out of the tags of earlier releases."""
+    def is_of_run(self, commit: Commit) -> bool:
+        return commit.ours and self.owner.pushed(commit.id, commit.files, commit.message)
+
+    def of_run(self, refs: dict[str, GitRefInfo]) -> dict[int, Commit]:
+        """Return the commits that this run has tagged, by their step, in the order in which they were pushed."""
+        ours = self.ours(refs).items()
+        return {int(tag.removeprefix(self._prefix)): commit for tag, commit in ours if self.is_of_run(commit)}
+
+    def mend(self, spared: Spared) -> None:
+        """Finish what a killed launch began, and leave an optimizer state in the `spared` tags and in no others."""
         refs = self.history.refs()
         for ref in refs.values():
             if found := re.fullmatch(
@@ -194,13 +214,20 @@ class Tags:
                     self._move(found[1], ref.target_commit)
                 HfApi().delete_branch(self.history.repo, branch=ref.name)
         refs = self.history.refs()
-        for tag, commit in self.ours(refs).items():
-            if _holds_state(self.history.files(refs[f"refs/tags/{tag}"])):
-                self._tag_model(tag, commit.id)
+        commits = self.of_run(refs)
+        kept = spared.among(commits) - set(list(commits)[-1:])  # the branch holds the newest
+        for step, commit in commits.items():
+            tag = f"{self._prefix}{step}"
+            whole = _holds_state(self.history.files(refs[f"refs/tags/{tag}"]))
+            if whole and step not in kept:
+                self._tag(tag, commit.id, whole=False)
+            elif step in kept and not whole and _holds_state(commit.files) and self.history.is_stored(commit.files):
+                self._tag(tag, commit.id, whole=True)
 
-    def keep_newest(self, count: int) -> None:
-        """Delete all our tags but the `count` pushed last. After a fresh start, those are not the highest steps."""
-        for tag in list(self.ours(self.history.refs()))[:-count]:
+    def keep_newest(self, count: int, spared: Spared) -> None:
+        """Delete all the run's tags but the `spared` ones and the `count` pushed last."""
+        steps = list(self.of_run(self.history.refs()))
+        for tag in (f"{self._prefix}{step}" for step in steps[:-count] if step not in spared.among(steps)):
             HfApi().delete_tag(self.history.repo, tag=tag)
             logger.info("removed the tag %s from %s, to keep %d", tag, self.history.repo, count)
 
@@ -214,14 +241,14 @@ class Tags:
             if commit.ours and (found := re.fullmatch(r"Add checkpoint-(\d+)", commit.title)):
                 yield self._prefix + found[1], commit
 
-    def _tag_model(self, tag: str, commit: str) -> None:
-        """Point `tag` at what `commit` holds besides the optimizer state."""
+    def _tag(self, tag: str, commit: str, whole: bool) -> None:
+        """Point `tag` at `commit` if it is to be `whole`, or else at what that holds besides the optimizer state."""
         api, repo, scratch = HfApi(), self.history.repo, f"{_SCRATCH_BRANCH}{tag}-{commit[:8]}"
         if not _holds_state(self.history.files(commit)):
             return self._move(tag, commit)
         api.create_branch(repo, branch=scratch, revision=commit, exist_ok=True)
         commit = self.history.refs()[f"refs/heads/{scratch}"].target_commit  # an earlier try may have gone further
-        if _holds_state(files := self.history.files(commit)):
+        if not whole and _holds_state(files := self.history.files(commit)):
             commit = api.create_commit(
                 repo,
                 [CommitOperationDelete(path) for path in (_STATE, *files.keys() & {RESUME_FILE})],
@@ -284,15 +311,16 @@ class ExpectedSize:
 
     @classmethod
     def of(
-        cls, strategy: str | None, keep_tags: int | None, saves: int, model_bytes: int, state_bytes: int
+        cls, strategy: str | None, keep_tags: int | None, saves: int, model_bytes: int, state_bytes: int, spared: int
     ) -> "ExpectedSize":
-        """Return the size after `saves` checkpoints. The final model adds nothing: it equals a checkpoint's."""
+        """Return the size after `saves` checkpoints, of which so many are `spared`. The final model equals one's."""
         if strategy == "end" or not saves:
             return cls(1, 0, model_bytes, state_bytes, 0)
         if strategy == "all_checkpoints":
             return cls(saves, saves, model_bytes, state_bytes, 0)
-        models, states = min(saves, keep_tags or saves), int(strategy != "every_save")
-        temporary = (models < saves) * model_bytes + (saves > 1) * states * state_bytes
+        models = min(saves, (keep_tags or saves) + spared)
+        states = 0 if strategy == "every_save" else min(saves, 1 + spared)
+        temporary = (models < saves) * model_bytes + (0 < states < saves) * state_bytes
         return cls(models, states, model_bytes, state_bytes, temporary)
 
     @property

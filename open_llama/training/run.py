@@ -28,7 +28,7 @@ from open_llama.model.architecture import check_architecture, model_size
 from open_llama.model.loading import initial_model, resumed_model
 from open_llama.run.checkpoints import CheckpointRecord, UnloggedProgress
 from open_llama.run.folder import RunFolder, only_launch
-from open_llama.run.hub import check_own_repository, restore
+from open_llama.run.hub_restore import check_own_repository, restore
 from open_llama.run.metrics import SCORES, last_with
 from open_llama.run.origin import files_kept_in, inherited_files
 from open_llama.run.resume import SavedRun, in_steps_of, resumed_run_data
@@ -139,17 +139,20 @@ def _open(config: Config, folder: RunFolder, held: ExitStack, hubs: list[HubPush
     folder.check_writable()
     held.enter_context(only_launch(folder.path))
     saved = folder.saved_run(config)
+    afresh = config.training.get("resume_from_checkpoint") is False
     if config.training.get("push_to_hub"):
         if config.branch_from and saved is None:
             check_own_repository(config, folder.path)
         hubs.append(HubPush(config.training, folder.path, begun=saved is not None))
-        wanted = saved is None and config.training.get("resume_from_checkpoint") is not False
-        if wanted and restore(hubs[0].repository, folder.path, config):
-            return folder.saved_run(config)
-        hubs[0].repository.replaces = saved is None
+        if saved is None:
+            if not afresh and restore(hubs[0].repository, config):
+                return folder.saved_run(config)
+            hubs[0].repository.start_afresh(replacing=afresh)
     if config.branch_from and saved is None:
         folder.branch(config)
-        return folder.saved_run(config)
+        # A branch that starts afresh goes on from the checkpoint that it has just copied.
+        training = config.training | {"resume_from_checkpoint": None} if afresh else config.training
+        return folder.saved_run(config.model_copy(update={"training": training}))
     return saved
 
 

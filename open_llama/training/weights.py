@@ -16,6 +16,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import TrainerCallback
 
+from open_llama.config.optimizer_settings import decay_start
 from open_llama.config.schema import Config
 from open_llama.data.cursor import Cursor
 from open_llama.errors import UserError, as_user_error, is_transient
@@ -202,12 +203,14 @@ class HubPush(TrainerCallback):
     """Pushes each checkpoint and the final model to the Hub in the background. Only rank 0 has one."""
 
     def __init__(self, training: Mapping[str, Any], run: Path, begun: bool) -> None:
-        """Create the repository, so that bad credentials fail early. A run that has `begun` outlasts an outage."""
+        """Fail early on bad credentials. A run that has `begun` must own the repository, and outlasts an outage."""
         self.repository, self._training, self._run = Repository.of(training, run), training, run
         self._snapshots = run / "_uploads"
         shutil.rmtree(self._snapshots, ignore_errors=True)
         try:
             self.repository.create()
+            if begun:
+                self.repository.check_replaces_nothing()
         except UserError as error:
             if not (begun and is_transient(error)):
                 raise UserError(f"training.push_to_hub: {error}") from None
@@ -216,15 +219,17 @@ class HubPush(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         """Say how much of the Hub's storage the whole run will take."""
-        saves = validations_and_saves(args)[1]
+        saves, decay = validations_and_saves(args)[1], decay_start(vars(args))
+        saves += bool(saves and decay and decay % (state.save_steps or args.max_steps))  # the save before the decay
+        spared = bool(decay) + bool(args.metric_for_best_model)
         strategy, repository = self._training.get("hub_strategy"), self.repository
-        size = ExpectedSize.of(strategy, repository.keep_tags, saves, *_checkpoint_bytes(model, args))
+        size = ExpectedSize.of(strategy, repository.keep_tags, saves, *_checkpoint_bytes(model, args), spared)
         logger.info("on the Hub, %s will take %s", repository.name, size)
         if size.peak > FREE_PRIVATE_BYTES and repository.private is not False:
             logger.warning(
                 "that is more than the 100 GB that a free account has for private repositories; %s",
-                "leave training.hub_strategy unset to keep one optimizer state"
-                if size.states > 1
+                "leave training.hub_strategy unset to keep fewer optimizer states"
+                if strategy == "all_checkpoints"
                 else "training.hub_keep_tags keeps fewer models, and hub_strategy=every_save no optimizer state",
             )
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,14 +11,17 @@ from huggingface_hub import HfApi, constants
 
 from open_llama import errors
 from open_llama.errors import UserError
+from open_llama.run.checkpoints import Spared
 from open_llama.run.hub import Repository, Snapshot, Uploads
 from open_llama.run.hub_storage import ExpectedSize
-from tests.support import weights
+from tests.support import ROOT, weights
 from tests.support.hub_repo import LARGE, Repo
 from tests.support.hub_server import TOKEN, Hub
 
 NAME = "lab/run"
 OPTIMIZER = "last-checkpoint/optimizer.pt"
+RUN = ROOT / "tests/released/fixtures/project/finished"  # it has no id, so it is known by its metrics
+FIRST_LINE = (RUN / "metrics.jsonl").read_bytes().splitlines(keepends=True)[0]
 
 
 def large(name):
@@ -28,16 +32,16 @@ def stored(repo):
     return {content.decode().strip() for content in repo.large_files.values()}
 
 
-def checkpoint(step, state=OPTIMIZER):
+def checkpoint(step, state=OPTIMIZER, first_line=FIRST_LINE):
     """The files of one push, in the layout of docs/hub.md."""
     model, names = large(f"model {step}"), ["model.safetensors", state.removeprefix("last-checkpoint/")]
     resume = json.dumps({"format_version": 1, "step": step, "folder": "last-checkpoint", "files": names})
     files = {"model.safetensors": model, "last-checkpoint/model.safetensors": model, state: large(f"state {step}")}
-    return files | {"resume.json": resume.encode(), "metrics.jsonl": b'{"format_version": 1, "step": %d}\n' % step}
+    return files | {"resume.json": resume.encode(), "metrics.jsonl": first_line + b'{"step": %d}\n' % step}
 
 
-def push_as_released(repo, step, state=OPTIMIZER):
-    repo.refs[f"refs/tags/step-{step}"] = repo.commit(f"Add checkpoint-{step}", checkpoint(step, state))
+def push_as_released(repo, step, *options):
+    repo.refs[f"refs/tags/step-{step}"] = repo.commit(f"Add checkpoint-{step}", checkpoint(step, *options))
 
 
 def is_whole(repo):
@@ -73,16 +77,20 @@ def hub(server, monkeypatch):
 
 @pytest.fixture
 def push(hub, tmp_path):
-    def launch(*steps, state=OPTIMIZER, **training):
+    for name in ("run_config.yaml", "metrics.jsonl"):
+        shutil.copy(RUN / name, tmp_path)
+
+    def launch(*steps, state=OPTIMIZER, spared=(), **training):
         """Returns the titles of what did not arrive."""
         repository = Repository.of({"hub_model_id": NAME, **training}, tmp_path)
-        repository.replaces = True
+        repository.create()
+        repository.start_afresh(replacing=True)
         uploads = Uploads(repository)
         for step in steps:
             for name, content in checkpoint(step, state.format(step)).items():
                 (path := tmp_path / str(step) / name).parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
-            uploads.add(Snapshot(tmp_path / str(step), f"checkpoint-{step}", step, True))
+            uploads.add(Snapshot(tmp_path / str(step), f"checkpoint-{step}", step, Spared(*spared), True))
         return uploads.wait()
 
     return launch
@@ -104,7 +112,7 @@ def test_one_optimizer_state_stays_and_every_tag_downloads_whole(hub, push, tmp_
     assert repo.files(pinned)["model.safetensors"] == large("model 1")
 
 
-def test_a_kill_before_any_request_leaves_the_repository_whole_and_the_next_launch_tidies_up(hub, push):
+def test_a_kill_before_any_request_leaves_the_repository_whole_and_the_next_launch_tidies_up(hub, push, tmp_path):
     repo, moments = hub.repos[NAME], []
     push_as_released(repo, 1)
     hub.before_request = lambda request: moments.append(copy.deepcopy(repo))
@@ -115,7 +123,7 @@ def test_a_kill_before_any_request_leaves_the_repository_whole_and_the_next_laun
     for left in distinct.values():
         assert is_whole(left)
         hub.repos[NAME] = left
-        Repository(NAME).clean_up()
+        Repository(NAME, tmp_path).clean_up(Spared())
         newest = json.loads(left.files("main")["resume.json"])["step"]
         assert left.files("step-1")["model.safetensors"] == large("model 1")
         assert is_whole(left)
@@ -143,6 +151,40 @@ def test_nothing_that_a_user_put_there_or_holds_on_to_is_deleted(hub, push):
     assert repo.tags == {"paper", "step-7", "step-8"}
     assert "last-checkpoint/notes.bin" in repo.files("main")
     assert is_whole(repo)
+
+
+def test_nothing_of_a_run_that_an_earlier_release_replaced_is_deleted(hub, push):
+    repo = hub.repos[NAME]
+    for step in (1, 2):
+        push_as_released(repo, step, OPTIMIZER, FIRST_LINE.replace(b'"eval_runtime": 0', b'"eval_runtime": 1'))
+    push_as_released(repo, 3)
+    push(4, hub_keep_tags=1)
+    assert repo.tags == {"step-1", "step-2", "step-4"}
+    assert stored(repo) == {f"{kind} {step}" for kind in ("model", "state") for step in (1, 2, 4)}
+
+
+def test_the_spared_checkpoints_stay_whole_until_others_take_their_place(hub, push):
+    repo = hub.repos[NAME]
+    push(1, 2, spared=(3, 1), hub_keep_tags=1)
+    push(4, 5, spared=(3, 1), hub_keep_tags=1)
+    assert (repo.files("step-1"), repo.files("step-2")) == (checkpoint(1), checkpoint(2))
+    assert stored(repo) == {f"{kind} {step}" for kind in ("model", "state") for step in (1, 2, 5)}
+    push(6, spared=(3, 5))
+    assert stored(repo) == {"model 1", *(f"{kind} {step}" for kind in ("model", "state") for step in (2, 5, 6))}
+    push(7, spared=(3, 1))  # whose optimizer state is gone
+    assert is_whole(repo)
+
+
+def test_a_kill_before_any_request_loses_no_spared_checkpoint(hub, push, tmp_path):
+    repo, moments = hub.repos[NAME], {}
+    push(1)
+    hub.before_request = lambda request: moments.setdefault(repr(repo.refs), copy.deepcopy(repo))
+    push(2, spared=(1,), hub_keep_tags=1)
+    hub.before_request = lambda request: None
+    for left in (each for each in moments.values() if "step-2" in each.tags):
+        hub.repos[NAME] = left
+        Repository(NAME, tmp_path, keep_tags=1).clean_up(Spared(1))
+        assert is_whole(left) and left.files("step-1") == checkpoint(1)
 
 
 def test_a_tag_that_a_user_makes_during_the_clean_up_keeps_its_files(hub, push):
@@ -194,17 +236,18 @@ def test_a_quota_that_an_earlier_release_filled_is_freed(hub, push):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "keep_tags", "total", "peak"),
+    ("strategy", "keep_tags", "spared", "total", "peak"),
     [
-        (None, None, 60, 70),
-        (None, 2, 20, 35),
-        ("all_checkpoints", 2, 150, 150),
-        ("every_save", None, 50, 50),
-        ("end", None, 5, 5),
+        (None, None, 0, 60, 70),
+        (None, 2, 0, 20, 35),
+        (None, 2, 2, 50, 65),
+        ("all_checkpoints", 2, 1, 150, 150),
+        ("every_save", None, 1, 50, 50),
+        ("end", None, 1, 5, 5),
     ],
 )
-def test_the_expected_size_of_ten_saves_follows_the_strategy(strategy, keep_tags, total, peak):
-    size = ExpectedSize.of(strategy, keep_tags, saves=10, model_bytes=5, state_bytes=10)
+def test_the_expected_size_of_ten_saves_follows_the_strategy(strategy, keep_tags, spared, total, peak):
+    size = ExpectedSize.of(strategy, keep_tags, saves=10, model_bytes=5, state_bytes=10, spared=spared)
     assert (size.total, size.peak) == (total, peak)
 
 
