@@ -33,8 +33,8 @@ class Divergence:
         if self._lowest is None or loss < self._lowest[0]:
             self._lowest = self._latest
 
-    def rise(self, after_update: bool) -> tuple[float, float] | None:
-        """Return the lowest loss and that on the same rows now, if the run has diverged. Every rank must call this.
+    def rise(self, after_update: bool) -> str | None:
+        """Return in words how the loss has risen, if the run has diverged. Every rank must call this.
 
         A step's loss is from before its update, so `after_update` scores the latest rows again.
         """
@@ -44,4 +44,4 @@ class Divergence:
         if (self._loss_on(self._latest[1]) if after_update else self._latest[0]) <= limit:
             return None
         now = self._loss_on(self._lowest[1])
-        return None if now <= limit else (self._lowest[0], now)
+        return None if now <= limit else f"the loss on the same rows has risen from {self._lowest[0]:.3g} to {now:.3g}"

@@ -171,16 +171,18 @@ class StepWatch(TrainerCallback):
         if damaged.item():
             raise self._not_finite(args, state, "the weights are no longer finite", [])
 
-    def has_diverged(self, state: Any) -> bool:
-        """Return on every rank whether the weights, though finite, are no good to go on from."""
+    def is_spoilt(self, state: Any) -> bool:
+        """Return on every rank whether the weights that are being saved, though finite, are no good to go on from."""
         rise = self._divergence.rise(after_update=state.global_step < state.max_steps)
         if rise and state.is_world_process_zero:
-            logger.warning(
-                "the run has diverged by step %d: the loss on the same rows has risen from %.3g to %.3g. "
-                "This checkpoint will not be resumed from; stop the run, and lower training.learning_rate",
-                *(state.global_step, *rise),
-            )
+            logger.warning("the run has diverged by step %d, and will not resume there: %s", state.global_step, rise)
         return rise is not None
+
+    def check_final_model(self, args: Any, state: Any, model: Any) -> None:
+        """Raise on every rank if the run has ended in a divergence, unless it has a best model to fall back on."""
+        self.check_weights(args, state, model)
+        if not args.load_best_model_at_end and (rise := self._divergence.rise(after_update=False)):
+            raise UserError(f"the run has diverged, so it has no final model: {rise}; {_after_divergence(args)}")
 
     def _agree(self, args: Any, value: Tensor, may_stop: bool) -> float:
         """Return the sum of `value` over the ranks. The same exchange tells all of any one's request to stop."""
@@ -205,12 +207,17 @@ class StepWatch(TrainerCallback):
             if not good
             for name in names
         ]
-        step, kept = state.global_step, next(iter(whole_checkpoints(Path(args.output_dir))), "step 0")
+        step = state.global_step
         return UserError(
             f"{fault} at step {step}, with rows of {', '.join(sorted(set(gather_object(suspects))))} "
             f"(open-llama preview shows them with --start-step {step - 1}). Nothing of that step is saved; "
-            f"the same command goes on from {kept}, so lower training.learning_rate or mend the cause"
+            + _after_divergence(args)
         )
+
+
+def _after_divergence(args: Any) -> str:
+    start = next(iter(whole_checkpoints(Path(args.output_dir))), "step 0")
+    return f"the same command goes on from {start}, so lower training.learning_rate or mend the cause"
 
 
 def local_part(tensor: Tensor) -> Tensor:

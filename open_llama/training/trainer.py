@@ -279,7 +279,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         """Make the checkpoint that the Trainer writes in this block appear whole, and then remove old ones."""
         args, state, name = self.args, self.state, f"checkpoint-{self.state.global_step}"
         self._watch.check_weights(args, state, self.model)
-        spoilt, best = self._watch.has_diverged(state), self._best_checkpoint()
+        spoilt, best = self._watch.is_spoilt(state), self._best_checkpoint()
         with staging(args, name) as folder:
             yield
             staged, state.best_model_checkpoint = folder / name, best and str(best)
@@ -334,7 +334,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
     def after_last_step(self) -> None:
         """Raise if the loop was left for a request to stop, or if the weights must not become the final model."""
         self._watch.raise_if_stopped(self.state)
-        self._watch.check_weights(self.args, self.state, self.model)
+        self._watch.check_final_model(self.args, self.state, self.model)
 
 
 class _Finished(Exception):

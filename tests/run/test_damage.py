@@ -123,12 +123,23 @@ def test_a_spoilt_checkpoint_is_not_resumed_from_and_displaces_no_good_one(trili
     assert weights("out") == weights("unbroken") and steps_saved() == [10]
 
 
+def test_a_run_that_ends_diverged_has_no_final_model_and_goes_on_at_a_lower_rate(trilingual, refusal):
+    trilingual.training.update(save_steps=1, save_total_limit=1, lr_scheduler_type="constant", eval_strategy="no")
+    trilingual.train("time_limit=0.001")
+    message = refusal(trilingual.train, "training.learning_rate=10")
+    assert "has no final model" in message and "checkpoint-1, so lower" in message
+    assert not Path("out/model.safetensors").exists()
+    trilingual.train()
+    trilingual.train("training.output_dir=unbroken")
+    assert weights("out") == weights("unbroken")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("env", [{}, FSDP2], ids=["ddp", "fsdp2"])
 def test_two_ranks_agree_that_a_checkpoint_is_spoilt(trilingual, forks, env):
     trilingual.training.update(max_steps=6, save_steps=2, save_total_limit=1, lr_scheduler_type="constant")
     too_fast = at_step(4, "_['optimizer'].param_groups[0]['lr'] = 10", "on_pre_optimizer_step")
-    assert "has diverged by step 4" in forks.run(trilingual.path, ranks=2, env=env, before=too_fast).stderr
+    assert "has diverged by step 4" in forks.run(trilingual.path, ranks=2, env=env, before=too_fast, status=2).stderr
     assert steps_saved() == [2, 6]
 
 

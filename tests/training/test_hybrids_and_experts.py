@@ -11,7 +11,7 @@ from tests.support.families import FAMILIES, save_family, stock, stock_loss
 from tests.support.runs import assert_same_run
 
 pytestmark = pytest.mark.device
-QWEN_3_NEXT = {**FAMILIES["qwen 3.5"][2], **FAMILIES["qwen 3 moe"][2], "shared_expert_intermediate_size": 32}
+QWEN_3_NEXT = {**FAMILIES["qwen 3.5"][2], **FAMILIES["qwen 3 moe"][2], "rope_parameters": None}
 
 
 @pytest.fixture
@@ -82,9 +82,9 @@ def test_experts_get_the_stock_balance_loss_in_a_new_run_only(uneven):
     assert uneven.metrics("loss", "earlier")[0]["loss"] == pytest.approx(stock_loss(model, uneven.preview(1)), abs=1e-5)
 
 
-def expert_run(project, family, **fields):
+def expert_run(project, family):
     """One step of plain SGD at rate 1, so that the change in the weights is the gradient."""
-    _, model = save_family(family, dtype=torch.float32, router_aux_loss_coef=0.5, **fields)
+    _, model = save_family(family, dtype=torch.float32, router_aux_loss_coef=0.5, pad_token_id=None)
     project.training.update(max_steps=1, eval_strategy="no", eval_on_start=False, optim="sgd", learning_rate=1)
     project.training.update(lr_scheduler_type="constant", max_grad_norm=0, weight_decay=0)
     return model
