@@ -53,7 +53,7 @@ setup(
         "ruamel.yaml>=0.18",
         "safetensors>=0.8",
         "scipy>=1.15",
-        "sentencepiece>=0.2",
+        "sentencepiece>=0.2.3",
         "tokenizers>=0.23.3,<0.24",
         "torch>=2.11,<2.14",
         "tqdm>=4.66.3",

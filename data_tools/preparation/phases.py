@@ -18,7 +18,7 @@ from data_tools.preparation.downloading import Download
 from data_tools.preparation.outputs import Job, Output, Result, locked
 from data_tools.preparation.sampling import Sample
 from data_tools.preparation.tokenizer_copy import TokenizerCopy, training_settings
-from data_tools.preparation.tokenizing import Tokenize, write_run_config
+from data_tools.preparation.tokenizing import Tokenize, check_tokenizer, write_run_config
 from data_tools.preparation.workspace import Workspace
 from open_llama.config.base_model import tokenizer_choice
 from open_llama.config.schema import global_batch_size
@@ -100,6 +100,12 @@ def _deciding(stage: Stage, workspace: Workspace) -> list[Work]:
     return _each(stage, workspace, partial(Amounts(workspace).deciding, stage))
 
 
+def _checking_the_tokenizer(workspace: Workspace) -> list[Work]:
+    """One that is trained here is byte-level, and so loses nothing."""
+    needless = not (workspace.todo["tokenize"] and isinstance(tokenizer_choice(workspace.config)[1], str))
+    return [Action("the check", needless, partial(check_tokenizer, workspace))]
+
+
 def _training_the_tokenizer(workspace: Workspace) -> list[Work]:
     config, copy = workspace.config, TokenizerCopy(workspace.config.root)
 
@@ -133,6 +139,7 @@ PHASES = (
     Phase("download", "budget", partial(_deciding, "download"), light=True),
     Phase("download", "fetch", partial(_jobs, "download", Download.fetching)),
     Phase("download", "publish", partial(_publishing, "download"), light=True),
+    Phase("tokenize", "check", _checking_the_tokenizer, light=True),  # as soon as the text is there
     COUNTING,
     Phase("sample", "budget", partial(_deciding, "sample"), light=True),
     Phase("sample", "scatter", partial(_jobs, "sample", Sample.scattering)),

@@ -23,11 +23,13 @@ from open_llama.sources.manifest import TokenizerRecord
 from open_llama.storage import read_text, read_versioned, whole_folder, write_versioned
 from open_llama.tokenizer.documents import DocumentTokens, default_template
 from open_llama.tokenizer.encoding import Encoder
-from open_llama.tokenizer.loading import delimiters, load_tokenizer
+from open_llama.tokenizer.fidelity import FidelityCheck
+from open_llama.tokenizer.loading import delimiters, load_tokenizer, stock_encoder_if_alike
 
 logger = logging.getLogger("open_llama.prepare")
 
 _ORIGIN_FILE = "origin.json"
+_SENTENCEPIECE_FILE = "original.spm"  # the model that the copy was converted from, if it was
 _RECORD = TypeAdapter(TokenizerRecord)
 _VERSION = 1
 
@@ -87,7 +89,11 @@ class TokenizerCopy:
             tokens = DocumentTokens.own(tokenizer)  # as the release that began the corpus had it
         eos = delimiters(tokenizer, tokens).eos
         size = max(tokenizer.get_vocab().values()) + 1
-        record = TokenizerRecord(name, Encoder(tokenizer).checksum(eos), eos, size)
+        record = TokenizerRecord(name, (encoder := Encoder(tokenizer)).checksum(eos), eos, size)
+        if before and before.checksum != record.checksum and self._tokens_made():
+            stock = stock_encoder_if_alike(name, encoder)
+            if stock and stock.checksum(eos) == before.checksum:
+                return before
         if before and before.checksum == record.checksum:
             if self._chat_template() == default_template(tokenizer):
                 return before
@@ -99,6 +105,8 @@ class TokenizerCopy:
             self._discard(name)
         with whole_folder(self.folder, self._staged) as staged, as_user_error(f"cannot write {self.folder}"):
             tokenizer.save_pretrained(staged)
+            if model := getattr(tokenizer, "sentencepiece_model", None):
+                (staged / _SENTENCEPIECE_FILE).write_bytes(model)
             origin = {
                 "tokenizer": _RECORD.dump_python(record, by_alias=True),
                 "special_tokens": sorted(tokenizer.all_special_tokens),
@@ -112,6 +120,12 @@ class TokenizerCopy:
         if record is None:
             raise UserError(f"{self.folder} has gone; the same command makes it again")
         return _encoder(self, record, trust_remote_code), record
+
+    def fidelity_check(self, trust_remote_code: bool) -> FidelityCheck:
+        encoder, tokenizer = self.encoder(trust_remote_code)[0], load_tokenizer(str(self.folder), trust_remote_code)
+        if (file := self.folder / _SENTENCEPIECE_FILE).exists():
+            tokenizer.sentencepiece_model = file.read_bytes()
+        return FidelityCheck(tokenizer, encoder)
 
     @property
     def _staged(self) -> Path:
@@ -143,7 +157,8 @@ class TokenizerCopy:
         record = self.record
         if tokens := self._tokens_made():
             fault = (
-                f"{successor} is another tokenizer than the one that made {tokens[0]} ({record.name})"
+                f"{successor} is another tokenizer than the one that made {tokens[0]} ({record.name}), or an "
+                "earlier release misread it"
                 if record
                 else f"{self.folder} has gone, and {tokens[0]} was made with it"
             )
@@ -170,6 +185,7 @@ def _encoder(copy: TokenizerCopy, record: TokenizerRecord, trust_remote_code: bo
             saved = json.loads(read_text(copy.folder / "tokenizer_config.json"))
         tokenizer = SimpleNamespace(
             backend_tokenizer=backend,
+            added_tokens_decoder=backend.get_added_tokens_decoder(),
             all_special_tokens=copy._origin()["special_tokens"],
             chat_template=copy._chat_template(),
             special_tokens_map={key: value for key, value in saved.items() if key.endswith("_token")},

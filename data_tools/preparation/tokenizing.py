@@ -25,17 +25,20 @@ from open_llama.config.loading import dump_yaml
 from open_llama.config.schema import global_batch_size
 from open_llama.errors import UserError
 from open_llama.sources.manifest import Manifest, TokenizerRecord
+from open_llama.sources.measuring import spread_places
 from open_llama.sources.records import Skipped
 from open_llama.sources.token_folder import TEXT_BYTES
 from open_llama.storage import read_text, write_whole
 from open_llama.tokenizer.chat import Conversation
 from open_llama.tokenizer.encoding import Encoder
+from open_llama.tokenizer.fidelity import MOST_SAMPLED_CHARACTERS
 
 logger = logging.getLogger("open_llama.tokenize")
 
 _BATCH_DOCUMENTS = 256
 _BATCH_CHARACTERS = 1 << 19
 _FILE_DOCUMENTS = 1 << 17  # datatrove holds a file's index in memory
+_CHECKED_CHARACTERS, _CHECKED_PLACES = 2_000_000, 4  # of all sources, and in each
 RUN_FILE = "run.yaml"
 _SMALL_LLAMA = {
     "model_type": "llama",
@@ -121,6 +124,25 @@ class Tokenize:
             "tokens": tokens,
             "fingerprint": record.checksum,
         } | chat
+
+
+def check_tokenizer(workspace: Workspace) -> None:
+    """Try the corpus's tokenizer on documents from several places in each source that is still to be tokenized."""
+    config, names = workspace.config, workspace.todo["tokenize"]
+    fidelity = TokenizerCopy(config.root).fidelity_check(config.trust_remote_code)
+    characters = min(max(_CHECKED_CHARACTERS / len(names), 2000), MOST_SAMPLED_CHARACTERS)
+    for name in names:
+        sampled = name not in workspace.todo["sample"]  # if so, the original files may be gone
+        source = replace(workspace.final_texts(name) if sampled else workspace.training(name), skip_bad_rows=True)
+        texts, places = [], spread_places(source, _CHECKED_PLACES)
+        for place in places:
+            left = characters / len(places)
+            for text in place.documents(source, Skipped(quiet=True)):
+                texts.append(text)
+                if (left := left - len(text)) <= 0:
+                    break
+        fidelity.check(name, texts, characters)
+    fidelity.report()
 
 
 def _recording_sizes(texts: Iterator[str], sizes: "array[int]") -> Iterator[Document]:

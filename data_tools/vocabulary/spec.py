@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Encoding, Tokenizer
 
 from open_llama.errors import UserError
-from open_llama.tokenizer.documents import RECORD_KEY
+from open_llama.tokenizer.documents import generic_tokenizer
 
 Spec = dict[str, Any]
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # how SentencePiece spells a byte of a character that it lacks
@@ -20,7 +20,6 @@ BYTE_LEVEL_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]
 # Byte-level BPE writes the printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
 _BYTE_OF = {0x100 + place: byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
-_KEPT_SETTINGS = ("model_max_length", "padding_side", "truncation_side", "model_input_names", "chat_template")
 
 
 def spec_of(tokenizer: Any, name: str, tool: str, kinds: Sequence[str]) -> Spec:
@@ -67,17 +66,9 @@ def is_text(content: bytes) -> bool:
 
 
 def save_tokenizer(spec: Spec, like: Any, folder: Path) -> None:
-    """Save the spec with the settings and special tokens of the tokenizer `like`.
-
-    It is saved under the generic class, because a model's own class would rebuild its steps from code and drop the
-    edits.
-    """
-    from transformers import PreTrainedTokenizerFast
-
-    settings = {key: getattr(like, key) for key in _KEPT_SETTINGS} | like.special_tokens_map
-    settings |= {key: value for key, value in like.init_kwargs.items() if key == RECORD_KEY}
-    settings["extra_special_tokens"] = list(map(str, like.extra_special_tokens))
-    PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(spec)), **settings).save_pretrained(folder)
+    """Save the spec with the settings and special tokens of the tokenizer `like`."""
+    extra = list(map(str, like.extra_special_tokens))
+    generic_tokenizer(Tokenizer.from_str(json.dumps(spec)), like, extra).save_pretrained(folder)
 
 
 def loads_alike(spec: Spec, folder: Path, texts: Sequence[str], trust_remote_code: bool) -> bool:

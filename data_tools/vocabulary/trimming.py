@@ -65,12 +65,13 @@ def _kept_ids(spec: Spec, portions: Sequence[Portion], size: int | None, require
 def _alphabet(spec: Spec, ids: Mapping[str, int]) -> set[int]:
     """Return the ids without which some text could no longer be encoded.
 
-    Unigram may know a character only inside longer pieces, and then those pieces are among them.
+    SentencePiece may know a character only inside longer pieces or symbols, and then those are among them.
     """
     model, characters = spec["model"], {piece for piece in ids if len(piece) == 1}
     basic = {ids[piece] for piece in ids if piece in characters or BYTE_TOKEN.fullmatch(piece)}
+    basic |= {ids[piece] for piece in ids if not characters.issuperset(piece)}
     if model["type"] == "Unigram":
-        return basic | {ids[piece] for piece in ids if not characters.issuperset(piece)} | ({model["unk_id"]} - {None})
+        return basic | ({model["unk_id"]} - {None})
     return basic | {ids[piece] for piece in [model["unk_token"]] if piece in ids}
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from open_llama.config.base_model import language_list, model_type, tokenizer_choice
@@ -19,7 +20,7 @@ from open_llama.sources.holdout import content_hash
 from open_llama.sources.source import DATA_VERSION, SizeRequest, Source
 from open_llama.sources.text import TextSource, text_sources
 from open_llama.tokenizer.documents import DocumentTokens
-from open_llama.tokenizer.encoding import Encoder
+from open_llama.tokenizer.fidelity import FidelityCheck
 from open_llama.tokenizer.loading import (
     NamedTokenizer,
     RunTokenizer,
@@ -34,6 +35,7 @@ _BYTES_PER_TOKEN = 4  # a guess for sizes, until there is a tokenizer
 # Text that is tokenized before the first step, in equal parts for all sources. Those that fit have exact sizes.
 _MEASURED_BYTES = 64_000_000  # half as much for many sources, each of which takes time of its own
 _FEWEST_MEASURED_BYTES = 24_000
+_CHECKED_PART = 1 / 32  # of that text, on which the ids are compared with those of the stock tokenizer
 _MEASURING_THREADS = 3  # one source is read or downloaded while another is tokenized
 _PIECE_CHARACTERS = 1 << 16
 
@@ -65,7 +67,8 @@ def new_run_data(config: Config, ranks: int) -> RunData:
     found = {name: data.source(name).both_sources() for name in with_progress(data.sources, "finding sources")}
     languages = language_list(config)
     if isinstance(choice, str):
-        tokenizer, new_tokens = _run_tokenizer(load_tokenizer(choice, config.trust_remote_code, key), data, languages)
+        loaded = load_tokenizer(choice, config.trust_remote_code, key)
+        tokenizer, new_tokens = _run_tokenizer(loaded, data, languages)
         found = checked_against(found, NamedTokenizer(tokenizer, choice))
     else:
         _require_text(found)
@@ -73,11 +76,12 @@ def new_run_data(config: Config, ranks: int) -> RunData:
     withheld = withheld_hashes(text_sources({name: training for name, (training, _) in found.items()}), documents)
     training = {name: source.withholding(withheld) for name, (source, _) in found.items()}
     if not isinstance(choice, str):
-        trained = mixture_tokenizer(config, choice, text_sources(training), batch_size)
-        tokenizer, new_tokens = _run_tokenizer(trained, data, languages)
+        loaded = mixture_tokenizer(config, choice, text_sources(training), batch_size)
+        tokenizer, new_tokens = _run_tokenizer(loaded, data, languages)
 
     pairs = [(training[name], validation) for name, (_, validation) in found.items()]
-    sources = planned_sources(config, pairs, tokenizer.encode, lanes)
+    sources = planned_sources(config, pairs, FidelityCheck(loaded, tokenizer.encode), lanes)
+    del loaded
     sizes = {source.name: source.size for source in sources}
     plan = DataPlan(
         seed=config.seed,
@@ -108,12 +112,13 @@ def checked_against(found: Mapping[str, SourcePair], tokenizer: NamedTokenizer) 
 
 
 def planned_sources(
-    config: Config, found: Sequence[SourcePair], encoder: Encoder, run_lanes: int
+    config: Config, found: Sequence[SourcePair], fidelity: FidelityCheck, run_lanes: int
 ) -> tuple[PlannedSource, ...]:
-    """Measure the sources, and take the checksums of their files."""
+    """Measure the sources, try the tokenizer on a sample of each, and take the checksums of their files."""
     data, count = config.data, len(config.data.sources)
     tokenized = max(_FEWEST_MEASURED_BYTES, _MEASURED_BYTES / count / (2 if count > MANY else 1))
-    request = SizeRequest(encoder, data.packing, data.seq_length, run_lanes, config.seed, tokenized)
+    encoder, check = fidelity.encoder, partial(fidelity.check, characters=tokenized * _CHECKED_PART)
+    request = SizeRequest(encoder, data.packing, data.seq_length, run_lanes, config.seed, tokenized, check)
 
     def planned(source: Source, validation: Source | None) -> PlannedSource:
         training, size, lanes = source.measured(request)
@@ -124,12 +129,14 @@ def planned_sources(
         encoder([""])  # so that the threads do not each build its tokenizer
     pool = ThreadPoolExecutor(_MEASURING_THREADS)
     try:
-        return tuple(
+        sources = tuple(
             each.result()
             for each in with_progress([pool.submit(planned, *each) for each in found], "measuring sources")
         )
     finally:
         pool.shutdown(cancel_futures=True)
+    fidelity.report()
+    return sources
 
 
 def _run_tokenizer(tokenizer: Any, data: Data, languages: Sequence[str]) -> tuple[RunTokenizer, int]:

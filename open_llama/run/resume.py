@@ -24,6 +24,7 @@ from open_llama.sources.holdout import content_hash
 from open_llama.sources.source import Source, source_kinds
 from open_llama.sources.text import text_sources
 from open_llama.tokenizer.encoding import Encoder
+from open_llama.tokenizer.fidelity import FidelityCheck
 from open_llama.tokenizer.loading import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
 
 logger = logging.getLogger(__name__)
@@ -232,7 +233,8 @@ def _with_new_sources(config: Config, plan: DataPlan, tokenizer: RunTokenizer) -
     withheld = _held_out_hashes(data, plan) if found else frozenset()
     withheld |= plan.withheld if plan.version >= 3 else frozenset()  # so that it is measured just as it will be read
     pairs = [(training.withholding(withheld), validation) for training, validation in found.values()]
-    added = planned_sources(config, pairs, tokenizer.encode, plan.lanes)
+    fidelity = FidelityCheck(tokenizer.load(config.trust_remote_code), tokenizer.encode)
+    added = planned_sources(config, pairs, fidelity, plan.lanes)
     return replace(plan, sources=(*plan.sources, *added))
 
 

@@ -22,6 +22,7 @@ from open_llama.tokenizer.encoding import Encoder
 
 _EXCERPT_BYTES = 768  # the cut at each end adds about half a token
 _MOST_EXCERPTS = 8192
+_MOST_OPENING_BYTES = 32_000
 _FIRST_SPACING = 257  # bytes between excerpts. A prime is least likely to fall in step with records of one length.
 _FEWEST_PLACES, _MOST_PLACES = 4, 32
 _SAMPLED_LANES = 8
@@ -62,7 +63,9 @@ class Tally:
         self.digest, self.lengths, self.text_bytes = TextDigest(), Counter[int](), 0
         self.scale = 1.0  # how many times as much text it stands for
         self._most = min(_MOST_EXCERPTS, max(2, int(sampled_bytes / _EXCERPT_BYTES)))
-        self._excerpts: list[str] = []
+        self.excerpts: list[str] = []
+        self.opening: list[str] = []  # the first documents, since the excerpts pass over most of a tiny source
+        self._opening_bytes = min(sampled_bytes / 64, _MOST_OPENING_BYTES)
         self._spacing, self._next = _FIRST_SPACING, 0
 
     def add(self, text: str) -> None:
@@ -71,16 +74,18 @@ class Tally:
         while self._next < self.text_bytes + len(content):
             start = min(self._next - self.text_bytes - _EXCERPT_BYTES // 2, len(content) - _EXCERPT_BYTES)
             excerpt = content[max(0, start) : max(0, start) + _EXCERPT_BYTES].decode(errors="ignore")
-            self._excerpts.append(text if isinstance(text, Conversation) else excerpt)
-            if len(self._excerpts) > self._most:
-                self._excerpts, self._spacing = self._excerpts[::2], 2 * self._spacing
-            self._next = len(self._excerpts) * self._spacing
+            self.excerpts.append(text if isinstance(text, Conversation) else excerpt)
+            if len(self.excerpts) > self._most:
+                self.excerpts, self._spacing = self.excerpts[::2], 2 * self._spacing
+            self._next = len(self.excerpts) * self._spacing
         self.text_bytes += len(content)
+        if self.text_bytes <= self._opening_bytes:
+            self.opening.append(text)
 
     def tokens(self, encoder: Encoder, length: int) -> tuple[float, float]:
         """Return the estimated targets: all of them, and those that are left if no document has more than `length`."""
-        pairs = zip(encoder.each(self._excerpts), self._excerpts, strict=True)
-        per_byte = sum(len(ids) / len(text.encode()) for ids, text in pairs) / max(1, len(self._excerpts))
+        pairs = zip(encoder.each(self.excerpts), self.excerpts, strict=True)
+        per_byte = sum(len(ids) / len(text.encode()) for ids, text in pairs) / max(1, len(self.excerpts))
         uncut = sum(count * min(size * per_byte + 1, length) for size, count in self.lengths.items())
         return self.scale * (self.text_bytes * per_byte + self.lengths.total()), self.scale * uncut
 
@@ -98,6 +103,10 @@ class Measurement:
     @property
     def text_bytes(self) -> float:
         return sum(tally.scale * tally.text_bytes for tally in self.tallies)
+
+    @property
+    def sample(self) -> list[str]:
+        return [text for tally in self.tallies for text in (*tally.opening, *tally.excerpts)]
 
     def size(self, encoder: Encoder, packing: Packing, length: int) -> Size:
         """Return the size in tokens and rows, by tokenizing the excerpts."""

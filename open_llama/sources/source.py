@@ -8,7 +8,7 @@ import importlib
 import logging
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Hashable
+from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
@@ -86,6 +86,7 @@ class SizeRequest(NamedTuple):
     lanes: int  # of the run
     seed: int
     tokenized_bytes: float  # how much of its text it may tokenize for that
+    check: Callable[[str, Sequence[str]], None]  # to be called with its name and a sample of its text
 
 
 class Source(ABC):

@@ -173,6 +173,7 @@ class TextSource(Source):
         encoder, packing, length = request[:3]
         if self.version < 3:
             earlier = self.measurement
+            request.check(self.name, earlier.sample)
             size = earlier.size(encoder, packing, length)
             lanes = earlier_rules.source_lanes(request.lanes, size.epoch_rows, earlier.documents, size.tokens)
             return replace(self, shards=earlier.shards), size, lanes
@@ -182,10 +183,12 @@ class TextSource(Source):
             source = replace(self, stream=replace(stream, stretches=1) if self.whole_file else stream)
             starts = [Lane(source, request.seed, index, lanes) for index in range(lanes)]
             found = self._reported(measuring.measure(source, stream, skipped, request.tokenized_bytes, starts), skipped)
+            request.check(self.name, found.sample)
             if not stream.remote:  # a few huge documents fill few lanes
                 lanes = largest_divisor(lanes, int(found.documents / _LANE_DOCUMENTS))
             return source, found.size(encoder, packing, length), lanes
         found = self._reported(measuring.measure(self, None, skipped, request.tokenized_bytes), skipped)
+        request.check(self.name, found.sample)
         counted = Counted(found.tallies[0].digest.value, encoder.cache_key, round(found.text_bytes), skipped.total)
         source = replace(self, shards=found.shards, counted=counted)
         if found.text_bytes > request.tokenized_bytes:  # the first process that needs its rows will tokenize it

@@ -35,6 +35,7 @@ from open_llama.tokenizer.encoding import Encoder, Ids
 
 logger = logging.getLogger(__name__)
 
+_ENCODING = 2  # to be raised when `Encoder` gives other ids, since a resumed run looks its file up by a stored key
 _BUNDLE = 1024  # documents
 _ID, _ENTRY, _COUNT = 4, 16, 8  # bytes
 _ENTRIES_READ_TOGETHER = 256 * _BUNDLE
@@ -61,7 +62,7 @@ class TokenCache:
 
     def __init__(self, source: ShardedText, counted: Counted, encoder: Encoder, skip_bad_rows: bool) -> None:
         self.source, self.counted, self._encoder, self._documents = source, counted, encoder, 0
-        self.file = CachedFile("tokens", [counted.digest, counted.tokenizer, skip_bad_rows], self._content)
+        self.file = CachedFile("tokens", [_ENCODING, counted.digest, counted.tokenizer, skip_bad_rows], self._content)
 
     @property
     def documents(self) -> int:

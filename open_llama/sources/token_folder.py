@@ -93,6 +93,11 @@ class TokenSource(TokenFiles, Source):
         if not (fits and (ending is not None if checksum else tokenizer.matches(self.tokenizer, self.folder))):
             made = self.tokenizer if self.tokenizer != name else f"an earlier state of {name}"
             copy = Path(os.path.normpath(f"{self.folder}/../../../tokenizer"))  # where `tokenize` keeps its own
+            if copy.is_dir() and os.path.isdir(name) and copy.samefile(name):
+                raise UserError(
+                    f"{self.folder} has other ids than {name} gives: either that has changed, or an earlier release "
+                    "took some of its symbols, such as digits, for control tokens. Tokenize the text again"
+                )
             raise UserError(
                 f"{self.folder} was made with another tokenizer ({made or 'unnamed'}, {self.token_size} bytes a "
                 f"token) than {name}; use {copy if copy.is_dir() else 'that one'}, or tokenize the text again"

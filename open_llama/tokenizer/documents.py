@@ -1,7 +1,10 @@
-"""The tokens that open and close a document of plain text."""
+"""A tokenizer's control tokens, and those of them that open and close a document of plain text."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
 
 from open_llama import compat
 from open_llama.errors import UserError, near_matches
@@ -9,7 +12,9 @@ from open_llama.errors import UserError, near_matches
 # The names that tokenizers give to the end of a text, the likeliest first.
 _END_OF_TEXT = (r"end.?of.?text", r"^</s>$|^<eo[sd]>$|end.?of.?(sentence|sequence|doc)")
 _TURN_MARKERS = {"<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|end|>", "<start_of_turn>", "<end_of_turn>", "<turn|>"}
+MARKUP = re.compile(r"<.+>|\[.+]")
 RECORD_KEY = "open_llama_delimiters"  # in tokenizer_config.json, for a model that was not trained with the usual ones
+_KEPT_SETTINGS = ("model_max_length", "padding_side", "truncation_side", "model_input_names", "chat_template")
 TWO_ROUNDS = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 2]  # stored checksums cover it
 
 
@@ -65,6 +70,33 @@ def _has_token(tokenizer: Any, token: str) -> bool:
 def named_tokens(tokenizer: Any) -> dict[str, str]:
     """Return the special tokens by the names that a chat template knows them by, such as `bos_token`."""
     return {key: value for key, value in tokenizer.special_tokens_map.items() if isinstance(value, str)}
+
+
+def control_tokens(tokenizer: Any) -> set[str]:
+    """Return the tokens that the text of a document never gives.
+
+    `all_special_tokens` also lists SentencePiece's user-defined symbols, which are text unless a chat template uses
+    them as markup. And a single character is always text, even as the pad token, since nothing else could spell it.
+    """
+    added, template = tokenizer.added_tokens_decoder.values(), default_template(tokenizer) or ""
+    plain = {each.content for each in added if not each.special}
+    markup = {token for token in plain if MARKUP.fullmatch(token) and token in template}
+    special = {each.content for each in added if each.special} | {*named_tokens(tokenizer).values()}
+    return {token for token in special | ({*tokenizer.all_special_tokens} - (plain - markup)) if len(token) > 1}
+
+
+def generic_tokenizer(backend: Tokenizer, like: Any, extra_special_tokens: Sequence[str]) -> Any:
+    """Return a transformers tokenizer with the settings and the named special tokens of `like`.
+
+    It has the generic class, because a model's own class would rebuild the backend's steps from code.
+    """
+    from transformers import PreTrainedTokenizerFast
+
+    settings = {key: getattr(like, key) for key in _KEPT_SETTINGS} | like.special_tokens_map
+    settings |= {key: value for key, value in like.init_kwargs.items() if key == RECORD_KEY}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, **settings, extra_special_tokens=list(extra_special_tokens)
+    )
 
 
 def default_template(tokenizer: Any) -> str | None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from open_llama.errors import UserError
 from open_llama.tokenizer.chat import ChatTemplate, Conversation
-from open_llama.tokenizer.documents import TWO_ROUNDS, DocumentTokens
+from open_llama.tokenizer.documents import TWO_ROUNDS, DocumentTokens, control_tokens
 
 Ids = NDArray[np.int32]
 
@@ -26,7 +26,7 @@ _RENAMED = "\U0010ffff"  # opens the new name of a control token
 
 # In a checksum, the ids of this text stand in for the normalizer and the pre-tokenizer, whose saved form changes
 # between releases of `tokenizers`. Manifests hold checksums, so this text and the method can never change.
-_PROBE = (
+PROBE = (
     "Hello World, it's 1234567 o'clock: DON'T pay $3.50!?",
     "  two  spaces,\ta tab,\r\nlines\n\n\n    and CamelCase_names() ",
     "\u00c9t\u00e9 e\u0301te\u0301 \ufb01n \uff21\u2460\u00a0\u00df \u0130\u0131 \u200b\u00ad\x07 \U0001f600\u200d",
@@ -55,11 +55,11 @@ class Encoder:
 
     def __init__(self, tokenizer: Any, document_tokens: DocumentTokens | None = None) -> None:
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        self._spec, renamed = (
-            _without_control_tokens(backend, set(tokenizer.all_special_tokens)) if backend else ("", {})
-        )
+        self._control = control_tokens(tokenizer)
+        self._spec, renamed = _without_control_tokens(backend, self._control) if backend else ("", {})
+        self._listed = {token for token in tokenizer.all_special_tokens if len(token) > 1}
         self._chat = ChatTemplate.of(tokenizer, renamed, document_tokens)
-        self._python_tokenizer = None if backend else tokenizer
+        self._python_tokenizer: Any = None if backend else tokenizer
 
     @cached_property
     def _backend(self) -> Any:
@@ -69,8 +69,7 @@ class Encoder:
     def __call__(self, texts: Sequence[str]) -> list[Ids]:
         texts = [self._chat.rendered(text) if isinstance(text, Conversation) else text for text in texts]
         if self._python_tokenizer is not None:
-            encoded = self._python_tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True)
-            return [np.array(ids, dtype=np.int32) for ids in encoded["input_ids"]]
+            return list(map(self._in_python, texts))
         short = iter(self._backend.encode_batch_fast([text for text in texts if len(text) <= _PIECE]))
         return [
             np.array(next(short).ids, dtype=np.int32) if len(text) <= _PIECE else self._in_pieces(text)
@@ -90,10 +89,10 @@ class Encoder:
 
     def checksum(self, eos: int) -> str:
         """Return a value that tells tokenizers apart by the ids that they give to text, ignoring control tokens."""
-        rules = self.rules()
+        rules = self.rules(without=self._listed)  # as in stored checksums
         # Unigram scores were single floats once. A save and a load may move their last double digit.
         scores = np.array(rules.scores, dtype="<f4").tobytes().hex()
-        probe = [ids.tolist() for ids in self(_PROBE)]
+        probe = [ids.tolist() for ids in self(PROBE)]
         content = json.dumps([sorted(rules.pieces.items()), rules.merges, scores, eos, probe])
         return hashlib.sha256(content.encode()).hexdigest()
 
@@ -112,7 +111,7 @@ class Encoder:
             return None
         return hashlib.sha256(json.dumps(ids.tolist()).encode()).hexdigest()[:16]
 
-    def rules(self) -> Rules:
+    def rules(self, without: Set[str] = frozenset()) -> Rules:
         if (tokenizer := self._python_tokenizer) is not None:
             special = set(tokenizer.all_special_tokens) | {
                 token.content for token in tokenizer.added_tokens_decoder.values() if token.special
@@ -124,10 +123,16 @@ class Encoder:
         pieces = dict(enumerate(piece for piece, _ in scored)) if scored else {i: piece for piece, i in vocab.items()}
         pieces |= {token["id"]: token["content"] for token in spec["added_tokens"]}
         return Rules(
-            {index: piece for index, piece in pieces.items() if not piece.startswith(_RENAMED)},
-            spec["model"].get("merges", []),
-            [score for piece, score in scored if not piece.startswith(_RENAMED)],
+            {index: piece for index, piece in pieces.items() if not (piece.startswith(_RENAMED) or piece in without)},
+            _merges_without(spec["model"].get("merges", []), without),
+            [score for piece, score in scored if not (piece.startswith(_RENAMED) or piece in without)],
         )
+
+    def _in_python(self, text: str) -> Ids:
+        """Encode with a slow tokenizer. Its `split_special_tokens` ignores all added tokens, also those of text."""
+        spelt_out = any(token in text for token in self._control)
+        encoded = self._python_tokenizer(text, add_special_tokens=False, split_special_tokens=spelt_out)
+        return np.array(encoded["input_ids"], dtype=np.int32)
 
     def _in_pieces(self, text: str) -> Ids:
         """Encode a long text in overlapping pieces, joined at a token that both place alike, far from either's edge.
@@ -174,10 +179,10 @@ def _without_control_tokens(backend: Tokenizer, special: set[str]) -> tuple[str,
     """
     spec = json.loads(backend.to_str())
     spec.update(truncation=None, padding=None, post_processor=None)
-    special = special | {token["content"] for token in spec["added_tokens"] if token["special"]}
     renamed = {token: f"{_RENAMED}{number}\U0010fffe" for number, token in enumerate(sorted(special))}
     for token in spec["added_tokens"]:
-        if token["content"] in renamed:
+        token["special"] = token["content"] in renamed
+        if token["special"]:
             token.update(content=renamed[token["content"]], normalized=False)
     model = spec["model"]
     if isinstance(model["vocab"], list):
@@ -186,6 +191,10 @@ def _without_control_tokens(backend: Tokenizer, special: set[str]) -> tuple[str,
         model["vocab"] = {renamed.get(piece, piece): index for piece, index in model["vocab"].items()}
         model["unk_token"] = renamed.get(model["unk_token"], model["unk_token"])
     if "merges" in model:
-        model["merges"] = [pair for pair in model["merges"] if special.isdisjoint((*pair, "".join(pair)))]
+        model["merges"] = _merges_without(model["merges"], special)
         model["dropout"] = None
     return json.dumps(spec), renamed
+
+
+def _merges_without(merges: list[list[str]], tokens: Set[str]) -> list[list[str]]:
+    return [pair for pair in merges if tokens.isdisjoint((*pair, "".join(pair)))]

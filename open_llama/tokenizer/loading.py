@@ -6,19 +6,21 @@ import os
 import re
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from tokenizers import Tokenizer, models
 
 from open_llama import compat
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub
-from open_llama.tokenizer.documents import DocumentTokens, default_template, named_tokens
-from open_llama.tokenizer.encoding import Encoder
+from open_llama.tokenizer.documents import DocumentTokens, control_tokens, default_template, named_tokens
+from open_llama.tokenizer.encoding import PROBE, Encoder
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +57,11 @@ def load_tokenizer(name: str, trust_remote_code: bool = False, key: str = "token
         if os.path.isdir(path) and not any(re.search("token|vocab|tekken|.model$", file) for file in os.listdir(path)):
             raise empty
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
-        if not stock and type(tokenizer) is not PreTrainedTokenizerFast:
+        if not stock and (file := _lone_sentencepiece_model(tokenizer, path)):
+            from open_llama.tokenizer.sentencepiece_model import from_sentencepiece
+
+            tokenizer = from_sentencepiece(tokenizer, file, key)
+        elif not stock and type(tokenizer) is not PreTrainedTokenizerFast:
             # transformers forces Qwen2's class on its models, whatever they trained with.
             if _is_generic_in_a_run(path):
                 tokenizer = PreTrainedTokenizerFast.from_pretrained(path)
@@ -66,6 +72,18 @@ def load_tokenizer(name: str, trust_remote_code: bool = False, key: str = "token
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise empty
     return tokenizer
+
+
+def _lone_sentencepiece_model(tokenizer: Any, path: str) -> str | None:
+    """Return the SentencePiece model that transformers has converted, if it has.
+
+    The classes of other names of files, as ALBERT's and XLM-R's, change the text or the ids on purpose.
+    """
+    file = getattr(tokenizer, "vocab_file", None) or ""
+    usual = os.path.basename(file) == "tokenizer.model" or type(tokenizer).__name__ == "T5Tokenizer"
+    if not (file and usual and tokenizer.is_fast) or compat.optional_model_file(path, "tokenizer.json"):
+        return None
+    return None if Path(file).read_bytes().isascii() else file  # tiktoken's files have the same name
 
 
 def _is_generic_in_a_run(path: str) -> bool:
@@ -80,6 +98,18 @@ def _is_unigram_read_as_bpe(tokenizer: Any, path: str) -> bool:
         return False
     file = compat.optional_model_file(path, "tokenizer.json")
     return bool(file and re.search(rb'"vocab":\s*\[', Path(file).read_bytes()))  # only Unigram has a list there
+
+
+def stock_encoder_if_alike(name: str, encoder: Encoder) -> Encoder | None:
+    """Return an encoder by the stock class of the tokenizer at `name`, unless it cuts text otherwise than `encoder`.
+
+    Earlier releases made token folders with it. Llama's class may differ only in a space that opens a document.
+    """
+    with suppress(UserError):
+        stock, texts = Encoder(load_tokenizer(name, stock=True)), [text.strip() for text in PROBE]
+        if all(map(np.array_equal, stock(texts), encoder(texts))) and stock.rules().pieces == encoder.rules().pieces:
+            return stock
+    return None
 
 
 def loaded_by_stock_code(folder: str, model_type: str, trust_remote_code: bool) -> Any:
@@ -144,7 +174,7 @@ class RunTokenizer:
         tokens = tokens or DocumentTokens.own(tokenizer)
         plain, usual_end = delimiters(tokenizer, tokens), DocumentTokens.for_plain_text(tokenizer).end or tokens.end
         by_language = {name: delimiters(tokenizer, tokens, name) if language_tokens else plain for name in languages}
-        special = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        special = {tokenizer.convert_tokens_to_ids(token): token for token in control_tokens(tokenizer)}
         special_ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
         eos = plain.eos if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         template = default_template(tokenizer) or ""
@@ -158,7 +188,7 @@ class RunTokenizer:
             used_size=max(ids - unused) + 1,
             special_ids=special_ids,
             eos=eos,
-            control_ids=frozenset({*special, *tokenizer.all_special_ids} - {tokenizer.unk_token_id} | {eos}),
+            control_ids=frozenset(special.keys() - {tokenizer.unk_token_id} | {eos}),
             added_words=frozenset(
                 i for text, i in tokenizer.get_added_vocab().items() if re.match(r"\s*[^\W\d_]", text)
             )
@@ -218,7 +248,12 @@ class NamedTokenizer:
                 self._checksums[end] = self.tokenizer.encode.checksum(end)
             if self._checksums[end] == checksum:
                 return end
-        return None
+        return next((end for each, end in self._earlier_checksums if each == checksum), None)
+
+    @cached_property
+    def _earlier_checksums(self) -> list[tuple[str, int]]:
+        stock = stock_encoder_if_alike(self.name, self.tokenizer.encode)
+        return [(stock.checksum(end), end) for end in self.tokenizer.endings] if stock else []
 
     @cached_property
     def pieces(self) -> dict[int, str]:

@@ -51,7 +51,7 @@ def with_template(tokenizer_folder, template, unused=0):
     return AutoTokenizer.from_pretrained("templated")
 
 
-def sentencepiece_folder(folder, kind):
+def sentencepiece_folder(folder, kind, **changes):
     """A `.model` file and no `tokenizer.json`, as mT5 and Open-Llama are published."""
     file, tokenizer_class, options = {
         "mt5": (
@@ -68,7 +68,7 @@ def sentencepiece_folder(folder, kind):
             model_writer=writer,
             character_coverage=1,
             minloglevel=2,
-            **options,
+            **options | changes,
         )
     settings = {"tokenizer_class": tokenizer_class, **({"extra_ids": 0} if kind == "mt5" else {})}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
