@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,8 @@ def write_gguf(
     """
     layout = layout_of(model)
     writer = gguf.GGUFWriter(path, layout.architecture)
-    writer.add_name(name)
+    # By these names llama.cpp would strip the spaces beside added tokens, whatever the model is.
+    writer.add_name(re.sub(r"(?i)(phi)-?(3)|(modern)-(bert)", r"\1\3_\2\4", name))
     writer.add_file_type(_FILE_TYPES[precision])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for licence in (Origin.load(path.parent) or Origin()).licences[:1]:
@@ -114,7 +116,7 @@ def _add_tokenizer(writer: Any, tokenizer: Any, start: DocumentStart | None, row
     def kind(index: int) -> int:
         if index not in pieces:
             return kinds.UNUSED
-        if index in added and added[index].special:
+        if index in added and added[index].special and len(pieces[index]) > 1:
             return kinds.CONTROL
         if index in added and not ("▁" in pieces[index] and pieces[index] in ranks):
             return kinds.USER_DEFINED

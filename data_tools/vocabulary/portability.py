@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from data_tools.vocabulary.spec import BYTE_LEVEL_WORDS, BYTE_TOKEN, Spec, backend_of, is_byte_level
+from open_llama.tokenizer.documents import MARKUP
 from open_llama.tokenizer.training import WORDS
 
 _QWEN_2_WORDS = WORDS.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
@@ -37,6 +38,9 @@ def known_tokenizer(spec: Spec, adds_bos: bool = True) -> KnownTokenizer | str:
     """Return the tokenizer of llama.cpp that gives the spec's ids, or the reason why there is none."""
     if spec["model"]["type"] != "BPE":
         return f"it is of the type {spec['model']['type']}, and only BPE is written"
+    for token in spec["added_tokens"]:
+        if flags := [flag for flag in ("lstrip", "rstrip", "single_word") if token[flag]]:
+            return f"its token {token['content']!r} has {' and '.join(flags)} set, which a GGUF file cannot say"
     if not is_byte_level(spec):
         return _like_sentencepiece(spec, adds_bos)
     if {step["type"] for step in _steps(spec["normalizer"])} - {"NFC"}:
@@ -71,14 +75,25 @@ def _like_sentencepiece(spec: Spec, adds_bos: bool) -> KnownTokenizer | str:
     text = backend.normalizer.normalize_str(_PROBE) if backend.normalizer else _PROBE
     words = [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)] if backend.pre_tokenizer else [text]
     plain = _PROBE.replace(" ", "▁")
-    if words not in ([plain], [f"▁{plain}"]) or not spec["model"]["byte_fallback"]:
+    has_rules = any(step["type"] == "Precompiled" for step in _steps(spec["normalizer"]))
+    if has_rules or words not in ([plain], [f"▁{plain}"]) or not spec["model"]["byte_fallback"]:
         return "llama.cpp prepares text in another way"
+    made = {"".join(pair) for pair in spec["model"]["merges"]}
+    if spec["model"]["ignore_merges"] and (whole := [p for p in _text_pieces(spec) if len(p) > 1 and p not in made]):
+        return f"llama.cpp would not find its symbol {whole[0]!r}"
+    words_of_its_own = [token["content"] for token in spec["added_tokens"] if not _is_markup(token)]
+    if words != [plain] and words_of_its_own:
+        return f"llama.cpp would put a space after its added token {words_of_its_own[0]!r}"
     spans_lines = any("\n" in piece and piece.strip("\n") for piece in _text_pieces(spec))
     if words == [plain] and adds_bos and not spans_lines:
         return KnownTokenizer("gemma4")
     if len(with_every_merge(spec)["model"]["merges"]) > len(spec["model"]["merges"]):
         return "llama.cpp would join tokens that it has no merge for"
     return KnownTokenizer("llama", adds_space=words != [plain])
+
+
+def _is_markup(token: dict[str, Any]) -> bool:
+    return token["special"] or bool(MARKUP.fullmatch(token["content"]))
 
 
 def _text_pieces(spec: Spec) -> list[str]:

@@ -2,15 +2,19 @@
 
 import json
 import random
+import shutil
 import subprocess
 from pathlib import Path
 
 import gguf
 import pytest
 import torch
+from sentencepiece import SentencePieceProcessor
+from transformers import AddedToken, AutoTokenizer
 
 from tests.support import documents, ids, mostly_slow, tool
 from tests.support.bases import khmer, prose, save_base
+from tests.support.corpora import sentencepiece_folder
 from tests.support.families import FAMILIES, chat_tokenizer, logits, save_family, stock
 from tests.support.llama_cpp import program, served
 
@@ -40,6 +44,11 @@ def assert_same_logits(ask, model, tokens, tolerance):
     best = reply["completion_probabilities"][0]["top_logprobs"]
     expected = logits(model, tokens)[-1].log_softmax(0)[[each["id"] for each in best]]
     torch.testing.assert_close(torch.tensor([each["logprob"] for each in best]), expected, atol=tolerance, rtol=0)
+
+
+def tokenized(file, text):
+    command = [program("llama-tokenize"), "-m", file, "--stdin", "--ids", "--no-escape", "--log-disable"]
+    return json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
 
 
 def extend(project, *arguments):
@@ -118,9 +127,7 @@ def test_a_run_from_scratch_with_a_trained_tokenizer_ships(project, model_type, 
     tool("export", "out", "--output=plain", "--gguf", "q8_0")
     tokenizer, model = stock("plain")
     assert len(tokenizer) == 500 + by_language
-    command = [program("llama-tokenize"), "-m", "plain/model.gguf", "--stdin", "--ids", "--no-escape", "--log-disable"]
-    printed = subprocess.run(command, input=HARD.encode(), capture_output=True, check=True).stdout
-    assert json.loads(printed) == [tokenizer.bos_token_id] * (not by_language) + ids(tokenizer, HARD)
+    assert tokenized("plain/model.gguf", HARD) == [tokenizer.bos_token_id] * (not by_language) + ids(tokenizer, HARD)
     with served("plain/model.gguf") as ask:
         assert_same_ids(ask, tokenizer, with_bos=not by_language)
         assert_same_logits(ask, model, ids(tokenizer, "<|lang:x|>x 7 kalo"), 0.1)
@@ -172,3 +179,41 @@ def test_what_llama_cpp_cannot_run_is_refused_by_name(bilingual, refusal):
     with served("plain/model.gguf") as ask:
         for text in ("".join(random.Random(seed).choices("αβ ", k=20)).strip() for seed in range(50)):
             assert ask("tokenize", content=text)["tokens"] == ids(stock("plain")[0], text), text
+
+
+@pytest.mark.parametrize(("flag", "special"), [("lstrip", True), ("rstrip", False), ("single_word", False)])
+def test_an_added_token_whose_flags_a_file_cannot_say_is_refused(project, refusal, flag, special):
+    tokenizer = chat_tokenizer("smollm")
+    tokenizer.add_tokens([AddedToken("<x>", special=special, **{flag: True})])
+    save_family("llama 3", tokenizer=tokenizer)
+    assert f"its token '<x>' has {flag} set" in refusal(tool, "export", "base", "--output=plain", "--gguf")
+    assert not Path("plain").exists()
+
+
+def test_an_added_word_after_which_llama_cpp_would_put_a_space_is_refused(project, refusal):
+    tokenizer = chat_tokenizer("llama2")
+    tokenizer.add_tokens(["zxqv"])
+    save_family("mistral", tokenizer=tokenizer)
+    assert "a space after its added token 'zxqv'" in refusal(tool, "export", "base", "--output=plain", "--gguf")
+
+
+def test_the_name_of_the_output_does_not_change_the_ids(project):
+    tokenizer, _ = save_family("mistral", tokenizer=chat_tokenizer("smollm"))
+    tool("export", "base", "--output=Phi-3 distilled", "--gguf")
+    text = "a<|im_end|>  the"
+    assert tokenized("Phi-3 distilled/model.gguf", text) == tokenizer(text)["input_ids"]
+
+
+def test_a_lone_sentencepiece_model_ships_with_its_own_ids_or_is_refused(project, refusal):
+    options = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "hard_vocab_limit": False}
+    cases = {"digits": {}, "word": {"user_defined_symbols": ["<sep>"]}, "squeezed": {"remove_extra_whitespaces": True}}
+    for name, changes in cases.items():
+        sentencepiece_folder(Path(name), "llama", **options | {"user_defined_symbols": [*"0123456789\n"]} | changes)
+        save_family("mistral", "model", tokenizer=AutoTokenizer.from_pretrained(name))
+        for file in ("config.json", "model.safetensors"):
+            shutil.move(f"model/{file}", name)
+    tool("export", "digits", "--output=plain", "--gguf")
+    text, reference = " kalo 2024\n mi  7x", SentencePieceProcessor("digits/tokenizer.model")
+    assert tokenized("plain/model.gguf", text) == reference.encode(text)
+    assert "its symbol '<sep>'" in refusal(tool, "export", "word", "--output=other", "--gguf")
+    assert "prepares text in another way" in refusal(tool, "export", "squeezed", "--output=other", "--gguf")
