@@ -22,6 +22,7 @@ logger = logging.getLogger("open_llama.export")
 _Type = gguf.GGMLQuantizationType
 _FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0}
 _IN_FP32 = ("ffn_gate_inp.weight", "ssm_conv1d.weight", "shortconv.conv.weight")  # as llama.cpp's kernels need them
+_STOP_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # llama.cpp stops at each of these, besides EOS
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
@@ -154,11 +155,13 @@ def _add_tokenizer(writer: Any, tokenizer: Any, start: DocumentStart | None, row
 
 
 def _add_generation(writer: Any, model: SavedModel, tokenizer: Any) -> None:
-    """Add the other tokens that end a reply, of which a file has room for two, and the defaults for sampling."""
+    """Add the other tokens that end a reply, and the defaults for sampling."""
     settings = model.generation_config.to_diff_dict() if model.generation_config else {}
     stops = [index for index in np.ravel(settings.get("eos_token_id", [])).tolist() if index != tokenizer.eos_token_id]
-    for add, index in zip((writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False):
-        add(index)
+    if len(stops) > len(_STOP_KEYS):
+        raise UserError(f"--gguf: a file has room for {len(_STOP_KEYS) + 1} stop tokens; take some out of eos_token_id")
+    for key, index in zip(_STOP_KEYS, stops, strict=False):
+        writer.add_uint32(f"tokenizer.ggml.{key}_token_id", index)
     for key, name in _SAMPLING.items():
         if settings.get("do_sample") and settings.get(key) is not None:
             getattr(writer, f"add_sampling_{name}")(settings[key])

@@ -1,6 +1,7 @@
 """`merge`: the weighted sum of models. It serves for chat vectors (arXiv:2310.04799), averages and blends."""
 
 import copy
+import json
 import logging
 import math
 import os
@@ -12,18 +13,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from data_tools.folders import checked_output, new_output
-from data_tools.shipping.export import check_finished, trained_tokenizer
+from data_tools.shipping.export import check_finished, end_tokens, lineage, trained_tokenizer
 from open_llama.config.base_model import adapter_base
+from open_llama.config.model_fields import field_differences
 from open_llama.errors import UserError
 from open_llama.model.loading import plain_model
 from open_llama.model.saved import SavedModel, Weight, untie
+from open_llama.model.stop_tokens import stopping_at
 from open_llama.model.vocabulary import saved_token_weights
 from open_llama.run.model_card import CARD_FILE, derived_card
 from open_llama.run.origin import inherited_files, write_files
 from open_llama.tokenizer.documents import default_template
-from open_llama.tokenizer.loading import load_tokenizer
 
 logger = logging.getLogger("open_llama.merge")
 
@@ -73,18 +76,23 @@ def merge_models(
         logger.warning("--weights: they add up to %g, and a sum other than 1 scales every weight", sum(factors))
     for name in names:
         check_finished(Path(name).expanduser())
-    output, vocabulary = checked_output(output, *names), _common_vocabulary(names, trust_remote_code)
+    bases = [adapter_base(name, "MODEL") for name in names]
+    output = checked_output(output, *names, *(base.model for base in bases if base and base.model))
+    tokenizers = [trained_tokenizer(name, trust_remote_code, "MODEL") for name in names]
+    vocabulary = _common_vocabulary(names, tokenizers)
     models = [plain_model(name, trust_remote_code, key="MODEL") for name in names]
+    sources = list(map(lineage, names, models))
+    ends = [end for each in map(end_tokens, sources, tokenizers) for end in each if end < vocabulary.shared_ids[0]]
     members = list(map(_Member, names, factors, models, vocabulary.shared_ids))
     # An adapter's changes are small, and would not survive its base's 16 bits.
-    precision = getattr(torch, dtype) if dtype else torch.float32 if adapter_base(names[0]) else None
+    precision = getattr(torch, dtype) if dtype else torch.float32 if bases[0] else None
     result = _with_settings_of(_summed(members, precision), models[vocabulary.donor], vocabulary.tokenizer)
     with new_output(output) as staged:
-        result.save(staged)
+        stopping_at(result, ends).save(staged)
         vocabulary.tokenizer.save_pretrained(staged)
-        write_files(staged, inherited_files(names, "MODEL"))
+        write_files(staged, inherited_files([name for each in sources for name in each], "MODEL"))
         terms = [f"{each.factor:g} times {_public_name(each.name)}" for each in members]
-        card = derived_card(staged, "merged", names[0], vocabulary.tokenizer, terms)
+        card = derived_card(staged, "merged", sources[0][-1], vocabulary.tokenizer, terms)
         (staged / CARD_FILE).write_text(card, encoding="utf-8")
     return output
 
@@ -94,13 +102,12 @@ def _public_name(name: str) -> str:
     return f"the local folder {os.path.basename(os.path.abspath(path))}" if os.path.isdir(path) else name
 
 
-def _common_vocabulary(names: Sequence[str], trust_remote_code: bool) -> _Vocabulary:
-    """Compare the vocabularies, and give the first tokenizer the first chat template that there is."""
-    first = trained_tokenizer(names[0], trust_remote_code, "MODEL")
+def _common_vocabulary(names: Sequence[str], tokenizers: Sequence[PreTrainedTokenizerBase]) -> _Vocabulary:
+    """Compare the vocabularies, and give a copy of the first tokenizer the first chat template that there is."""
+    first = copy.deepcopy(tokenizers[0])
     pieces = {index: piece for piece, index in first.get_vocab().items()}
     donor, shared = 0, [max(pieces) + 1]
-    for number, name in enumerate(names[1:], 1):
-        other = load_tokenizer(name, trust_remote_code, "MODEL")
+    for number, (name, other) in enumerate(zip(names[1:], tokenizers[1:], strict=True), 1):
         ids = other.get_vocab()
         for index, piece in sorted((index, piece) for piece, index in ids.items() if pieces.get(index, piece) != piece):
             raise UserError(
@@ -168,8 +175,9 @@ def _check_alike(first: _Member, other: _Member) -> None:
         raise UserError(
             f"MODEL: {first.name} has {one.num_hidden_layers} layers, and {other.name} {two.num_hidden_layers}"
         )
-    if getattr(one, "rope_parameters", None) != getattr(two, "rope_parameters", None):
-        logger.warning("%s has other rope_parameters than %s, whose own the result gets", other.name, first.name)
+    if found := field_differences(*(json.dumps(each.model.config.to_dict()) for each in (first, other))):
+        shown = "; ".join(f"{key} is {a} in {first.name}, and {b} in {other.name}" for key, a, b in found)
+        raise UserError(f"MODEL: their weights mean different things: {shown}. Merge models that share a base")
 
 
 def _sum_of_rows(terms: Sequence[tuple[float, Weight, int]], span: slice) -> Tensor:

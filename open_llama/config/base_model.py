@@ -2,7 +2,8 @@
 
 import json
 import logging
-from dataclasses import astuple, dataclass
+import os
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,11 @@ logger = logging.getLogger(__name__)
 LANGUAGES_FIELD = "open_llama_languages"  # the list that `lang_code` indexes
 EXTENSION_FIELD = "open_llama_extension"  # `base`, and the untrained token ids from `first_row` up to `end_row`
 ADAPTER_BASE_FILE = "adapter_base.json"
+_PEFT_FILE = "adapter_config.json"
 _VERSION = 1
 # The fields of `AdapterBase` in their order, as that file names them.
-_STORED_KEYS = ("model", "revision", "digest", "rows", "languages")
+_STORED_KEYS = ("model", "revision", "digest", "rows", "languages", "config")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,19 @@ class AdapterBase:
     """The model that an adapter was trained on.
 
     It is saved beside the adapter in place of a `config.json`, with which transformers would look for whole weights.
+    Of a plain adapter, which peft saved elsewhere, only the base's name and revision are known.
     """
 
     model: str
     revision: str | None
-    checksum: str  # of its weights
-    vocab_size: int  # the number of embeddings, language tokens included
-    languages: list[str]
+    checksum: str = ""  # of its weights
+    vocab_size: int = 0  # the number of embeddings, language tokens included
+    languages: list[str] = field(default_factory=list)
+    config: str | None = None  # its `config_text`, which earlier releases did not record
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.checksum
 
     def save(self, folder: Path) -> None:
         write_versioned(folder / ADAPTER_BASE_FILE, _VERSION, dict(zip(_STORED_KEYS, astuple(self), strict=True)))
@@ -45,6 +54,7 @@ class AdapterBase:
             return None
         with as_user_error(f"{folder / ADAPTER_BASE_FILE} is damaged"):
             saved = read_versioned(folder / ADAPTER_BASE_FILE, _VERSION)
+            saved.setdefault("config", None)
             return cls(*(saved[key] for key in _STORED_KEYS))
 
 
@@ -86,18 +96,53 @@ def saved_languages(model: str) -> list[str]:
     return base.languages if base else saved_fields(model).get(LANGUAGES_FIELD, [])
 
 
-def saved_fields(model: str) -> dict[str, Any]:
+def saved_fields(model: str, revision: str | None = None) -> dict[str, Any]:
     """Return the content of a model's `config.json`, or {} if it has none."""
     from transformers import PreTrainedConfig
 
     with from_folder_or_hub("model", model) as path:
-        return PreTrainedConfig.get_config_dict(path)[0]
+        return PreTrainedConfig.get_config_dict(path, revision=revision)[0]
 
 
-def adapter_base(model: str) -> AdapterBase | None:
-    """Return the base of `model` if that is the adapter of a LoRA run, or else None."""
-    if saved_fields(model):
+def config_text(model: str, revision: str | None = None) -> str:
+    """Return the config in a model's folder, its repository or a JSON file, as JSON without notes on its place."""
+    if os.path.isfile(model):
+        with as_user_error(f"model.config: cannot load {model}"):
+            fields = json.loads(read_text(Path(model)))
+    else:
+        fields = saved_fields(model, revision)
+    return json.dumps({key: fields[key] for key in sorted(fields.keys() - {"_name_or_path", "_commit_hash"})})
+
+
+def model_file(model: str, name: str, key: str = "model") -> str | None:
+    """Return the local path of a file in a model's folder or repository, or None if there is no such file."""
+    with from_folder_or_hub(key, model) as path:
+        return compat.optional_model_file(path, name)
+
+
+def weight_files(model: str, stem: str = "model") -> tuple[str, ...]:
+    """Return the files that hold a model's weights, or with the stem `adapter_model` an adapter's."""
+    for name in (f"{stem}.safetensors", "pytorch_model.bin" if stem == "model" else f"{stem}.bin"):
+        if single := model_file(model, name):
+            return (single,)
+        if index := model_file(model, f"{name}.index.json"):
+            with as_user_error(f"{index} is damaged"):
+                shards = sorted(set(json.loads(read_text(Path(index)))["weight_map"].values()))
+            return tuple(filter(None, (model_file(model, shard) for shard in shards)))
+    return ()
+
+
+def adapter_base(model: str, key: str = "model") -> AdapterBase | None:
+    """Return the base of `model` if that is an adapter, of a LoRA run or from elsewhere, and else None."""
+    settings = model_file(model, _PEFT_FILE, key)
+    if not settings or (saved_fields(model) and weight_files(model)):
         return None
-    with from_folder_or_hub("model", model) as path:
-        found = compat.optional_model_file(path, ADAPTER_BASE_FILE)
-    return AdapterBase.load(Path(found).parent) if found else None
+    if found := model_file(model, ADAPTER_BASE_FILE):
+        return AdapterBase.load(Path(found).parent)
+    with as_user_error(f"{settings} is damaged"):
+        fields = json.loads(read_text(Path(settings)))
+        return AdapterBase(fields.get("base_model_name_or_path") or "", fields.get("revision"))
+
+
+def has_tokenizer(model: str) -> bool:
+    return any(model_file(model, name) for name in _VOCABULARY_FILES)

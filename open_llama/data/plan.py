@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import xxhash
 from pydantic import Field, TypeAdapter
 
+from open_llama.config.fingerprint import Fingerprint
 from open_llama.credentials import masked
 from open_llama.errors import as_user_error
 from open_llama.mixture.plan import MixturePlan, PlannedStage
@@ -82,6 +83,7 @@ class DataPlan:
     start: DocumentStart | None = None  # of the first language, for the model card
     document_tokens: DocumentTokens | None = None  # a plan that lacks them has the tokenizer's own BOS and EOS
     tasks: dict[str, str] = field(default_factory=dict)  # of each that the run has had: its items and start token
+    base: Fingerprint | None = None  # of the model that the run began with
 
     @property
     def streams(self) -> list[PlannedSource]:

@@ -119,11 +119,17 @@ def with_new_adapter(model: Any, lora: Lora, base: AdapterBase, new_ids: Set[int
 
 def with_saved_adapter(model: Any, adapter: str, base: AdapterBase) -> Any:
     """Return the model with the adapter that is saved in `adapter`, ready to be trained further."""
-    from peft import LoraConfig, PeftModel
+    from peft import PeftConfig, PeftModel
 
-    with as_user_error(f"cannot load the adapter in {adapter}"):
-        load = partial(PeftModel.from_pretrained, model_id=adapter, is_trainable=True, torch_device="cpu")
-        return _wrapped(load, model, base, LoraConfig.from_pretrained(adapter))
+    def check(_: nn.Module, keys: tuple[list[str], list[str]]) -> None:  # peft would only warn, and go on without them
+        for fault, names in zip(("lacks", "has no layer for its"), keys, strict=True):
+            for name in (name for name in names if ".lora_" in name):
+                raise UserError(f"model: the adapter in {adapter} does not fit {base.model}: it {fault} {name}")
+
+    path = os.path.expanduser(adapter)
+    with as_user_error(f"cannot load the adapter in {adapter}"), model.register_load_state_dict_post_hook(check):
+        load = partial(PeftModel.from_pretrained, model_id=path, is_trainable=True, torch_device="cpu")
+        return _wrapped(load, model, base, PeftConfig.from_pretrained(path))
 
 
 def grow_base(model: Any, first: int, parts: Parts, originals: Mapping[Tensor, Weight]) -> None:
@@ -139,21 +145,26 @@ def _wrapped(wrap: Any, model: Any, base: AdapterBase, config: Any) -> Any:
     model.get_input_embeddings().padding_idx = None  # the pad token may be the start token, or one to train
     model.name_or_path = base.model
     # peft makes its copies of layers in their precision, and DoRA takes the norms of the frozen weights.
-    copied = tuple(config.modules_to_save or ())
+    copied, dora = tuple(getattr(config, "modules_to_save", None) or ()), getattr(config, "use_dora", False)
     for name, weight in model.named_parameters(remove_duplicate=False):
-        if weight.is_floating_point() and (
-            config.use_dora or weight.ndim == 1 or any(f"{each}." in name for each in copied)
-        ):
+        if weight.is_floating_point() and (dora or weight.ndim == 1 or any(f"{each}." in name for each in copied)):
             weight.data = weight.data.float()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")
         adapted = wrap(model)
     widen_on_use(adapted)
     adapted.peft_config["default"].base_model_name_or_path = base.model
-    # By default peft asks the Hub about the base at every save, and then stores all of a resized embedding.
-    adapted.save_pretrained = partial(adapted.save_pretrained, save_embedding_layers=False)
+    adapted.save_pretrained = partial(_save, adapted)
     adapted.adapter_base = base
     return adapted
+
+
+def _save(adapted: Any, folder: str, **options: object) -> None:
+    """Save an adapter with its generation settings, whose stop tokens may be more than the base's."""
+    # By default peft asks the Hub about the base at every save, and then stores all of a resized embedding.
+    type(adapted).save_pretrained(adapted, folder, save_embedding_layers=False, **options)
+    if adapted.can_generate():
+        adapted.generation_config.to_json_file(os.path.join(folder, "generation_config.json"))
 
 
 def _targets(config: Any, names: Sequence[str]) -> bool:

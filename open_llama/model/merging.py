@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from open_llama import compat
 from open_llama.config.base_model import EXTENSION_FIELD, LANGUAGES_FIELD
-from open_llama.errors import UserError
+from open_llama.errors import UserError, as_user_error
 from open_llama.model.frozen import forward_with
 from open_llama.model.loss import trained_rows
 from open_llama.model.probes import differ, logits_of, sample_tokens
@@ -42,7 +42,9 @@ def merged(adapted: Any, base: SavedModel) -> SavedModel:
     resized = {
         key for name, (key, stacked) in names.items() if not stacked and state[key].shape != base.weights[name].shape
     }
-    changed = {key: Weight.of(each) for key, each in state.items() if each.requires_grad or key in resized} | changed
+    # A plain adapter may have brought any weight anew, such as the embeddings, whether or not it trained that.
+    anew = {key for key, stacked in names.values() if not stacked} if adapted.adapter_base.is_plain else resized
+    changed = {key: Weight.of(each) for key, each in state.items() if each.requires_grad or key in anew} | changed
     config, weights = copy.deepcopy(base.config), _under_saved_names(model, base, names, changed)
     if any(getattr(each, "tie_word_embeddings", False) for each in (config, config.get_text_config())):
         keys = {layer: f"{name}.weight" for name, layer in model.named_modules()}
@@ -52,8 +54,9 @@ def merged(adapted: Any, base: SavedModel) -> SavedModel:
             weights[untie(model, config)[0]] = head
     if vocabulary_size(model) != config.get_text_config().vocab_size:
         set_vocabulary_size(config, vocabulary_size(model))
-    vars(config).pop(EXTENSION_FIELD, None)
-    setattr(config, LANGUAGES_FIELD, adapted.adapter_base.languages)
+    if not adapted.adapter_base.is_plain:
+        vars(config).pop(EXTENSION_FIELD, None)
+        setattr(config, LANGUAGES_FIELD, adapted.adapter_base.languages)
     return base.with_weights(weights, config)
 
 
@@ -88,7 +91,9 @@ def _merged_layer(wrapper: Any) -> tuple[nn.Module, dict[str, Weight]]:
 
 
 def _is_plain(wrapper: Any) -> bool:
-    return type(wrapper).__name__ == "Linear" and not (wrapper.lora_variant or wrapper.lora_bias["default"])
+    from peft.tuners.lora import Linear
+
+    return type(wrapper) is Linear and not (wrapper.lora_variant or wrapper.lora_bias["default"])
 
 
 def _with_low_rank_update(wrapper: Any, span: slice) -> Tensor:
@@ -111,7 +116,8 @@ def _merged_copy(wrapper: Any) -> nn.Module:
     """Return a copy of the layer in a wrapper, in fp32, into which peft has merged it. Wrappers may be nested."""
     layer = copy.deepcopy(wrapper).float()
     while hasattr(layer, "base_layer"):
-        layer.merge(safe_merge=False)
+        with as_user_error("lora: peft cannot merge this adapter"):
+            layer.merge(safe_merge=False)
         layer = layer.base_layer
     vars(layer).pop("forward", None)
     return layer

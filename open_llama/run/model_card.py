@@ -47,6 +47,7 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
     continued = isinstance(config.model, str)
     chats = continued and _has_chat_template(model)
     start, plain = _start(plan, languages[0]), plan.document_tokens and plan.document_tokens.start
+    settings = (model / "generation_config.json").exists()
     lines = [
         _header(languages, origin or Origin(), adapter, _model_index(name or "model", run, scores)),
         f"# {_escaped(name or 'Language model')}\n",
@@ -58,7 +59,7 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
         *_task_table(scores),
         "## Loading\n",
         *([_adapter_note(adapter)] if adapter else []),
-        *_loading_example(repo, _auto_class(model, adapter), adapter is not None, chats, start, plain),
+        *_loading_example(repo, _auto_class(model, adapter), adapter is not None, chats, start, plain, settings),
         *(['\nEarlier checkpoints have tags: add `revision="step-N"` for the one after N steps.'] if repo else []),
         *(_harness_commands(plan.start, plan.seq_length, repo, adapter) if plan.start else []),
     ]
@@ -246,7 +247,13 @@ def _type_of_base(name: str) -> str | None:
 
 
 def _loading_example(
-    repo: str | None, auto_class: str, is_adapter: bool, chats: bool, start: str, plain: str | None
+    repo: str | None,
+    auto_class: str,
+    is_adapter: bool,
+    chats: bool,
+    start: str,
+    plain: str | None,
+    settings: bool = False,
 ) -> list[str]:
     """Return the lines of a program that loads the model, and has it answer a message or continue a text.
 
@@ -266,13 +273,17 @@ def _loading_example(
         prompt = [opening, question, f"text = {template('tokenize=False')}", encoding(f"text.removeprefix({own})")]
     else:
         prompt = [question, "inputs = " + template('return_tensors="pt"')]
+    stops = ""
+    if by_peft and settings:  # peft would take the base's, which lack any new stop token
+        prompt += ["from transformers import GenerationConfig", f"settings = GenerationConfig.from_pretrained({name})"]
+        stops = ", generation_config=settings"
     return [
         "```python\nfrom peft import AutoPeftModelForCausalLM" if by_peft else "```python",
         f"from transformers import {'' if by_peft else f'{auto_class}, '}AutoTokenizer\n",
         f"tokenizer = AutoTokenizer.from_pretrained({name})",
         f"model = {'AutoPeftModelForCausalLM' if by_peft else auto_class}.from_pretrained({name})",
         *prompt,
-        "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=30)[0]))\n```",
+        f"print(tokenizer.decode(model.generate(**inputs, max_new_tokens=30{stops})[0]))\n```",
     ]
 
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from open_llama.config.base_model import tokenizer_choice
-from open_llama.config.schema import Config, Data, FromScratch, in_steps, with_data
+from open_llama.config.fingerprint import base_difference, is_local, model_name
+from open_llama.config.schema import Config, Data, in_steps, with_data
 from open_llama.console import with_progress
 from open_llama.credentials import has_credentials
 from open_llama.data.cursor import Cursor
@@ -68,7 +69,8 @@ def resolved(config: Config, plan: DataPlan) -> dict[str, Any]:
 def differences(before: Config, now: Config, plan: DataPlan, step: int) -> Iterator[str]:
     """Yield a message for each key that would have changed the steps before `step`.
 
-    Local files and the tokenizer are left out, because they are compared by content when they are read.
+    Local files and the tokenizer are left out, because they are compared by content when they are read. A local base
+    model is compared by content here.
     """
     if now.data.version not in (None, plan.version):
         yield f"data.version: is {now.data.version}, and was {plan.version}"
@@ -85,6 +87,8 @@ def differences(before: Config, now: Config, plan: DataPlan, step: int) -> Itera
         if old.get(key) != new.get(key) and not has_credentials(old.get(key)):
             hint = f" (only steps from {step} on can change)" if key.startswith(("data.stages", "data.mixture")) else ""
             yield f"{key}: is {new.get(key, 'not set')}{hint}, and was {old.get(key, 'not set')}"
+    if difference := base_difference(before, now, plan.base):
+        yield difference
 
 
 def future_differs(before: Config, now: Config, plan: DataPlan, step: int) -> bool:
@@ -137,21 +141,9 @@ def _past(config: Config, before: Config, now: Config, plan: DataPlan, step: int
 
     if all(isinstance(each.tokenizer, str | None) for each in (before, now)):
         tree.pop("tokenizer", None)
-    if _moved(_model_name(before), _model_name(now)):
+    if model_name(before) and is_local(now):
         tree["model"] = type(config.model).__name__
     return tree
-
-
-def _model_name(config: Config) -> str | None:
-    name = config.model.config if isinstance(config.model, FromScratch) else config.model
-    return os.path.normpath(os.path.expanduser(name)) if isinstance(name, str) else None
-
-
-def _moved(old: str | None, new: str | None) -> bool:
-    """Return whether `new` looks like the folder `old` in another place."""
-    if old is None or new is None or not os.path.exists(new):
-        return False
-    return not os.path.exists(old) or os.path.basename(old) == os.path.basename(new)
 
 
 def leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -15,6 +15,7 @@ from accelerate.utils import broadcast_object_list
 from transformers import TrainerCallback
 
 from open_llama.config.base_model import model_type
+from open_llama.config.fingerprint import kept_fingerprint
 from open_llama.config.optimizer_settings import MUON, kept_settings, new_settings
 from open_llama.config.schema import Config, global_batch_size, in_steps, with_data
 from open_llama.config.training_fields import with_training_defaults
@@ -256,7 +257,7 @@ def ready_trainer(
     _fit_to_validation(args, data)
 
     if args.process_index == 0:
-        folder.save(config, data.plan)
+        folder.save(config, replace(data.plan, base=kept_fingerprint(config, data.plan.base, saved is not None)))
         folder.note_launch(saved.cursor.step if saved else 0)
         if not saved:
             folder.save_base_scores(base_scores)

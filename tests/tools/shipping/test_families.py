@@ -25,7 +25,9 @@ def assert_inherits(folder, base="base"):
     for name in {"LICENSE", "preprocessor_config.json", "chat_template.jinja"} & {p.name for p in Path(base).iterdir()}:
         assert Path(folder, name).read_bytes() == Path(base, name).read_bytes()
     ours, theirs = (json.loads(Path(each, "generation_config.json").read_text()) for each in (folder, base))
-    assert [ours[key] for key in ("temperature", "eos_token_id")] == [0.6, theirs["eos_token_id"]]
+    vocabulary, trained = stock(folder)[0].get_vocab(), folder != "extended"
+    ends = [vocabulary["<|endoftext|>"]] if trained and "<|endoftext|>" in vocabulary else []
+    assert [ours[key] for key in ("temperature", "eos_token_id")] == [0.6, theirs["eos_token_id"] + ends]
     card = ModelCard.load(Path(folder, "README.md"))
     assert (card.data.license, card.data.license_name) == ("other", "tiny-licence")
     assert "apply_chat_template" in card.text and "not tuned to follow" not in card.text

@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -6,9 +7,9 @@ import torch
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 
-from tests.support import tool
+from tests.support import mostly_slow, tool
 from tests.support.bases import contents, khmer, save_base
-from tests.support.families import CHAT_ML, chat_tokenizer, save_family, stock
+from tests.support.families import CHAT_ML, chat_tokenizer, logits, save_family, stock
 
 
 def merge(*arguments):
@@ -96,7 +97,7 @@ def test_what_cannot_be_added_up_is_refused_and_leaves_nothing(project, refusal)
     for arguments, message in (
         (["other words"], "the vocabularies disagree: id 25"),
         (["deeper"], "base has 2 layers, and deeper 3"),
-        (["wider"], "has the shape"),
+        (["wider"], "intermediate_size is 96 in base, and 128 in wider"),
         (["qwen"], "a Qwen3ForCausalLM"),
         (["cut"], "cannot load cut"),
         (["./absent"], "there is no folder ./absent"),
@@ -106,6 +107,57 @@ def test_what_cannot_be_added_up_is_refused_and_leaves_nothing(project, refusal)
         assert message in refusal(merge, "base", *arguments)
     assert "is the input" in refusal(tool, "merge", "base", "deeper", "--output=deeper")
     assert not list(Path().glob("*merged*"))
+
+
+def edited(folder, **fields):
+    """A copy of the base, with these fields in its text config."""
+    config = json.loads(Path(shutil.copytree("base", folder), "config.json").read_text())
+    config.get("text_config", config).update(fields)
+    Path(folder, "config.json").write_text(json.dumps(config))
+    return folder
+
+
+OTHER_MEANINGS = {
+    "mistral": [
+        (
+            {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 8},
+            "num_attention_heads is 4 in base, and 8",
+        ),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}, "rope_theta is 10000.0 in base, and 50.0"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "rope_type is default in base, and linear"),
+        ({"hidden_act": "relu"}, "hidden_act is silu in base, and relu"),
+        ({"rms_norm_eps": 0.1}, "rms_norm_eps is 1e-06 in base, and 0.1"),
+        ({"sliding_window": 4}, "sliding_window is not set in base, and 4"),
+    ],
+    "gemma 3": [
+        ({"query_pre_attn_scalar": 2}, "text_config.query_pre_attn_scalar is 24 in base, and 2"),
+        ({"layer_types": ["full_attention"] * 2}, "text_config.layer_types is"),
+    ],
+    "mixtral": [({"num_experts_per_tok": 1}, "num_experts_per_tok is 2 in base, and 1")],
+}
+
+
+@pytest.mark.parametrize("family", mostly_slow(OTHER_MEANINGS, quick=2))
+def test_weights_of_the_same_shapes_that_mean_other_things_are_refused(project, refusal, family):
+    _, base = save_family(family)
+    for number, (fields, message) in enumerate(OTHER_MEANINGS[family]):
+        other, tokens = edited(f"other{number}", **fields), list(range(10, 30))
+        assert not torch.allclose(logits(stock(other)[1], tokens), logits(base, tokens), atol=1e-3)
+        assert message in refusal(merge, "base", other)
+    assert not list(Path().glob("*merged*"))
+
+
+@pytest.mark.parametrize("family", mostly_slow(["qwen 2.5", "mixtral", "gemma 4"]))
+def test_fields_that_leave_the_logits_alone_do_not_stop_a_merge(project, family):
+    _, base = save_family(family)
+    fields = {"dtype": "float16", "transformers_version": "4.40.0", "use_cache": False, "attention_dropout": 0.1}
+    fields |= {"_name_or_path": "lab/other", "eos_token_id": [3, 4], "initializer_range": 1.0, "unsloth_fixed": True}
+    fields |= {"max_position_embeddings": 64, "max_window_layers": 1, "router_aux_loss_coef": 0.5, "head_dim": 16}
+    if family != "gemma 4":  # as transformers 4 wrote it
+        fields |= {"rope_parameters": None, "rope_theta": int(base.config.rope_parameters["rope_theta"])}
+    other, tokens = edited("other", **fields), list(range(10, 30))
+    for model in (stock(other)[1], merge("base", other)[1]):
+        torch.testing.assert_close(logits(model, tokens), logits(base, tokens))
 
 
 def test_a_template_whose_tokens_the_first_model_lacks_is_refused(project, refusal):
