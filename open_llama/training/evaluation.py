@@ -16,10 +16,12 @@ from open_llama.config.base_model import (
     saved_languages,
     tokenizer_choice,
 )
+from open_llama.config.fingerprint import base_difference, is_local
 from open_llama.config.schema import Config, with_data
 from open_llama.config.task_languages import asked_languages, check_asked_languages
 from open_llama.console import listed
 from open_llama.data.cursor import Cursor
+from open_llama.data.plan import DataPlan
 from open_llama.data.tasks import TaskSet, task_items
 from open_llama.data.validation import ValidationSet, validation_documents
 from open_llama.errors import UserError
@@ -81,7 +83,7 @@ def _chosen_model(config: Config, run: RunFolder, is_named: bool) -> tuple[str, 
         if Path(name).expanduser().resolve() == run.path.resolve():
             if run.has_final_model():
                 return name, True
-        elif is_named or not _began_from(run, name):
+        elif is_named or not _began_from(run, config):
             logger.warning("these scores are of %s; for the model trained in %s, set model=null", name, run.path)
             return name, False
     final = Cursor.load(run.path).step if run.has_final_model() else 0
@@ -90,15 +92,15 @@ def _chosen_model(config: Config, run: RunFolder, is_named: bool) -> tuple[str, 
     return str(checkpoint or run.final_model()), True
 
 
-def _began_from(run: RunFolder, model: str) -> bool:
-    """Return whether this is the run's base, which may have moved, or the model that was extended to make it."""
-    base = run.saved_config().model
-    if not isinstance(base, str):
+def _began_from(run: RunFolder, config: Config) -> bool:
+    """Return whether the config names the run's base, which may have moved, or the model that was extended to it."""
+    before = run.saved_config()
+    if not isinstance(before.model, str):
         return False
-    base, model = base_location(base), base_location(model)
-    if os.path.isdir(base):
-        return model in (base, saved_fields(base).get(EXTENSION_FIELD, {}).get("base"))
-    return model == base or (os.path.isdir(model) and Path(model).name == Path(base).name)
+    base, model = base_location(before.model), base_location(str(config.model))
+    if model == base or (os.path.isdir(base) and model == saved_fields(base).get(EXTENSION_FIELD, {}).get("base")):
+        return True
+    return is_local(config) and not base_difference(before, config, DataPlan.load(run.path).base)
 
 
 def _warn_of_trained_holdouts(config: Config, model: Path) -> None:
