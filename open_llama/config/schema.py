@@ -231,7 +231,16 @@ class Config(Section):
     branch_from: Name | None = None  # a checkpoint of another run
     tasks: dict[Name, Task] | None = None
     samples: dict[Name, Prompts] | None = None  # by language
-    _chosen_settings: tuple[str, ...] = ()  # the data plan's, noted before the defaults hide which were given
+    _chosen_settings: tuple[str, ...] = ()
+
+    def note_chosen_settings(self, names: Collection[str]) -> Self:
+        """Record which of the optimizer's settings a launch has given, since the defaults hide that."""
+        self._chosen_settings = tuple(sorted(names))
+        return self
+
+    @property
+    def chosen_settings(self) -> tuple[str, ...]:
+        return self._chosen_settings
 
     @property
     def seed(self) -> int:

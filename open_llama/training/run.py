@@ -176,9 +176,7 @@ def launch_config(config: Config, saved: SavedRun | None, args: Any, user_optimi
         settings = kept_settings(saved.config.training, config.training, saved.cursor.step)
         if saved.grows_to(config) and settings.get("optim") == MUON:
             settings = longer_settings(settings, chosen, config, model_size(config), saved.plan.global_batch_size)
-    config = with_training_defaults(config, settings)
-    config._chosen_settings = tuple(sorted(chosen))
-    return config
+    return with_training_defaults(config, settings).note_chosen_settings(chosen)
 
 
 def _continue(
@@ -241,7 +239,7 @@ def _data_and_tasks(config: Config, ranks: int, saved: SavedRun | None) -> RunDa
     identities = {task.name: f"{task.checksum}-{task.start}" for task in tasks.tasks}
     for name in (name for name, now in identities.items() if data.plan.tasks.get(name, now) != now):
         raise UserError(f"tasks.{name}: has other items or another lang than its earlier scores; give it a new name")
-    plan = replace(data.plan, tasks=data.plan.tasks | identities, chosen_settings=config._chosen_settings)
+    plan = replace(data.plan, tasks=data.plan.tasks | identities, chosen_settings=config.chosen_settings)
     pretrained = [config.model] if isinstance(config.model, str) else []
     inherited = files_kept_in(saved.folder) if saved else inherited_files(pretrained) if pretrained else {}
     tokenizer = replace(data.tokenizer, files=inherited | data.tokenizer.files)  # so that every checkpoint has them
