@@ -98,9 +98,13 @@ def _as_known(tokenizer: Any) -> tuple[Spec, KnownTokenizer]:
     spec: Spec = json.loads(backend.to_str()) if backend else {"model": {"type": type(tokenizer).__name__}}
     known = known_tokenizer(spec, adds_bos=tokenizer("")["input_ids"][:1] == [tokenizer.bos_token_id])
     if isinstance(known, str):
+        of_ours = (
+            "If `tokenizer extend` made it, extend the base again with --portable, and train that. "
+            "If an earlier release trained it, train a new one. "
+        )
         raise UserError(
-            f"llama.cpp would give other ids than this model's tokenizer: {known}. If `tokenizer extend` made it, "
-            "extend the base again with --portable, and train that. If an earlier release trained it, train a new one. "
+            f"llama.cpp would give other ids than this model's tokenizer: {known}. "
+            f"{'' if known.startswith('its token ') else of_ours}"
             "To export the model for transformers alone, leave out --gguf"
         )
     return spec, known

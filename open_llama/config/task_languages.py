@@ -49,8 +49,6 @@ def _is_another_language(name: str, known: str) -> bool:
     if other and other.language == tag.language:
         return any(a and b and a != b for a, b in ((tag.script, other.script), (tag.territory, other.territory)))
     code, known_code = (re.split("[_-]", each.lower())[0] for each in (name, known))
-    if other is None and known_code.startswith(code):  # as en is for english
-        return False
     # A typo often lands on one of the thousands of languages that have no two-letter code, as frr does.
     return len(tag.language or "") == 2 or SequenceMatcher(None, code, known_code).ratio() < 0.6
 

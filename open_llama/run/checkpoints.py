@@ -60,7 +60,7 @@ class CheckpointRecord:
     files: Checksums
     ranks: int | None  # the world size that wrote the checkpoint
     unlogged: Annotated[UnloggedProgress, Field(alias="unreported")]
-    spoilt: bool = False  # whether the run had diverged. Such a checkpoint is there only to be looked into.
+    spoilt: bool = False  # whether the run had diverged
 
     @property
     def model_files(self) -> Checksums:
@@ -200,7 +200,8 @@ def newest_checkpoint(run: Path, after: int = 0, verify_checksums: bool = True) 
         else:
             return checkpoint
     if damage:
-        raise UserError(f"{damage}. Restore it, or delete the checkpoints to start again")
+        remedy = "give a new run an earlier one as branch_from" if after else "delete the checkpoints to start again"
+        raise UserError(f"{damage}. Restore it, or {remedy}")
     return None
 
 

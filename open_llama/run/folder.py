@@ -30,11 +30,13 @@ from open_llama.data.run_data import RunData, new_run_data
 from open_llama.errors import UserError, as_user_error
 from open_llama.run.checkpoints import (
     RECORD_FILE,
+    SPOILT,
     STAGING,
     STATE_FILE,
     CheckpointRecord,
     checkpoint_fault,
     checkpoints_in,
+    is_spoilt,
     newest_checkpoint,
     whole_checkpoints,
 )
@@ -136,7 +138,10 @@ class RunFolder:
                 f"to start from other weights, set model={requested}"
             )
         if requested is False and newest:
-            raise UserError(f"training.resume_from_checkpoint: a new start would overwrite {newest}; {_ELSEWHERE}")
+            raise UserError(
+                f"training.resume_from_checkpoint: a new start would overwrite {newest}; remove the key to go on from "
+                f"there, or {_ELSEWHERE}"
+            )
 
     def _check_optimizer(self, config: Config) -> None:
         """Refuse another optimizer than the one whose state was saved."""
@@ -300,7 +305,9 @@ def damaged_model_files(model: Path) -> list[str]:
 
 
 def verify_model(model: Path, key: str) -> None:
-    """Refuse a model that has been damaged since we wrote it, as a mistake in `key`."""
+    """Refuse a spoilt checkpoint, and a model that has been damaged since we wrote it, as a mistake in `key`."""
+    if is_spoilt(model):
+        raise UserError(f"{key}: {model} is spoilt, since {SPOILT}; take an earlier checkpoint")
     for name in damaged_model_files(model):
         remedy = "the run's training command mends it" if (model / PLAN_FILE).exists() else "restore it from a copy"
         raise UserError(

@@ -56,6 +56,7 @@ class Encoder:
     def __init__(self, tokenizer: Any, document_tokens: DocumentTokens | None = None) -> None:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         self._control = control_tokens(tokenizer)
+        self.symbols = sorted(set(tokenizer.all_special_tokens) - self._control)  # listed as special, and yet text
         self._spec, renamed = _without_control_tokens(backend, self._control) if backend else ("", {})
         self._listed = {token for token in tokenizer.all_special_tokens if len(token) > 1}
         self._chat = ChatTemplate.of(tokenizer, renamed, document_tokens)

@@ -20,7 +20,9 @@ logger = logging.getLogger(__name__)
 
 MOST_SAMPLED_CHARACTERS = 200_000  # of one source
 _EXCERPT = 1000  # characters
-_MOST_DROPPED = 0.01  # of the characters. Published vocabularies lack a rare byte or two, which is only warned of.
+# Of the characters. Published vocabularies lack a rare byte or two, or the script of a quotation, which is warned of.
+_MOST_LOST = {"dropped": 0.01, "unknown": 0.25}
+_LOSSES = {"dropped": "drops", "unknown": "has only its unknown token for"}
 _ROUNDING = 1e-6  # of a sum of scores in single precision
 _SHOWN = 8
 
@@ -56,12 +58,11 @@ class FidelityCheck:
 
     def report(self) -> None:
         """Warn of the losses that were not refused."""
-        what = {"dropped": "drops characters", "unknown": "has only its unknown token for characters"}
         for fate, by_source in self._losses.items():
             if by_source:
                 logger.warning(
-                    "the tokenizer %s of %s, such as %s; `open-llama tokenizer audit` shows how much is lost",
-                    *(what[fate], listed(sorted(by_source)), _commonest(sum(by_source.values(), Counter()))),
+                    "the tokenizer %s characters of %s, such as %s; `open-llama tokenizer audit` shows how much is lost",
+                    *(_LOSSES[fate], listed(sorted(by_source)), _commonest(sum(by_source.values(), Counter()))),
                 )
 
     def _by_transformers(self, texts: list[str]) -> list[list[int]]:
@@ -101,14 +102,13 @@ class FidelityCheck:
         for fate, by_source in self._losses.items():
             if lost := Counter({each: count for each, count in counts.items() if self._fates[each] == fate}):
                 by_source[source] = lost
-        dropped = self._losses["dropped"].get(source, Counter())
-        visible = Counter({each: count for each, count in dropped.items() if not each.isspace()})
-        if visible.total() > _MOST_DROPPED * counts.total():
-            raise UserError(
-                f"tokenizer: it drops {visible.total() / counts.total():.0%} of the characters in a sample of "
-                f"data.sources.{source}, such as {_commonest(visible)}. Name one that covers this text, or train one "
-                "with tokenizer.train"
-            )
+            visible = Counter({each: count for each, count in lost.items() if not each.isspace()})
+            if visible.total() > _MOST_LOST[fate] * counts.total():
+                raise UserError(
+                    f"tokenizer: it {_LOSSES[fate]} {visible.total() / counts.total():.0%} of the characters in a "
+                    f"sample of data.sources.{source}, such as {_commonest(visible)}. Name one that covers this text, "
+                    "or train one with tokenizer.train"
+                )
 
     def _try_characters(self, characters: list[str]) -> None:
         """Find out whether each is kept, unknown or dropped. A normaliser is free to remove invisible ones."""

@@ -62,7 +62,7 @@ def evaluate(config: Config, model_is_named: bool) -> None:
         folder = RunFolder(Path(args.output_dir))
         name, trained_here = from_first_rank(args, lambda: _chosen_model(config, folder, model_is_named))
         config = as_stored(config.model_copy(update={"model": name}))
-        from_first_rank(args, lambda: check_asked_languages(config))
+        from_first_rank(args, lambda: check_asked_languages(config, folder.saved_config() if trained_here else None))
         if args.process_index == 0:
             _warn_of_trained_holdouts(config, Path(name).expanduser())
         found = _evaluation(config, args, name, quantize=bool(adapter_base(name)))

@@ -266,6 +266,9 @@ def ready_trainer(
     if saved:
         logger.info("resuming from %s", saved.folder)
         args.eval_on_start = unlogged.evaluation
+        if (symbols := data.tokenizer.encode.symbols) and args.process_index == 0 and not folder.id():
+            lost = listed(list(map(repr, symbols)))
+            logger.warning("an earlier release began this run without %s, which are trained from now on", lost)
     _fit_to_validation(args, data)
 
     if args.process_index == 0:

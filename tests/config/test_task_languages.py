@@ -26,7 +26,7 @@ def check(name, trained, model=None, **data):
         ("shw_Latn", "eng_Latn swh_Latn", "swh_Latn"),
         ("khm_Khrm", "eng_Latn khm_Khmr", "khm_Khmr"),
         ("zh_hant", "zh_Hans zh_Hant", "zh_Hant"),
-        ("en", "khmer english", "english"),
+        ("englsh", "khmer english", "english"),
         ("zh", "eng_Latn cmn_Hani", "cmn_Hani"),
         ("xyz", "km", "km"),
         ("cdoe", "chat code", "code"),

@@ -53,6 +53,8 @@ def test_nor_is_it_pushed_or_branched_from(finished, refusal):
     assert "cannot be resumed" in refusal(finished.train, "branch_from=out/checkpoint-2", "training.output_dir=new")
     flip_a_bit("out/model.safetensors")
     assert "model.safetensors is missing or damaged" in refusal(tool, "push", "out")
+    flip_a_bit("out/checkpoint-4/optimizer.pt")
+    assert "an earlier one as branch_from" in refusal(finished.train, "training.max_steps=6")
 
 
 @pytest.mark.parametrize("released", [False, True])
@@ -118,6 +120,7 @@ def test_a_spoilt_checkpoint_is_not_resumed_from_and_displaces_no_good_one(trili
         train(load_config(trilingual.path), [Diverge(first)])
     assert steps_saved() == [good, 8][not good :]
     assert "had diverged" in refusal(trilingual.train, "branch_from=out/checkpoint-8", "training.output_dir=branch")
+    assert "is spoilt" in refusal(tool, "export", "out/checkpoint-8", "--output", "exported")
     trilingual.train()
     trilingual.train("training.output_dir=unbroken")
     assert weights("out") == weights("unbroken") and steps_saved() == [10]

@@ -205,6 +205,23 @@ def test_a_source_that_joins_a_run_is_checked_too(project, refusal):
     assert "data.sources.x, such as" in refusal(project.train, "tokenizer=letters")
 
 
+def test_a_source_whose_script_is_unknown_is_refused(project, refusal):
+    letters("letters", "kalomi ", "<unk>")
+    project.source("x", ["kalo жжжжж"] * 40)
+    assert "unknown token for 50% of the characters" in refusal(tool, "preview", project.path, "tokenizer=letters")
+
+
+def test_a_run_of_an_earlier_release_is_told_which_symbols_it_has_lacked(project, capsys):
+    letters("letters", "kalomi !")
+    AutoTokenizer.from_pretrained("letters", pad_token="!").save_pretrained("letters")
+    project.source("x", ["kalo mi!"] * 40)
+    project.train("tokenizer=letters", "training.max_steps=1")
+    assert "earlier release" not in capsys.readouterr().err
+    (project.output / "run_id.json").unlink()
+    project.train("tokenizer=letters", "training.max_steps=2")
+    assert "began this run without '!'" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("unknown", "words"), [(None, "drops characters"), ("<unk>", "unknown token for characters")])
 def test_a_rare_loss_and_unknown_characters_are_named(project, capsys, unknown, words):
     letters("letters", "kalomi ", unknown)
