@@ -61,7 +61,7 @@ class FidelityCheck:
         for fate, by_source in self._losses.items():
             if by_source:
                 logger.warning(
-                    "the tokenizer %s characters of %s, such as %s; `open-llama tokenizer audit` shows how much is lost",
+                    "the tokenizer %s characters of %s, such as %s; `open-llama tokenizer audit` shows how many",
                     *(_LOSSES[fate], listed(sorted(by_source)), _commonest(sum(by_source.values(), Counter()))),
                 )
 

@@ -125,9 +125,9 @@ def test_no_models_scores_or_samples_replace_those_of_another(published, tokeniz
     assert saved_results() == before and files == {path: path.read_bytes() for path in files}
     published.evaluate("model=out")
     assert saved_results() == before
-    published.config["model"] = shutil.copytree("base", "rival")  # a config that names no base of the run
+    published.config["model"] = shutil.copytree("out/checkpoint-4", "rival")  # which is no base of the run
     published.evaluate()
-    assert saved_results()["rival"][0]["eval_loss"] == base[0]["eval_loss"] and published.evaluate() == trained
+    assert saved_results()["rival"][0]["eval_loss"] == trained["eval_loss"] and published.evaluate() == trained
 
 
 def test_results_that_name_no_model_or_other_weights_under_the_same_name_are_kept(published, tokenizer):
