@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from tests.support import ROOT, documents, jsonl, python, texts_in, zstd
+from tests.support import ROOT, documents, jsonl, mostly_slow, python, texts_in, zstd
 
 PAGE = (ROOT / "docs/contributing.md").read_text(encoding="utf-8")
 
@@ -51,6 +51,7 @@ def test_every_file_that_the_page_names_exists():
     )
 
 
+@pytest.mark.slow
 def test_a_format_a_kind_and_a_policy_are_each_added_in_one_file(project, tokenizer):
     for package in ("open_llama", "data_tools"):
         shutil.copytree(ROOT / package, package)
@@ -74,7 +75,7 @@ def test_a_format_a_kind_and_a_policy_are_each_added_in_one_file(project, tokeni
         assert len(own) == pytest.approx(400 * sizes[name] / sum(sizes.values()), abs=3)
 
 
-@pytest.mark.parametrize("name", ["pretrain", "evaluate", "check"])
+@pytest.mark.parametrize("name", mostly_slow(["pretrain", "evaluate", "check"]))
 def test_a_command_sets_how_threads_wait_before_torch_loads(name):
     """OpenMP reads its settings once. It prints them on request."""
     code = f"from open_llama.{name} import main\ntry: main(['--help'])\nexcept SystemExit: import torch"

@@ -15,7 +15,7 @@ import torch
 
 from open_llama import MixtureLoader, UserError, load_config
 from open_llama.tokenizer.encoding import Encoder
-from tests.support import ROOT, documents, jsonl, tool
+from tests.support import ROOT, documents, jsonl, mostly_slow, tool
 from tests.support.corpora import datatrove
 
 STEPS = 12
@@ -56,7 +56,7 @@ def states(ranks):
     return json.loads(json.dumps([loader.state_dict() for loader in ranks], allow_nan=False))
 
 
-@pytest.mark.parametrize("packing", ["concat", "window", "pad"])
+@pytest.mark.parametrize("packing", mostly_slow(["concat", "window", "pad"]))
 def test_the_ranks_share_the_rows_of_the_preview(mixed, packing):
     mixed.data.update(packing=packing)
     assert mixed.resolve().plan.sources[0].lanes > 1
@@ -68,7 +68,7 @@ def test_the_ranks_share_the_rows_of_the_preview(mixed, packing):
     assert loader.languages == ["en", "om", "fr"] and not mixed.output.exists()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", mostly_slow(range(4)))
 def test_it_resumes_on_any_world_size(mixed, seed):
     draw, seen, saved = random.Random(seed), [], None
     for steps in (draw.randint(0, 3), draw.randint(1, 3), draw.randint(1, 3), None):
@@ -186,6 +186,7 @@ def test_it_tokenizes_ahead_on_a_thread_that_ends_with_it(mixed, monkeypatch):
     assert not thread.is_alive()
 
 
+@pytest.mark.slow
 def test_the_examples_in_the_docs_run_and_the_loop_has_the_recipes_loss(project, capsys):
     def blocks(page, language):
         return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)

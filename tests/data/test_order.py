@@ -15,7 +15,7 @@ from tests.support import WHOLE_DOCUMENTS, documents, jsonl, mostly_slow, parque
 from tests.support.corpora import read_batches
 
 
-@pytest.mark.parametrize("seed", mostly_slow(range(18), 6))
+@pytest.mark.parametrize("seed", mostly_slow(range(18), 3))
 def test_rows_survive_resumes_on_any_ranks_and_workers(project, small_lanes, monkeypatch, seed):
     monkeypatch.setattr("open_llama.sources.order._BLOCK_DOCUMENTS", 7)
     monkeypatch.setattr("open_llama.sources.token_cache._BUNDLE", 16)

@@ -9,7 +9,7 @@ from open_llama.sources.source import DATA_VERSION
 from tests.released import data_versions as stored
 from tests.released.observations import read_json
 from tests.released.stored import assert_holds
-from tests.support import tool
+from tests.support import mostly_slow, tool
 
 
 @pytest.fixture(params=range(2, DATA_VERSION + 1), ids="version {}".format)
@@ -19,7 +19,7 @@ def results(request, tmp_path, monkeypatch):
     return read_json("results.json")
 
 
-@pytest.mark.parametrize("packing", stored.PACKINGS)
+@pytest.mark.parametrize("packing", mostly_slow(stored.PACKINGS))
 def test_a_loaders_state_goes_on_with_the_same_rows(results, packing):
     loader, state = stored.new_loader(packing), results[packing]["state"]
     loader.load_state_dict(state)

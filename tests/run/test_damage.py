@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from open_llama import UserError, load_config, train
-from tests.support import FSDP2, documents, tool, weights
+from tests.support import FSDP2, documents, mostly_slow, tool, weights
 from tests.support.runs import at_step, go_back, steps_saved
 
 
@@ -113,7 +113,7 @@ class Diverge(TrainerCallback):
         model.lm_head.weight.data.nan_to_num_(posinf=1e38, neginf=-1e38)
 
 
-@pytest.mark.parametrize(("first", "good"), [(3, 2), (4, 2), (5, 4), (1, 0)])
+@pytest.mark.parametrize(("first", "good"), mostly_slow([(4, 2), (1, 0), (3, 2), (5, 4)], 2, several=True))
 def test_a_spoilt_checkpoint_is_not_resumed_from_and_displaces_no_good_one(trilingual, refusal, first, good):
     trilingual.training.update(max_steps=10, save_steps=2, save_total_limit=1, eval_strategy="no", eval_on_start=False)
     with pytest.raises(UserError, match=f"at step 9.*goes on from (.*checkpoint-|step ){good},"):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import documents, tool, weights
+from tests.support import documents, mostly_slow, tool, weights
 from tests.support.runs import go_back
 
 
@@ -27,7 +27,7 @@ def languages(project, *overrides, steps=40):
     return [row["lang"] for row in project.preview(steps, *overrides)]
 
 
-@pytest.mark.parametrize("how", ["resume", "branch", "max_tokens"])
+@pytest.mark.parametrize("how", mostly_slow(["resume", "branch", "max_tokens"], 2))
 def test_after_a_trial_the_steps_to_come_are_those_of_the_config_as_written(muon, how):
     muon.train("training.output_dir=fresh")
     muon.train("training.max_steps=10", f"training.output_dir={'trial' if how == 'branch' else 'out'}")

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from open_llama.sources import measuring
-from tests.support import documents, jsonl, weights
+from tests.support import documents, jsonl, mostly_slow, weights
 from tests.support.runs import history
 
 
@@ -82,7 +82,7 @@ def test_a_changed_file_is_refused(finished, refusal):
     assert "train-0000.jsonl has changed" in refusal(finished.train)
 
 
-@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt", "model.safetensors", "cursor.json"])
+@pytest.mark.parametrize("name", mostly_slow(["optimizer.pt", "scheduler.pt", "model.safetensors", "cursor.json"], 2))
 @pytest.mark.parametrize("cut", [False, True], ids=["deleted", "truncated"])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(finished, capsys, name, cut):
     as_if_killed("out", while_saving=9)

@@ -8,7 +8,7 @@ import uuid
 import pyarrow.parquet
 import pytest
 
-from tests.support import documents, parquet, texts_in
+from tests.support import documents, mostly_slow, parquet, texts_in
 
 GROUP = 200  # documents
 SMALL_LANES = "from tests.support import use_small_lanes; use_small_lanes()"
@@ -30,7 +30,7 @@ def dataset(project, hub, languages, files, groups):
     return repository
 
 
-@pytest.mark.parametrize(("ranks", "lanes"), [(1, 4), (2, 4), (2, 1)])
+@pytest.mark.parametrize(("ranks", "lanes"), mostly_slow([(2, 4), (1, 4), (2, 1)], several=True))
 def test_a_run_fetches_the_text_that_it_uses_and_a_row_group_for_each_lane(project, forks, fork_server, ranks, lanes):
     hub = fork_server[1]
     files = dataset(project, hub, ["sw"], files=2, groups=40)
@@ -67,7 +67,7 @@ def test_many_languages_take_a_few_calls_of_the_api(project, forks, fork_server,
     assert hub.requests["api"] <= 10 and hub.requests["resolvers"] <= 2 * 40 + 2
 
 
-@pytest.mark.parametrize(("kind", "quota"), [("api", 1), ("resolvers", 3)])
+@pytest.mark.parametrize(("kind", "quota"), mostly_slow([("api", 1), ("resolvers", 3)], several=True))
 def test_a_429_is_waited_out_for_as_long_as_its_headers_say(project, forks, fork_server, kind, quota):
     hub = fork_server[1]
     dataset(project, hub, ["sw"], files=1, groups=1)

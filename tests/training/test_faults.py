@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from benchmarks.faults import kill_repeatedly, outcome
-from tests.support import ROOT, documents, tool, weights
+from tests.support import ROOT, documents, mostly_slow, tool, weights
 from tests.support.corpora import datatrove
 from tests.support.forks import wait_until
 from tests.support.runs import assert_same_run, at_step, steps_saved
@@ -62,15 +62,23 @@ def test_each_signal_and_a_signal_during_validation_save_and_lose_nothing(long, 
 @pytest.mark.device
 @pytest.mark.parametrize(
     "settings",
-    [
-        {},
-        {"metric_for_best_model": "loss", "greater_is_better": True, "load_best_model_at_end": True, "save_steps": 2},
-        {"metric_for_best_model": "loss", "load_best_model_at_end": True, "save_steps": 2, "save_total_limit": 1},
-        {
-            **{"metric_for_best_model": "loss", "lr_scheduler_type": "reduce_lr_on_plateau"},
-            "lr_scheduler_kwargs": {"mode": "max", "patience": 0},
-        },
-    ],
+    mostly_slow(
+        [
+            {},
+            {
+                "metric_for_best_model": "loss",
+                "greater_is_better": True,
+                "load_best_model_at_end": True,
+                "save_steps": 2,
+            },
+            {"metric_for_best_model": "loss", "load_best_model_at_end": True, "save_steps": 2, "save_total_limit": 1},
+            {
+                **{"metric_for_best_model": "loss", "lr_scheduler_type": "reduce_lr_on_plateau"},
+                "lr_scheduler_kwargs": {"mode": "max", "patience": 0},
+            },
+        ],
+        2,
+    ),
     ids=["plain", "the first is best", "the last is best", "plateau"],
 )
 def test_sigterm_to_the_group_in_any_validation_saves_at_once_and_changes_nothing(trilingual, forks, device, settings):

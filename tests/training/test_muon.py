@@ -113,7 +113,7 @@ def test_the_experts_of_every_family_are_read_the_right_way_round():
     assert len(checked) > 40 and not [model_type for model_type, right in checked if not right]
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral", "gemma2"])
+@pytest.mark.parametrize("model_type", mostly_slow(["mixtral", "gpt2", "llama", "gemma2"], 2))
 def test_it_learns_and_leaves_a_plain_model(run, model_type, capsys):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     if model_type != "gpt2":
