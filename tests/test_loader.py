@@ -152,6 +152,7 @@ def test_it_refuses_to_be_copied_or_used_in_a_worker(mixed):
     assert loader.step == 1
 
 
+@pytest.mark.slow
 def test_a_step_that_failed_is_tried_again(mixed):
     expected, [loader], path = previewed(mixed), loaders(mixed, 1), Path("om/train-0000.jsonl")
     content = path.read_bytes()

@@ -147,6 +147,7 @@ def test_a_guarded_server_is_read_with_the_secret_in_the_environment(project, ho
     assert {json.loads(line)["source"] for line in done.stdout.splitlines()} == {"a", "b"}
 
 
+@pytest.mark.slow
 def test_a_run_saved_with_secrets_is_pushed_without_them_and_resumes_once_they_have_moved(
     project, host, forks, fork_server
 ):

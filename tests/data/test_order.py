@@ -76,6 +76,7 @@ def first_lines(rows, tokenizer):
     return [tuple(text.split()[:2]) for text in tokenizer.batch_decode([row["input_ids"][1:] for row in rows])]
 
 
+@pytest.mark.slow
 def test_no_document_of_a_stream_repeats_before_two_thirds_of_it_have_come(project, tokenizer, small_lanes):
     uneven, many = documents("uneven", 4200, words=(1, 9)), documents("many", 5000, words=(1, 9))
     project.source("uneven", uneven[:40], uneven[40:80], uneven[80:200], uneven[200:], weight=30)

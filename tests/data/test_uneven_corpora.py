@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support import WHOLE_DOCUMENTS, arrow, documents, ids, jsonl, mostly_slow, parquet, texts_in, tool, zstd
+from tests.support import WHOLE_DOCUMENTS, arrow, documents, ids, jsonl, parquet, texts_in, tool, zstd
 
 LETTERS = "ABCDEFGHIJKL"  # each is a token of its own, and in no other text
 STREAMED = "data.max_cached_bytes=0"
@@ -84,7 +84,8 @@ def test_a_sorted_file_is_mixed_from_the_first_step_and_its_size_is_right(projec
     assert 20 <= first["a"] <= 44 and first.total() == 64
 
 
-@pytest.mark.parametrize("name", mostly_slow(["x.jsonl", "x.txt", "x.parquet"]))
+@pytest.mark.parametrize("name", ["x.jsonl", "x.txt", "x.parquet"])
+@pytest.mark.slow
 def test_a_large_sorted_file_is_sampled_in_several_places_and_marked(project, tokenizer, monkeypatch, name):
     monkeypatch.setattr("open_llama.sources.measuring._PLACE_BYTES", 100_000)
     monkeypatch.setattr("open_llama.sources.measuring._MOST_PLACES", 12)
@@ -164,6 +165,7 @@ def test_a_shard_that_compresses_very_well_does_not_inflate_the_size_of_a_stream
     ],
     ids=["zstd of copies", "gzip of copies", "blocks of bzip2", "batches of Arrow"],
 )
+@pytest.mark.slow
 def test_what_a_reader_has_fetched_ahead_does_not_shrink_the_size_of_a_stream(project, tokenizer, name, distinct, save):
     draw = random.Random(0)
     pages = ["".join(draw.choices(LETTERS, k=800)) for _ in range(distinct)]

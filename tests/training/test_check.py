@@ -114,6 +114,7 @@ def test_lora_holds(run):
 
 @pytest.mark.device
 @pytest.mark.parametrize("env", [{}, FSDP2], ids=["ddp", "fsdp2"])
+@pytest.mark.slow
 def test_two_ranks_hold_and_print_one_object(run, forks, two_ranks, env, device):
     overrides = [*two_ranks, "model.config.tie_word_embeddings=true", "training.activation_checkpointing=true"]
     overrides += ["training.torch_compile=true"] * (device == "cuda")

@@ -55,6 +55,7 @@ def test_under_fsdp2_bf16_keeps_fp32_weights_and_sums(plain, forks):
     assert AutoModelForCausalLM.from_pretrained("sharded").dtype == torch.float32
 
 
+@pytest.mark.slow
 def test_under_fsdp2_only_rank_0_loads_weights_and_no_rank_keeps_a_whole_gradient(plain, forks):
     plain.train("training.output_dir=base", "model.config.hidden_size=30", "model.config.num_attention_heads=3")
     plain.config["model"] = "base"

@@ -53,7 +53,7 @@ def adapter(folder):
             ("llama 3", {"use_dora": True}),
             ("lfm2", {}),
         ],
-        quick=2,
+        quick=1,
         several=True,
     ),
 )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import documents, jsonl, mostly_slow
+from tests.support import documents, jsonl
 
 TEXTS = documents("fr", 12, words=(1, 4))
 ROWS = [
@@ -46,7 +46,8 @@ def by_the_card(command, tasks):
     return simple_evaluate("hf", model, tasks, task_manager=manager, **options), flags
 
 
-@pytest.mark.parametrize("setting", mostly_slow(["trained tokenizer", "language tokens", "tokenizer without BOS"], 2))
+@pytest.mark.parametrize("setting", ["trained tokenizer", "language tokens", "tokenizer without BOS"])
+@pytest.mark.slow
 def test_the_cards_commands_give_our_scores(project, setting):
     project.source("fr", documents("fr", 60), validation=TEXTS)
     project.data.update(language_tokens=setting == "language tokens", seq_length=64)

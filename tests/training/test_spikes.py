@@ -36,7 +36,7 @@ def test_a_lasting_rise_is_soon_accepted_and_at_once_in_a_new_stage():
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("launch", mostly_slow([{"ranks": 2, "env": FSDP2}, {"ranks": 2}, {}]), ids=str)
+@pytest.mark.parametrize("launch", mostly_slow([{}, {"ranks": 2, "env": FSDP2}, {"ranks": 2}]), ids=str)
 def test_a_spike_changes_no_weight_on_any_rank_and_a_resume_skips_it_too(trilingual, forks, two_ranks, launch, device):
     trilingual.training.update(max_steps=15, save_steps=1, eval_strategy="no", skip_gradient_spikes=10)
     forks.run(trilingual.path, *two_ranks, before=SPIKE, **launch)

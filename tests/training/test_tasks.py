@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from open_llama.command_line import config_at
 from open_llama.config.loading import SMOKE_RECIPE
-from tests.support import FSDP2, documents, ids, mostly_slow, naive_scores, tool, weights
+from tests.support import FSDP2, documents, ids, naive_scores, tool, weights
 from tests.support.corpora import word_order_task
 from tests.support.runs import go_back, history
 
@@ -109,7 +109,8 @@ def test_they_change_no_bit_of_training_and_survive_a_resume(run):
     assert [line["step"] for line in run.metrics("eval_task_quiz_acc", "plain")] == [9]
 
 
-@pytest.mark.parametrize("layout", mostly_slow([{"env": FSDP2}, {}]), ids=["fsdp2", "ddp"])
+@pytest.mark.parametrize("layout", [{"env": FSDP2}, {}], ids=["fsdp2", "ddp"])
+@pytest.mark.slow
 def test_two_ranks_and_another_batch_size_give_the_same_scores(run, forks, layout):
     run.train("training.learning_rate=0")
     smaller = "import open_llama.data.tasks as t; t._BATCH_TOKENS = 40"  # an odd number of batches of prompts

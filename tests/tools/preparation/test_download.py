@@ -59,6 +59,7 @@ def test_two_copies_fetch_each_shard_once_and_the_rest_needs_no_network(corpus, 
     assert len(corpus.tokens("no/validation")) == 6
 
 
+@pytest.mark.slow
 def test_a_budget_fetches_a_seeded_choice_of_no_more_shards_than_it_needs(corpus, hub, refusal):
     corpus.project.source("om", ["o" * 500])
     corpus.project.data["sources"]["om"]["validation"] = {"holdout": 0}

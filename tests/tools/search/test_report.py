@@ -119,6 +119,7 @@ def test_a_branch_is_drawn_from_where_it_leaves_its_parent(trilingual, monkeypat
     assert drawn[0] == [256 * step for step in range(1, 7)]
 
 
+@pytest.mark.slow
 def test_of_hundreds_of_languages_a_few_have_charts_and_all_a_line(project, refusal):
     names = [*HOSTILE, *(f"l{number}" for number in range(496))]
     run = write_run("run", [(500 - number) / 125_250 for number in range(500)], range(1, 501), languages=names)

@@ -82,7 +82,8 @@ def test_extend_lora_resume_and_export(bilingual, family):
         assert not moved[: len(old) - 1].any() and moved[len(old) : len(new)].sum() > 10
 
 
-@pytest.mark.parametrize("family", mostly_slow(FAMILIES, quick=2))
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_trim_full_training_resume_and_export(bilingual, family):
     old, base = save_family(family, texts=[*prose("base", 200), *khmer("base", 200)])
     tool("tokenizer", "trim", bilingual.path, "--languages=en", "--output=trimmed")
@@ -127,8 +128,9 @@ def test_gemma_3_trains_as_it_is_though_its_tokenizer_has_one_token_more(bilingu
 
 @pytest.mark.parametrize(
     ("family", "lora"),
-    mostly_slow([("gemma 4", True), ("qwen 2.5", False), ("gemma 4", False), ("llama 3", True)], 2, several=True),
+    [("gemma 4", True), ("qwen 2.5", False), ("gemma 4", False), ("llama 3", True)],
 )
+@pytest.mark.slow
 def test_a_tokenizer_that_the_user_extended_gets_rows_as_from_extend(bilingual, family, lora):
     old, base = save_family(family)
     mine = stock("base")[0]

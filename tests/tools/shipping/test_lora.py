@@ -87,6 +87,7 @@ def test_adapting_the_ends_of_a_tied_model_exports_right(bilingual, lora, stays_
     assert_export_is_the_adapter(bilingual, stays_tied)
 
 
+@pytest.mark.slow
 def test_rows_go_first_a_resume_is_exact_and_two_ranks_agree(adapt, forks):
     project = adapt(tie_word_embeddings=True)
     project.config["lora"]["rows_only_steps"] = 2
@@ -177,6 +178,7 @@ def test_bad_settings_are_named_before_any_work(bilingual, refusal):
     assert "lora.target_modules: is not set" in refusal(bilingual.train, "training.max_steps=6")
 
 
+@pytest.mark.slow
 def test_an_adapter_is_pushed_and_resumes_and_exports_from_the_hub(adapt, forks, fork_server):
     project, hub = adapt(), fork_server[1]
     project.training.update(push_to_hub=True, hub_model_id="lab/km")
