@@ -36,7 +36,7 @@ test-slow: install
 
 # `make test-gpu VENV=` installs nothing, and uses the packages that $(PYTHON) has, as in Colab or a container.
 test-gpu: $(if $(VENV),install)
-	$(if $(VENV),$(BIN)/python,$(PYTHON)) -m pytest tests/model tests/training --cuda --numprocesses $(GPU_TESTS_AT_ONCE)
+	$(if $(VENV),$(BIN)/python,$(PYTHON)) -m pytest tests/model tests/training tests/evaluation --cuda --numprocesses $(GPU_TESTS_AT_ONCE)
 
 # The lowest version of each dependency that setup.py allows, in an environment of its own. torch alone takes 5 GB.
 # It is pinned, because uv would settle for a later one to suit the CUDA libraries that it has already chosen.

@@ -15,8 +15,8 @@ from benchmarks.corpus import corpus_parser, empty_cache, read_texts, training_f
 from open_llama import load_config
 from open_llama.console import table
 from open_llama.data.cursor import Cursor
-from open_llama.data.run_data import RunData, new_run_data
-from open_llama.sources.rows import Row
+from open_llama.data.rows import Row
+from open_llama.run_data import RunData, new_run_data
 
 LENGTH, BATCH, BOOK_BYTES = 2048, 32, 1_000_000
 RULES = {"version 2": {"version": 2}, "default": {}, "streamed": {"max_cached_bytes": 0}}

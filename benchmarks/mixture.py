@@ -10,7 +10,7 @@ from benchmarks.corpus import corpus_parser, read_texts, sources, training_files
 from open_llama.config.schema import Config
 from open_llama.console import table
 from open_llama.data.cursor import Cursor
-from open_llama.data.run_data import new_run_data
+from open_llama.run_data import new_run_data
 
 ROWS, BATCH, LENGTH = 2000, 16, 512
 

@@ -14,7 +14,7 @@ from benchmarks.corpus import corpus_parser, empty_cache, read_texts, sources, t
 from benchmarks.ratios import Ratio, median_rates, ratio_table
 from open_llama.config.schema import Config
 from open_llama.data.cursor import Cursor
-from open_llama.data.run_data import new_run_data
+from open_llama.run_data import new_run_data
 from open_llama.training.rank_loader import RankLoader
 
 LENGTH, BATCH = 2048, 32

@@ -21,7 +21,7 @@ import numpy as np
 
 from benchmarks.corpus import corpus_parser, read_texts, training_files
 from open_llama.console import table
-from open_llama.run.metrics import read_metrics
+from open_llama.evaluation.metrics_file import read_metrics
 
 KILOBYTES = {"en": 2800, "fr": 1900, "es": 1300, "ru": 1000, "zh": 600, "ja": 450, "km": 400, "pt": 300, "id": 200}
 KILOBYTES |= {"ca": 130, "vi": 90, "hi": 70, "om": 40}

@@ -26,7 +26,7 @@ TASKS: dict[str, dict[str, Any]] = {  # in the forms of XStoryCloze, Belebele an
 OURS = """
 import numpy, sys
 from open_llama.evaluate import main
-from open_llama.training import scores
+from open_llama.training import scoring as scores
 real, path = scores.log_likelihoods, sys.argv.pop()
 scores.log_likelihoods = lambda *arguments: (numpy.save(path, found := real(*arguments)), found)[1]
 main()

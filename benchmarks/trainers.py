@@ -94,7 +94,7 @@ class Contest:
     def _write_rows(self) -> None:
         from open_llama.config.loading import load_config
         from open_llama.data.cursor import Cursor
-        from open_llama.data.run_data import new_run_data
+        from open_llama.run_data import new_run_data
 
         config = load_config(str(self.folder / "run.yaml"), [f"tokenizer={self.folder / 'ours'}"])
         data = new_run_data(config, ranks=1)

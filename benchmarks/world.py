@@ -13,7 +13,7 @@ from benchmarks.token_batches import write_folders
 from open_llama.config.schema import Config
 from open_llama.console import table
 from open_llama.data.cursor import Cursor
-from open_llama.data.run_data import new_run_data
+from open_llama.run_data import new_run_data
 
 ROWS, LENGTH, WORLDS = 8, 2048, (1, 8, 64, 1024)
 

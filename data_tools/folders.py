@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from open_llama.checkpoints.checksums import save_checksums
 from open_llama.errors import UserError, as_user_error
-from open_llama.run.checksums import save_checksums
-from open_llama.run.metrics import METRICS_FILE
+from open_llama.evaluation.metrics_file import METRICS_FILE
 from open_llama.storage import whole_folder
 
 SWEEP_FILE = "sweep.json"

@@ -16,19 +16,19 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from open_llama.config.base_model import tokenizer_choice
+from open_llama.base_model import tokenizer_choice
+from open_llama.checkpoints.folder import as_stored
 from open_llama.config.schema import Config
 from open_llama.console import listed
-from open_llama.data.run_data import checked_against, withheld_hashes
-from open_llama.data.tasks import task_items
-from open_llama.data.validation import validation_documents
+from open_llama.data.records import Skipped
+from open_llama.data.source import Source, TokenDocument
+from open_llama.data.text_source import TextSource, text_sources
+from open_llama.data.token_folder import TokenSource
 from open_llama.errors import UserError
-from open_llama.run.folder import as_stored
-from open_llama.sources.records import Skipped
-from open_llama.sources.source import Source, TokenDocument
-from open_llama.sources.text import TextSource, text_sources
-from open_llama.sources.token_folder import TokenSource
-from open_llama.tokenizer.loading import NamedTokenizer, RunTokenizer, load_tokenizer
+from open_llama.evaluation.tasks import task_items
+from open_llama.evaluation.validation import validation_documents
+from open_llama.run_data import checked_against, withheld_hashes
+from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer, load_tokenizer
 
 logger = logging.getLogger("open_llama.overlap")
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from open_llama.checkpoints.folder import RunFolder, saved_or_new_data
+from open_llama.checkpoints.resume import future_differs, resumed_run_data
 from open_llama.config.schema import Config, Mixture, global_batch_size, in_steps, with_data
-from open_llama.data.run_data import new_run_data
+from open_llama.data.rows import IGNORED, Row
 from open_llama.mixture.plan import MixturePlan, planned_stages
 from open_llama.mixture.policies import Size
-from open_llama.run.folder import RunFolder, saved_or_new_data
-from open_llama.run.resume import future_differs, resumed_run_data
-from open_llama.sources.rows import IGNORED, Row
+from open_llama.run_data import new_run_data
 
 _ESCAPED = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
 

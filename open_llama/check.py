@@ -18,8 +18,8 @@ from open_llama.errors import UserError
 from open_llama.storage import finite
 
 if TYPE_CHECKING:
-    from open_llama.training.check import Trial
     from open_llama.training.check_comparison import Comparison
+    from open_llama.training.preflight import Trial
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -29,7 +29,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         try:
             given = parse_command_line(argv, __doc__, switches={"--json": "print the findings as one JSON object"})
             with _output_on_stderr():
-                from open_llama.training.check import check  # torch takes seconds to import, and `--help` needs none
+                from open_llama.training.preflight import (
+                    check,  # torch takes seconds to import, and `--help` needs none
+                )
 
                 findings.add_comparison(check(given.config, on_trial=findings.add_trial))
         except (UserError, KeyboardInterrupt) as error:

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from open_llama import compat
+from open_llama.data.holdout import content_hash
 from open_llama.errors import UserError
-from open_llama.sources.holdout import content_hash
 from open_llama.storage import write_whole
 
 LANGUAGES = ("en", "es", "fr", "pt", "ca", "id", "sw", "ru", "ar", "ur", "hi", "bn", "zh", "ja")

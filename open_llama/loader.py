@@ -11,14 +11,14 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import torch
 
+from open_llama.checkpoints.folder import saved_or_new_data
 from open_llama.config.schema import Config, with_data
 from open_llama.data.batches import BatchPart, PlacedRow, warn_of_repeated_work
 from open_llama.data.cursor import Cursor, Positions
-from open_llama.data.plan import DataPlan, checksum
-from open_llama.data.run_data import RunData
+from open_llama.data.data_plan import DataPlan, checksum
+from open_llama.data.rows import IGNORED
 from open_llama.errors import UserError, as_user_error
-from open_llama.run.folder import saved_or_new_data
-from open_llama.sources.rows import IGNORED
+from open_llama.run_data import RunData
 
 Batch = dict[str, torch.Tensor]
 

@@ -32,8 +32,8 @@ def audit(args: argparse.Namespace) -> None:
     """Compare tokenizers on a config's languages: bytes a token, unknown and byte tokens, and a round trip."""
     from data_tools.vocabulary.audit import audit_tokenizer
     from data_tools.vocabulary.text import judged_documents
-    from open_llama.config.base_model import tokenizer_choice
-    from open_llama.tokenizer.loading import load_tokenizer
+    from open_llama.base_model import tokenizer_choice
+    from open_llama.tokenizer.run_tokenizer import load_tokenizer
 
     config, languages = _config_and_languages(args)
     key, choice = ("--tokenizer", "") if args.tokenizer else tokenizer_choice(config)

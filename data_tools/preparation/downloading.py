@@ -17,11 +17,11 @@ import fsspec
 from data_tools.preparation.outputs import Job, Result, write_documents
 from data_tools.preparation.settings import AMOUNT_SETTINGS
 from data_tools.preparation.workspace import Workspace
+from open_llama.data.order import hash64, permutation
+from open_llama.data.records import Skipped
+from open_llama.data.shards import Shard, confirmed_stamp
+from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError, as_user_error, retried
-from open_llama.sources.order import hash64, permutation
-from open_llama.sources.records import Skipped
-from open_llama.sources.shards import Shard, confirmed_stamp
-from open_llama.sources.text import TextSource
 
 logger = logging.getLogger("open_llama.download")
 

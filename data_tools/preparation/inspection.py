@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from data_tools.preparation.config import DRY_RUN_FOLDER, load_corpus_config
 from data_tools.preparation.outputs import SETTINGS_FILE, UNFINISHED
 from data_tools.preparation.workspace import FOLDERS
+from open_llama.data.manifest import MANIFEST_FILE, FileRecord, Manifest
+from open_llama.data.token_files import INDEX
+from open_llama.data.token_folder import TokenSource, open_token_folder
 from open_llama.errors import UserError, as_user_error
-from open_llama.sources.manifest import MANIFEST_FILE, FileRecord, Manifest
-from open_llama.sources.token_files import INDEX
-from open_llama.sources.token_folder import TokenSource, open_token_folder
-from open_llama.tokenizer.loading import NamedTokenizer, RunTokenizer, load_tokenizer
+from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer, load_tokenizer
 
 _BLOCK_BYTES = 1 << 22
 

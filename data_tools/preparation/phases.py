@@ -20,10 +20,10 @@ from data_tools.preparation.sampling import Sample
 from data_tools.preparation.tokenizer_copy import TokenizerCopy, training_settings
 from data_tools.preparation.tokenizing import Tokenize, check_tokenizer, write_run_config
 from data_tools.preparation.workspace import Workspace
-from open_llama.config.base_model import tokenizer_choice
+from open_llama.base_model import tokenizer_choice
 from open_llama.config.schema import global_batch_size
-from open_llama.data.run_data import mixture_tokenizer
 from open_llama.errors import UserError
+from open_llama.run_data import mixture_tokenizer
 
 logger = logging.getLogger("open_llama.prepare")
 

@@ -9,7 +9,7 @@ from data_tools.preparation.executors import check_executor, run_phases
 from data_tools.preparation.phases import COUNTING, GB, LISTING, MEASURING, PHASES, Amounts
 from data_tools.preparation.tokenizer_copy import TokenizerCopy
 from data_tools.preparation.workspace import Workspace
-from open_llama.config.base_model import tokenizer_choice
+from open_llama.base_model import tokenizer_choice
 from open_llama.console import listed
 from open_llama.errors import UserError
 

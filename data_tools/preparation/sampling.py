@@ -23,9 +23,9 @@ import numpy as np
 from data_tools.preparation.outputs import Job, Result, write_documents
 from data_tools.preparation.settings import AMOUNT_SETTINGS
 from data_tools.preparation.workspace import Workspace
+from open_llama.data.order import hash64
+from open_llama.data.records import Skipped
 from open_llama.errors import UserError
-from open_llama.sources.order import hash64
-from open_llama.sources.records import Skipped
 from open_llama.tokenizer.chat import Conversation
 
 logger = logging.getLogger("open_llama.sample")

@@ -13,8 +13,8 @@ from pydantic import BaseModel
 
 from data_tools.preparation.config import CorpusConfig, Stage
 from open_llama.config.schema import Data
+from open_llama.data.shards import Shard
 from open_llama.errors import as_user_error
-from open_llama.sources.shards import Shard
 
 AMOUNT_SETTINGS = ("corpus.budget", "corpus.keep")  # prefixes of the settings that say how much text is kept
 

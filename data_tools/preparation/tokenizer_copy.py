@@ -16,15 +16,15 @@ from tokenizers import Tokenizer
 from data_tools.preparation.outputs import SETTINGS_FILE, UNFINISHED, locked
 from data_tools.preparation.settings import Settings, tokenizer_settings
 from data_tools.preparation.workspace import FOLDERS, Workspace
-from open_llama.config.base_model import tokenizer_choice
+from open_llama.base_model import tokenizer_choice
 from open_llama.config.schema import Data, TrainedTokenizer
+from open_llama.data.manifest import TokenizerRecord
 from open_llama.errors import UserError, as_user_error
-from open_llama.sources.manifest import TokenizerRecord
 from open_llama.storage import read_text, read_versioned, whole_folder, write_versioned
-from open_llama.tokenizer.documents import DocumentTokens, default_template
+from open_llama.tokenizer.delimiters import DocumentTokens, default_template
 from open_llama.tokenizer.encoding import Encoder
 from open_llama.tokenizer.fidelity import FidelityCheck
-from open_llama.tokenizer.loading import delimiters, load_tokenizer, stock_encoder_if_alike
+from open_llama.tokenizer.run_tokenizer import delimiters, load_tokenizer, stock_encoder_if_alike
 
 logger = logging.getLogger("open_llama.prepare")
 

@@ -23,11 +23,11 @@ from data_tools.preparation.tokenizer_copy import TokenizerCopy
 from data_tools.preparation.workspace import Workspace
 from open_llama.config.loading import dump_yaml
 from open_llama.config.schema import global_batch_size
+from open_llama.data.manifest import Manifest, TokenizerRecord
+from open_llama.data.measuring import spread_places
+from open_llama.data.records import Skipped
+from open_llama.data.token_folder import TEXT_BYTES
 from open_llama.errors import UserError
-from open_llama.sources.manifest import Manifest, TokenizerRecord
-from open_llama.sources.measuring import spread_places
-from open_llama.sources.records import Skipped
-from open_llama.sources.token_folder import TEXT_BYTES
 from open_llama.storage import read_text, write_whole
 from open_llama.tokenizer.chat import Conversation
 from open_llama.tokenizer.encoding import Encoder

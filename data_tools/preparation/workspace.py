@@ -8,10 +8,10 @@ from data_tools.preparation.config import STAGES, CorpusConfig, Stage
 from data_tools.preparation.outputs import Output, stored_shards
 from data_tools.preparation.settings import stage_settings
 from open_llama.config.schema import Data
+from open_llama.data.records import Skipped
+from open_llama.data.shards import Shard
+from open_llama.data.text_source import TextSource, as_text
 from open_llama.errors import UserError
-from open_llama.sources.records import Skipped
-from open_llama.sources.shards import Shard
-from open_llama.sources.text import TextSource, as_text
 
 FOLDERS = {"download": "download", "sample": "sample", "tokenize": "tokens"}
 

@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from data_tools.report.history import History
 from data_tools.report.tables import colour
-from open_llama.run.metrics import thinned
+from open_llama.evaluation.metrics_file import thinned
 
 _CHART_STYLE: Any = {
     **{"svg.fonttype": "none", "svg.hashsalt": "open_llama", "text.parse_math": False, "text.usetex": False},

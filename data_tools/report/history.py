@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from open_llama.data.plan import PLAN_FILE, DataPlan
+from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder
+from open_llama.data.data_plan import PLAN_FILE, DataPlan
+from open_llama.evaluation.item_scores import ItemScores, load_item_scores
+from open_llama.evaluation.metrics_file import SCORES, by_language, read_metrics
+from open_llama.evaluation.samples import Sample, samples_up_to
 from open_llama.mixture.plan import stage_lengths
-from open_llama.run.folder import CONFIG_FILE, RunFolder
-from open_llama.run.item_scores import ItemScores, load_item_scores
-from open_llama.run.metrics import SCORES, by_language, read_metrics
-from open_llama.run.samples import Sample, samples_up_to
 
 # Of a long run in many languages, only some lines are read.
 _MOST_VALUES = 200_000

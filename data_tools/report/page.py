@@ -12,7 +12,7 @@ from data_tools.report.history import History, histories
 from data_tools.report.tables import cell, colour, colour_mark, run_table, table
 from open_llama.console import MANY, listed
 from open_llama.errors import UserError, as_user_error
-from open_llama.run.metrics import with_error
+from open_llama.evaluation.metrics_file import with_error
 from open_llama.storage import write_whole
 
 _OPENING = '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"><meta name="generator" content="open_llama">'

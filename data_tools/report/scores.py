@@ -6,7 +6,7 @@ from html import escape
 from data_tools.report import charts
 from data_tools.report.history import History
 from data_tools.report.tables import colour_mark, run_table, table
-from open_llama.run.metrics import task_names, thinned, with_error
+from open_llama.evaluation.metrics_file import task_names, thinned, with_error
 
 _TASK_COLUMNS = {
     **{"items": ("items", ","), "cut short": ("truncated", ","), "chance": ("chance", ".1%")},

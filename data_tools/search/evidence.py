@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from data_tools.search.laws import FEWEST_RUNS, Array
+from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder
 from open_llama.errors import UserError
-from open_llama.run.folder import CONFIG_FILE, RunFolder
-from open_llama.run.metrics import by_language, read_metrics
+from open_llama.evaluation.metrics_file import by_language, read_metrics
 
 logger = logging.getLogger("open_llama.fit")
 

@@ -12,7 +12,7 @@ from data_tools.planning import mixture_plan
 from data_tools.search.evidence import Evidence
 from data_tools.search.laws import Array, Law, Objective, best_law, best_shares, errors_by_law, overall_error, predicted
 from open_llama.config.schema import Config, FromScratch, TrainedTokenizer
-from open_llama.data.plan import PLAN_FILE, DataPlan
+from open_llama.data.data_plan import PLAN_FILE, DataPlan
 from open_llama.errors import UserError
 from open_llama.mixture.plan import MixturePlan
 from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, alpha_shares, unimax_shares

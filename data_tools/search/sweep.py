@@ -20,16 +20,16 @@ from scipy.stats import qmc
 
 from data_tools.folders import SWEEP_FILE, checked_output, new_output
 from data_tools.search.laws import Array
+from open_llama.checkpoints.folder import RunFolder
+from open_llama.checkpoints.resume import leaves
 from open_llama.config.loading import dump_yaml, load_config
 from open_llama.config.optimizer_settings import new_settings
 from open_llama.config.schema import Config, FromScratch, TrainedTokenizer, global_batch_size, in_steps
 from open_llama.config.training_fields import with_training_defaults
 from open_llama.credentials import has_credentials
-from open_llama.data.run_data import new_run_data
 from open_llama.errors import UserError, as_user_error
 from open_llama.mixture.policies import normalised
-from open_llama.run.folder import RunFolder
-from open_llama.run.resume import leaves
+from open_llama.run_data import new_run_data
 from open_llama.storage import read_versioned, write_versioned, write_whole
 
 logger = logging.getLogger("open_llama.sweep")

@@ -13,20 +13,20 @@ from transformers import PreTrainedTokenizerBase
 
 from data_tools.folders import checked_output, new_output
 from data_tools.shipping.gguf_file import check_portable, write_gguf
-from open_llama.config.base_model import adapter_base, has_tokenizer, model_file, saved_languages
+from open_llama.base_model import adapter_base, has_tokenizer, model_file, saved_languages
+from open_llama.checkpoints.checkpoint import checkpoints_in
+from open_llama.checkpoints.folder import RunFolder, stored_plan
+from open_llama.checkpoints.model_card import CARD_FILE, derived_card, is_users_card, run_card, trained_start
+from open_llama.checkpoints.origin import ORIGIN_FILE, inherited_files, write_files
 from open_llama.data.cursor import Cursor
-from open_llama.data.plan import PLAN_FILE
+from open_llama.data.data_plan import PLAN_FILE
 from open_llama.errors import UserError, from_folder_or_hub
-from open_llama.model.loading import plain_model, saved_base
+from open_llama.model.building import plain_model, saved_base
 from open_llama.model.saved import SavedModel
 from open_llama.model.stop_tokens import stopping_at
-from open_llama.run.checkpoints import checkpoints_in
-from open_llama.run.folder import RunFolder, stored_plan
-from open_llama.run.model_card import CARD_FILE, derived_card, is_users_card, run_card, trained_start
-from open_llama.run.origin import ORIGIN_FILE, inherited_files, write_files
 from open_llama.storage import read_text
-from open_llama.tokenizer.documents import DocumentTokens
-from open_llama.tokenizer.loading import load_tokenizer
+from open_llama.tokenizer.delimiters import DocumentTokens
+from open_llama.tokenizer.run_tokenizer import load_tokenizer
 
 logger = logging.getLogger("open_llama.export")
 

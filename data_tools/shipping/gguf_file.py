@@ -12,11 +12,11 @@ import numpy as np
 from data_tools.shipping.gguf_layouts import layout_of
 from data_tools.vocabulary.portability import KnownTokenizer, known_tokenizer
 from data_tools.vocabulary.spec import BYTE_TOKEN, Spec
+from open_llama.checkpoints.origin import Origin
 from open_llama.errors import UserError, under_key
 from open_llama.model.saved import SavedModel, Weight
-from open_llama.run.origin import Origin
-from open_llama.tokenizer.documents import default_template
-from open_llama.tokenizer.loading import DocumentStart
+from open_llama.tokenizer.delimiters import default_template
+from open_llama.tokenizer.run_tokenizer import DocumentStart
 
 logger = logging.getLogger("open_llama.export")
 

@@ -17,16 +17,16 @@ from transformers import PreTrainedTokenizerBase
 
 from data_tools.folders import checked_output, new_output
 from data_tools.shipping.export import check_finished, end_tokens, lineage, trained_tokenizer
-from open_llama.config.base_model import adapter_base
+from open_llama.base_model import adapter_base
+from open_llama.checkpoints.model_card import CARD_FILE, derived_card
+from open_llama.checkpoints.origin import inherited_files, write_files
 from open_llama.config.model_fields import field_differences
 from open_llama.errors import UserError
-from open_llama.model.loading import plain_model
+from open_llama.model.building import plain_model
 from open_llama.model.saved import SavedModel, Weight, untie
 from open_llama.model.stop_tokens import stopping_at
 from open_llama.model.vocabulary import saved_token_weights
-from open_llama.run.model_card import CARD_FILE, derived_card
-from open_llama.run.origin import inherited_files, write_files
-from open_llama.tokenizer.documents import default_template
+from open_llama.tokenizer.delimiters import default_template
 
 logger = logging.getLogger("open_llama.merge")
 

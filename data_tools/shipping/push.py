@@ -3,12 +3,12 @@
 import tempfile
 from pathlib import Path
 
+from open_llama.checkpoints.checkpoint import checkpoint_fault, checkpoints_in, is_spoilt, newest_checkpoint
+from open_llama.checkpoints.folder import RunFolder
+from open_llama.checkpoints.hub import Repository, checkpoint_snapshot, final_snapshot, whole_checkpoint_folder
 from open_llama.data.cursor import Cursor
-from open_llama.data.plan import PLAN_FILE
+from open_llama.data.data_plan import PLAN_FILE
 from open_llama.errors import UserError, as_user_error
-from open_llama.run.checkpoints import checkpoint_fault, checkpoints_in, is_spoilt, newest_checkpoint
-from open_llama.run.folder import RunFolder
-from open_llama.run.hub import Repository, checkpoint_snapshot, final_snapshot, whole_checkpoint_folder
 
 
 def push_run(

@@ -12,7 +12,9 @@ import numpy as np
 
 from data_tools.folders import checked_output, new_output
 from data_tools.vocabulary.spec import Spec, loads_alike, save_tokenizer, spec_of
-from open_llama.config.base_model import EXTENSION_FIELD, adapter_base, tokenizer_choice
+from open_llama.base_model import EXTENSION_FIELD, adapter_base, tokenizer_choice
+from open_llama.checkpoints.model_card import CARD_FILE, derived_card
+from open_llama.checkpoints.origin import inherited_files, write_files
 from open_llama.config.schema import Config
 from open_llama.errors import UserError
 from open_llama.model.saved import SavedModel
@@ -24,10 +26,8 @@ from open_llama.model.vocabulary import (
     with_only_rows,
     with_other_tokens,
 )
-from open_llama.run.model_card import CARD_FILE, derived_card
-from open_llama.run.origin import inherited_files, write_files
 from open_llama.tokenizer.encoding import Encoder
-from open_llama.tokenizer.loading import load_tokenizer
+from open_llama.tokenizer.run_tokenizer import load_tokenizer
 
 _ID_FIELDS = ("_token_id", "_token_index", "suppress_tokens")  # endings of the settings of a model that hold token ids
 

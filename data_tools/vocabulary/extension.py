@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from data_tools.vocabulary.editing import Edit, Outcome
-from data_tools.vocabulary.merging import GAP, MIN_OCCURRENCES, Places, merges
+from data_tools.vocabulary.new_merges import GAP, MIN_OCCURRENCES, Places, merges
 from data_tools.vocabulary.portability import KnownTokenizer, known_tokenizer, with_every_merge
 from data_tools.vocabulary.spec import (
     BYTE_LEVEL_WORDS,
@@ -27,7 +27,7 @@ from data_tools.vocabulary.spec import (
 from data_tools.vocabulary.text import Portion, judged_documents, mixture_sample, text_languages
 from open_llama.config.schema import Config
 from open_llama.errors import UserError, under_key
-from open_llama.tokenizer.training import WORDS
+from open_llama.tokenizer.bpe import WORDS
 
 logger = logging.getLogger("open_llama.extend")
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from data_tools.vocabulary.spec import BYTE_LEVEL_WORDS, BYTE_TOKEN, Spec, backend_of, is_byte_level
-from open_llama.tokenizer.documents import MARKUP
-from open_llama.tokenizer.training import WORDS
+from open_llama.tokenizer.bpe import WORDS
+from open_llama.tokenizer.delimiters import MARKUP
 
 _QWEN_2_WORDS = WORDS.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
 _LLAMA_3_WORDS = _QWEN_2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")

@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Encoding, Tokenizer
 
 from open_llama.errors import UserError
-from open_llama.tokenizer.documents import generic_tokenizer
+from open_llama.tokenizer.delimiters import generic_tokenizer
 
 Spec = dict[str, Any]
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # how SentencePiece spells a byte of a character that it lacks

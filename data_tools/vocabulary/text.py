@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from open_llama.config.schema import Config, Data, TokenizerTraining, TrainedTokenizer, global_batch_size, with_data
-from open_llama.data.run_data import in_short_pieces, mixture_tokenizer, rough_shares
-from open_llama.data.validation import validation_documents
+from open_llama.data.records import Skipped
+from open_llama.data.text_source import TextSource, as_text
 from open_llama.errors import UserError
+from open_llama.evaluation.validation import validation_documents
 from open_llama.mixture.policies import normalised
-from open_llama.sources.records import Skipped
-from open_llama.sources.text import TextSource, as_text
+from open_llama.run_data import in_short_pieces, mixture_tokenizer, rough_shares
 
 _JUDGED_DOCUMENTS = 1000
 _JUDGED_BYTES = 5_000_000

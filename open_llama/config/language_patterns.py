@@ -10,9 +10,9 @@ from typing import Any
 
 import fsspec
 
+from open_llama.data.dataset import BUILDERS, card_configurations
+from open_llama.data.hub_files import HubPath, Repository, within_rate_limit
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub, near_matches, retried
-from open_llama.sources.dataset import BUILDERS, card_configurations
-from open_llama.sources.hub_files import HubPath, Repository, within_rate_limit
 
 _LANG = "{lang}"
 _KEYS = ("files", "tokens", "name", "data_dir")

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from open_llama.data.order import largest_divisor
+from open_llama.data.source import DATA_VERSION, CommonKeys, SourceConfig, Validation, kind_of, source_kinds
 from open_llama.errors import UserError
 from open_llama.mixture.policies import POLICIES, ConfiguredStage, Mixture
 from open_llama.sections import Count, Duration, Globs, Name, Packing, Section, Step, StepOrFraction, Weight
-from open_llama.sources.order import largest_divisor
-from open_llama.sources.source import DATA_VERSION, CommonKeys, SourceConfig, Validation, kind_of, source_kinds
-from open_llama.tokenizer.documents import DocumentTokens
+from open_llama.tokenizer.delimiters import DocumentTokens
 
 _DEFAULT_DEVICE_BATCH = 8
 _DEFAULT_LANES = 8

@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 
 from langcodes import Language, tag_is_valid
 
-from open_llama.config.base_model import language_list
+from open_llama.base_model import language_list
 from open_llama.config.schema import Config
 from open_llama.console import listed
 from open_llama.errors import UserError

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from open_llama.data.cursor import Cursor, Positions
-from open_llama.data.plan import DataPlan
+from open_llama.data.data_plan import DataPlan
+from open_llama.data.rows import Position, Row, RowReader, RowRequest
 from open_llama.mixture.schedule import Schedule
-from open_llama.sources.rows import Position, Row, RowReader, RowRequest
 from open_llama.tokenizer.encoding import Encoder
-from open_llama.tokenizer.loading import Delimiters
+from open_llama.tokenizer.run_tokenizer import Delimiters
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from open_llama.data.order import BlockStart
+from open_llama.data.rows import Position
 from open_llama.errors import as_user_error
-from open_llama.sources.order import BlockStart
-from open_llama.sources.rows import Position
 from open_llama.storage import read_versioned, write_versioned
 
 CURSOR_FILE = "cursor.json"

@@ -10,17 +10,17 @@ import numpy as np
 from pydantic import Field
 
 from open_llama.config.loading import validated
+from open_llama.data.earlier_rules import source_lanes
+from open_llama.data.files import file_shards
+from open_llama.data.order import Lane
+from open_llama.data.rows import IGNORED, Packer, Position
+from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError
 from open_llama.mixture.schedule import Schedule
 from open_llama.sections import Count, Globs, Name, Packing, Section
-from open_llama.sources.earlier_rules import source_lanes
-from open_llama.sources.files import file_shards
-from open_llama.sources.order import Lane
-from open_llama.sources.rows import IGNORED, Packer, Position
-from open_llama.sources.text import TextSource
-from open_llama.tokenizer.documents import DocumentTokens
+from open_llama.tokenizer.delimiters import DocumentTokens
 from open_llama.tokenizer.encoding import Encoder
-from open_llama.tokenizer.loading import Delimiters, delimiters
+from open_llama.tokenizer.run_tokenizer import Delimiters, delimiters
 
 _SEED = 42
 _MAX_LANES = 32

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
-from open_llama.config.base_model import adapter_base
+from open_llama.base_model import adapter_base
 from open_llama.config.optimizer_settings import ModelSize
 from open_llama.config.schema import Config, FromScratch
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub, unknown_key
@@ -15,7 +15,7 @@ from open_llama.model.frozen import check_quantizer
 from open_llama.model.lora import lora_config
 from open_llama.model.saved import auto_class
 from open_llama.model.vocabulary import set_vocabulary_size
-from open_llama.tokenizer.loading import RunTokenizer
+from open_llama.tokenizer.run_tokenizer import RunTokenizer
 
 # The config classes of transformers accept these fields without listing them.
 _UNLISTED_FIELDS = {

@@ -11,8 +11,8 @@ import torch
 import torch.distributed
 from torch import Tensor
 
+from open_llama.data.rows import IGNORED
 from open_llama.errors import UserError
-from open_llama.sources.rows import IGNORED
 
 
 class ExpertBalance:

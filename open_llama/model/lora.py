@@ -13,7 +13,7 @@ import xxhash
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
-from open_llama.config.base_model import AdapterBase
+from open_llama.base_model import AdapterBase
 from open_llama.config.schema import Lora
 from open_llama.errors import UserError, as_user_error, unknown_key
 from open_llama.model.frozen import widen_on_use

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from open_llama.data.rows import IGNORED
 from open_llama.model.loss_kernels import Gradients, LogitTransform, nll_by_chunks, nll_by_tiles
-from open_llama.sources.rows import IGNORED
 
 logger = logging.getLogger(__name__)
 

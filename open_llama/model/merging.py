@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from open_llama import compat
-from open_llama.config.base_model import EXTENSION_FIELD, LANGUAGES_FIELD
+from open_llama.base_model import EXTENSION_FIELD, LANGUAGES_FIELD
 from open_llama.errors import UserError, as_user_error
 from open_llama.model.frozen import forward_with
 from open_llama.model.loss import trained_rows

@@ -7,10 +7,10 @@ from typing import Self
 
 from torch import nn
 
-from open_llama.config.base_model import has_tokenizer, weight_files
+from open_llama.base_model import has_tokenizer, weight_files
 from open_llama.errors import UserError, as_user_error
 from open_llama.model.saved import SavedModel
-from open_llama.tokenizer.loading import load_tokenizer
+from open_llama.tokenizer.run_tokenizer import load_tokenizer
 
 _KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")  # the other values of `init_lora_weights` may change it
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
 from open_llama import compat
+from open_llama.checkpoints.folder import verify_model
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub
-from open_llama.run.folder import verify_model
 from open_llama.storage import read_text
 
 PART_SIZE = 1 << 20  # the entries of a weight that are handled at once

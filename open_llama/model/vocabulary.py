@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from open_llama.config.schema import Config
 from open_llama.errors import UserError, as_user_error
 from open_llama.model.saved import SavedModel, Weight
-from open_llama.tokenizer.loading import load_tokenizer
+from open_llama.tokenizer.run_tokenizer import load_tokenizer
 
 Parts = Sequence[Sequence[int]]  # for each new token, the old tokens that it replaces
 

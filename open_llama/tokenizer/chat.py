@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from open_llama import compat
 from open_llama.errors import UserError
-from open_llama.tokenizer.documents import DocumentTokens, default_template, named_tokens
+from open_llama.tokenizer.delimiters import DocumentTokens, default_template, named_tokens
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from open_llama.errors import UserError
 from open_llama.tokenizer.chat import ChatTemplate, Conversation
-from open_llama.tokenizer.documents import TWO_ROUNDS, DocumentTokens, control_tokens
+from open_llama.tokenizer.delimiters import TWO_ROUNDS, DocumentTokens, control_tokens
 
 Ids = NDArray[np.int32]
 

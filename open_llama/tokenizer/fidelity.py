@@ -13,7 +13,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
 from open_llama.console import listed
 from open_llama.errors import UserError
-from open_llama.tokenizer.documents import control_tokens
+from open_llama.tokenizer.delimiters import control_tokens
 from open_llama.tokenizer.encoding import Encoder
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from open_llama.errors import UserError
-from open_llama.tokenizer.documents import generic_tokenizer
+from open_llama.tokenizer.delimiters import generic_tokenizer
 from open_llama.tokenizer.normalizer import any_of, character_steps
 
 _Piece = ModelProto.SentencePiece

@@ -19,14 +19,14 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
+from open_llama.checkpoints.checkpoint import UnloggedProgress
 from open_llama.config.schema import Config
 from open_llama.data.cursor import Cursor
-from open_llama.data.run_data import RunData
+from open_llama.data.rows import IGNORED
 from open_llama.errors import UserError
-from open_llama.model.loading import initial_model
+from open_llama.model.building import initial_model
 from open_llama.model.loss import takes_lang_code
-from open_llama.run.checkpoints import UnloggedProgress
-from open_llama.sources.rows import IGNORED
+from open_llama.run_data import RunData
 from open_llama.training.fast_path import documents_leak
 from open_llama.training.launch import (
     fit_to_batch,

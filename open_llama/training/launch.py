@@ -24,7 +24,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from open_llama import compat
-from open_llama.config.base_model import model_type
+from open_llama.base_model import model_type
 from open_llama.config.optimizer_settings import MUON
 from open_llama.config.schema import Config, Lora, micro_batches
 from open_llama.config.training_fields import OWN_FIELDS

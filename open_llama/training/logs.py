@@ -20,13 +20,14 @@ from tqdm import tqdm
 from transformers import TrainerCallback
 from transformers.integrations import WandbCallback
 
+from open_llama.checkpoints.folder import WANDB_FILE
 from open_llama.console import MANY, listed
 from open_llama.data.cursor import Cursor
-from open_llama.data.plan import DataPlan
+from open_llama.data.data_plan import DataPlan
+from open_llama.data.rows import IGNORED
+from open_llama.data.text_source import TextSource
 from open_llama.errors import as_user_error
-from open_llama.model.probes import ModelFlops
-from open_llama.run.folder import WANDB_FILE
-from open_llama.run.metrics import (
+from open_llama.evaluation.metrics_file import (
     FORMAT_VERSION,
     METRICS_FILE,
     SCORES,
@@ -37,9 +38,8 @@ from open_llama.run.metrics import (
     with_error,
     write_lines,
 )
-from open_llama.run.samples import Sample, read_samples, samples_up_to, write_samples
-from open_llama.sources.rows import IGNORED
-from open_llama.sources.text import TextSource
+from open_llama.evaluation.samples import Sample, read_samples, samples_up_to, write_samples
+from open_llama.model.probes import ModelFlops
 from open_llama.storage import finite, read_versioned, write_versioned
 
 logger = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 
+from open_llama.checkpoints.checkpoint import CheckpointRecord
 from open_llama.errors import UserError
-from open_llama.run.checkpoints import CheckpointRecord
 from open_llama.storage import read_versioned, write_versioned
 from open_llama.training.launch import wants
 

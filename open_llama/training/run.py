@@ -14,8 +14,12 @@ from typing import Any
 from accelerate.utils import broadcast_object_list
 from transformers import TrainerCallback
 
-from open_llama.config.base_model import model_type
-from open_llama.config.fingerprint import kept_fingerprint
+from open_llama.base_model import model_type
+from open_llama.checkpoints.checkpoint import CheckpointRecord, UnloggedProgress
+from open_llama.checkpoints.folder import RunFolder, only_launch
+from open_llama.checkpoints.hub_restore import check_own_repository, restore
+from open_llama.checkpoints.origin import files_kept_in, inherited_files
+from open_llama.checkpoints.resume import SavedRun, check_same_corpus, resumed_run_data
 from open_llama.config.optimizer_settings import MUON, chosen_settings, kept_settings, longer_settings, new_settings
 from open_llama.config.schema import Config, global_batch_size, in_steps, with_data
 from open_llama.config.task_languages import check_asked_languages
@@ -23,19 +27,14 @@ from open_llama.config.training_fields import with_training_defaults
 from open_llama.console import listed, progress_on_stderr
 from open_llama.data.batches import warn_of_repeated_work
 from open_llama.data.cursor import Cursor
-from open_llama.data.run_data import RunData, new_run_data
-from open_llama.data.tasks import TaskSet, task_items
 from open_llama.errors import UserError
+from open_llama.evaluation.metrics_file import SCORES, last_with
+from open_llama.evaluation.tasks import TaskSet, task_items
+from open_llama.fingerprint import kept_fingerprint
 from open_llama.model.architecture import check_architecture, model_size
-from open_llama.model.loading import initial_model, resumed_model
-from open_llama.run.checkpoints import CheckpointRecord, UnloggedProgress
-from open_llama.run.folder import RunFolder, only_launch
-from open_llama.run.hub_restore import check_own_repository, restore
-from open_llama.run.metrics import SCORES, last_with
-from open_llama.run.origin import files_kept_in, inherited_files
-from open_llama.run.resume import SavedRun, check_same_corpus, resumed_run_data
+from open_llama.model.building import initial_model, resumed_model
+from open_llama.run_data import RunData, new_run_data
 from open_llama.training import muon
-from open_llama.training.evaluation import scores_of_unextended_base
 from open_llama.training.fast_path import check_attention_name
 from open_llama.training.launch import (
     check_lora,
@@ -49,7 +48,8 @@ from open_llama.training.launch import (
     wants,
 )
 from open_llama.training.optimizer import OptimizerFactory, check_resumable
-from open_llama.training.scores import run_table
+from open_llama.training.scoring import run_table
+from open_llama.training.standalone_scoring import scores_of_unextended_base
 from open_llama.training.stops import Stopped, StopRequests, explaining_out_of_memory
 from open_llama.training.trainer import MixtureTrainer
 from open_llama.training.weights import ForgetBest, HubPush, load_for_training, save_final_model

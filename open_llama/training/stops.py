@@ -19,10 +19,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
+from open_llama.checkpoints.checkpoint import UnloggedProgress, whole_checkpoints
+from open_llama.checkpoints.slurm import JobEnd
 from open_llama.config.schema import Config
 from open_llama.errors import UserError
-from open_llama.run.checkpoints import UnloggedProgress, whole_checkpoints
-from open_llama.run.slurm import JobEnd
 from open_llama.training.divergence import Divergence, Step
 from open_llama.training.launch import wants
 

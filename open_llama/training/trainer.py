@@ -14,20 +14,20 @@ from transformers import TrainerCallback
 from transformers.integrations import WandbCallback
 from transformers.trainer_callback import ExportableState
 
+from open_llama.checkpoints.checkpoint import STAGING, STATE_FILE, UnloggedProgress, commit, rotate
 from open_llama.compat import TrainerHooks
 from open_llama.config.optimizer_settings import MUON, decay_start
 from open_llama.config.schema import Config
 from open_llama.console import MANY
 from open_llama.data.cursor import Cursor
-from open_llama.data.run_data import RunData
+from open_llama.evaluation.item_scores import save_item_scores
+from open_llama.evaluation.metrics_file import METRICS_FILE, language_keys
+from open_llama.evaluation.samples import add_samples
 from open_llama.loader import Batch
 from open_llama.model.balance import ExpertBalance
 from open_llama.model.lora import weights_besides_embeddings
 from open_llama.model.probes import ModelFlops
-from open_llama.run.checkpoints import STAGING, STATE_FILE, UnloggedProgress, commit, rotate
-from open_llama.run.item_scores import save_item_scores
-from open_llama.run.metrics import METRICS_FILE, language_keys
-from open_llama.run.samples import add_samples
+from open_llama.run_data import RunData
 from open_llama.storage import finite, sync
 from open_llama.training.divergence import Divergence, Step
 from open_llama.training.fast_path import FastPath, NamedAttentionProbe
@@ -50,7 +50,7 @@ from open_llama.training.optimizer import (
     save_whole_state,
 )
 from open_llama.training.rank_loader import RankLoader
-from open_llama.training.scores import ScoringTrainer
+from open_llama.training.scoring import ScoringTrainer
 from open_llama.training.spikes import GradientSpikes
 from open_llama.training.stops import CallbackRequests, EvaluationInterrupted, StepWatch, Stopped, StopRequests
 from open_llama.training.unpacking import documents_by_length, empty_group

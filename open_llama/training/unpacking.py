@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from open_llama.data.rows import IGNORED
 from open_llama.loader import Batch, collate
-from open_llama.sources.rows import IGNORED
 
 _PADDING_OF_A_GROUP = 1 / 16  # at most, as a part of the micro-batch's tokens
 _KEYS = ("input_ids", "shift_labels", "position_ids", "lang_code")

@@ -16,18 +16,18 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import TrainerCallback
 
+from open_llama.checkpoints.checkpoint import STAGING, clear_staging, commit_final, copy_model, is_spoilt
+from open_llama.checkpoints.folder import RunFolder, damaged_model_files, verify_model
+from open_llama.checkpoints.hub import Repository, Uploads, checkpoint_snapshot, final_snapshot, whole_checkpoint_folder
+from open_llama.checkpoints.hub_storage import FREE_PRIVATE_BYTES, ExpectedSize
+from open_llama.checkpoints.model_card import CARD_FILE, is_users_card, run_card
+from open_llama.checkpoints.origin import INHERITED_FILES, ORIGIN_FILE
 from open_llama.config.optimizer_settings import decay_start
 from open_llama.config.schema import Config
 from open_llama.data.cursor import Cursor
 from open_llama.errors import UserError, as_user_error, is_transient
 from open_llama.model.frozen import release_free_memory
 from open_llama.model.saved import auto_class
-from open_llama.run.checkpoints import STAGING, clear_staging, commit_final, copy_model, is_spoilt
-from open_llama.run.folder import RunFolder, damaged_model_files, verify_model
-from open_llama.run.hub import Repository, Uploads, checkpoint_snapshot, final_snapshot, whole_checkpoint_folder
-from open_llama.run.hub_storage import FREE_PRIVATE_BYTES, ExpectedSize
-from open_llama.run.model_card import CARD_FILE, is_users_card, run_card
-from open_llama.run.origin import INHERITED_FILES, ORIGIN_FILE
 from open_llama.training.fast_path import ModelTraits
 from open_llama.training.launch import from_first_rank, shards_by_fsdp2, validations_and_saves
 

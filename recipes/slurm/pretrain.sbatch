@@ -29,7 +29,7 @@ first_node=${MASTER_ADDR:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed 
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=300 # the time to save after a preemption's SIGTERM, if the cluster grants it
 
 arguments=("$@")
-progress() { python3 -m open_llama.run.slurm "${arguments[@]}"; }
+progress() { python3 -m open_llama.checkpoints.slurm "${arguments[@]}"; }
 first_step=$(progress 2>/dev/null) || true # the launch reports a bad config
 requeued=
 

@@ -21,7 +21,7 @@ BASIC = "Basic " + base64.b64encode(f"{SECRET}:".encode()).decode()  # RFC 7617,
 # Earlier releases took these URLs, and saved them as they were.
 AS_RELEASED = """
 from open_llama.config import loading
-from open_llama.data import plan
+from open_llama.data import data_plan as plan
 loading.keys_with_credentials, plan.masked = lambda tree: [], lambda tree: tree
 """
 

@@ -39,7 +39,7 @@ def test_the_mc4_recipe_uses_alpha():
 
 
 def test_the_open_llama_recipe_weighs_windows_by_shard_count(project, tokenizer_folder):
-    from open_llama.data.run_data import new_run_data
+    from open_llama.run_data import new_run_data
 
     for name, shards in (("pile", 3), ("wudao", 1)):
         for shard in range(shards):

@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from open_llama import UserError, construct_dataset
-from open_llama.sources import earlier_rules as lanes
+from open_llama.data import earlier_rules as lanes
 from tests.support import TINY_LLAMA, documents, ids
 
 PILE, WUDAO = documents("pile", 300, words=(1, 25)), documents("wudao", 500, words=(1, 25))

@@ -9,17 +9,17 @@ import pytest
 
 from open_llama.config.schema import Data
 from open_llama.data.cursor import Cursor
-from open_llama.sources.order import BlockStart, Lane
-from open_llama.sources.streams import Stream
+from open_llama.data.order import BlockStart, Lane
+from open_llama.data.streams import Stream
 from tests.support import WHOLE_DOCUMENTS, documents, jsonl, mostly_slow, parquet, texts_in
 from tests.support.corpora import read_batches
 
 
 @pytest.mark.parametrize("seed", mostly_slow(range(18), 3))
 def test_rows_survive_resumes_on_any_ranks_and_workers(project, small_lanes, monkeypatch, seed):
-    monkeypatch.setattr("open_llama.sources.order._BLOCK_DOCUMENTS", 7)
-    monkeypatch.setattr("open_llama.sources.token_cache._BUNDLE", 16)
-    monkeypatch.setattr("open_llama.sources.token_cache._ENTRIES_READ_TOGETHER", 32)
+    monkeypatch.setattr("open_llama.data.order._BLOCK_DOCUMENTS", 7)
+    monkeypatch.setattr("open_llama.data.token_cache._BUNDLE", 16)
+    monkeypatch.setattr("open_llama.data.token_cache._ENTRIES_READ_TOGETHER", 32)
     project.data.update(max_cached_bytes=12_000, version=2 if seed % 6 == 4 else None)
     draw = random.Random(seed)
     for name, size in (("large", 300), ("medium", 40), ("tiny", 3)):
@@ -36,7 +36,7 @@ def test_rows_survive_resumes_on_any_ranks_and_workers(project, small_lanes, mon
     unbroken, end = read_batches(batches, Cursor(), 120)
 
     if seed % 4 > 1:
-        monkeypatch.setattr("open_llama.sources.rows._AHEAD_FROM", 1000)
+        monkeypatch.setattr("open_llama.data.rows._AHEAD_FROM", 1000)
     rows, cursor = {}, Cursor()
     while cursor.step < 120:
         steps = min(draw.randint(1, 25), 120 - cursor.step)

@@ -13,10 +13,10 @@ import numpy as np
 
 from open_llama.data.batches import Batches
 from open_llama.data.cursor import Cursor
-from open_llama.data.plan import DataPlan
-from open_llama.sources.files import file_shards
-from open_llama.sources.records import Skipped
-from open_llama.tokenizer.loading import Delimiters
+from open_llama.data.data_plan import DataPlan
+from open_llama.data.files import file_shards
+from open_llama.data.records import Skipped
+from open_llama.tokenizer.run_tokenizer import Delimiters
 
 STORED = Path(__file__).with_name("format_1")
 

@@ -35,7 +35,7 @@ def sorted_by_language(count):
 
 @pytest.mark.parametrize("measured", [10**8, 100_000], ids=["counted", "sampled"])
 def test_an_epoch_of_pages_and_books_has_each_once(project, tokenizer, monkeypatch, measured):
-    monkeypatch.setattr("open_llama.data.run_data._MEASURED_BYTES", measured)
+    monkeypatch.setattr("open_llama.run_data._MEASURED_BYTES", measured)
     pages = [f"#{number}# {text}" for number, text in enumerate(documents("x", 1500, words=(3, 20)))]
     project.source("x", pages[:1000], books(6000), pages[1000:])
     project.data.update(seq_length=64, global_batch_size=1)
@@ -75,7 +75,7 @@ def test_each_epoch_gives_a_document_new_neighbours(project, tokenizer):
 
 
 def test_a_sorted_file_is_mixed_from_the_first_step_and_its_size_is_right(project, tokenizer, monkeypatch):
-    monkeypatch.setattr("open_llama.data.run_data._MEASURED_BYTES", 64_000)
+    monkeypatch.setattr("open_llama.run_data._MEASURED_BYTES", 64_000)
     texts = sorted_by_language(3000)
     project.source("x", texts)
     assert plan(project)["sizes"]["x"] == pytest.approx(tokens_of(tokenizer, texts), rel=0.05)
@@ -87,8 +87,8 @@ def test_a_sorted_file_is_mixed_from_the_first_step_and_its_size_is_right(projec
 @pytest.mark.parametrize("name", ["x.jsonl", "x.txt", "x.parquet"])
 @pytest.mark.slow
 def test_a_large_sorted_file_is_sampled_in_several_places_and_marked(project, tokenizer, monkeypatch, name):
-    monkeypatch.setattr("open_llama.sources.measuring._PLACE_BYTES", 100_000)
-    monkeypatch.setattr("open_llama.sources.measuring._MOST_PLACES", 12)
+    monkeypatch.setattr("open_llama.data.measuring._PLACE_BYTES", 100_000)
+    monkeypatch.setattr("open_llama.data.measuring._MOST_PLACES", 12)
     texts = sorted_by_language(6000)
     content = {"jsonl": jsonl(texts), "txt": "\n".join(texts).encode()}.get(name[2:])
     project.data["sources"]["x"] = {

@@ -124,7 +124,7 @@ class Project:
 
     def resolve(self, *overrides):
         from open_llama.config.loading import load_config
-        from open_llama.data.run_data import new_run_data
+        from open_llama.run_data import new_run_data
 
         return new_run_data(load_config(self.path, overrides), ranks=1)
 
@@ -232,9 +232,9 @@ def use_small_lanes():
 
     patch = pytest.MonkeyPatch()
     for name in ("ROWS", "DOCUMENTS", "TOKENS"):
-        patch.setattr(f"open_llama.sources.earlier_rules._MIN_LANE_{name}", 10)
-    patch.setattr("open_llama.sources.streams._LANE_BYTES", 1000)
-    patch.setattr("open_llama.sources.text._LANE_DOCUMENTS", 8)
+        patch.setattr(f"open_llama.data.earlier_rules._MIN_LANE_{name}", 10)
+    patch.setattr("open_llama.data.streams._LANE_BYTES", 1000)
+    patch.setattr("open_llama.data.text_source._LANE_DOCUMENTS", 8)
     return patch
 
 

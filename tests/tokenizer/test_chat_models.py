@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from open_llama import MixtureLoader, load_config
-from open_llama.tokenizer.documents import DocumentTokens
+from open_llama.tokenizer.delimiters import DocumentTokens
 from tests.support import WHOLE_DOCUMENTS, documents, ids, naive_scores, tool
 from tests.support.bases import from_sentencepiece, khmer, prose
 from tests.support.families import chat_tokenizer, save_family, stock
@@ -185,7 +185,7 @@ def test_qwen2_from_scratch_loads_with_the_ids_that_it_was_trained_on_or_is_refu
 
 
 def test_a_qwen2_run_from_before_that_check_resumes_with_its_own_ids(project, monkeypatch):
-    monkeypatch.setattr("open_llama.tokenizer.loading.RunTokenizer.check_stock_loading", lambda *_: None)
+    monkeypatch.setattr("open_llama.tokenizer.run_tokenizer.RunTokenizer.check_stock_loading", lambda *_: None)
     project.source("x", documents("x", 100))
     project.config["model"]["config"] |= {"model_type": "qwen2", "num_key_value_heads": 2}
     project.train("training.save_steps=2")

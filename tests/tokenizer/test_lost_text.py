@@ -13,9 +13,9 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
-from open_llama.sources.cache import CachedFile, cache_folder
+from open_llama.data.cache import CachedFile, cache_folder
 from open_llama.tokenizer.encoding import Encoder
-from open_llama.tokenizer.loading import load_tokenizer
+from open_llama.tokenizer.run_tokenizer import load_tokenizer
 from tests.support import EOS, documents, ids, tool
 from tests.support.corpora import sentencepiece_folder
 

@@ -5,9 +5,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from open_llama import UserError
+from open_llama.tokenizer.bpe import train_tokenizer
 from open_llama.tokenizer.encoding import Encoder
-from open_llama.tokenizer.loading import load_tokenizer
-from open_llama.tokenizer.training import train_tokenizer
+from open_llama.tokenizer.run_tokenizer import load_tokenizer
 from tests.support import EOS, documents, ids
 from tests.support.corpora import sentencepiece_folder
 

@@ -16,14 +16,14 @@ from open_llama.training import check_comparison, fast_path
 from open_llama.training.trainer import MixtureTrainer
 from tests.support import FSDP2, ROOT, TINY_LLAMA, launch
 
-FEW_STEPS = "from open_llama.training import check; check._TIMED_SECONDS = 0"
+FEW_STEPS = "from open_llama.training import preflight; preflight._TIMED_SECONDS = 0"
 GROUPED = {**TINY_LLAMA, "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 
 
 @pytest.fixture
 def run(trilingual, monkeypatch):
     """With grouped heads, accumulation and several documents in a row."""
-    monkeypatch.setattr("open_llama.training.check._TIMED_SECONDS", 0)
+    monkeypatch.setattr("open_llama.training.preflight._TIMED_SECONDS", 0)
     trilingual.config["model"]["config"] = dict(GROUPED)
     trilingual.data["seq_length"] = 128
     trilingual.training.update(max_steps=100, per_device_train_batch_size=2, learning_rate=1e-3)
@@ -63,7 +63,7 @@ def test_an_interrupted_check_still_prints_its_object_and_no_score_of_its_sample
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("open_llama.training.check.compare", interrupt)
+    monkeypatch.setattr("open_llama.training.preflight.compare", interrupt)
     found = run.check(status=130)
     assert found["resumes"] and not found["ok"] and found["problems"] == ["the check was interrupted"]
     assert "bpb" not in capsys.readouterr().err
@@ -177,7 +177,7 @@ def test_a_leak_between_documents_fails(run, monkeypatch, long_documents):
 
 
 def test_positions_that_do_not_restart_fail(run, monkeypatch):
-    from open_llama.sources.token_cache import CachedRows
+    from open_llama.data.token_cache import CachedRows
 
     def unbroken(self, excerpts):
         row = real(self, excerpts)

@@ -163,7 +163,7 @@ def test_two_ranks_give_the_result_of_one_and_resume_from_it(run, forks, env, ti
 
 @pytest.mark.device
 def test_the_check_holds(run, monkeypatch):
-    monkeypatch.setattr("open_llama.training.check._TIMED_SECONDS", 0)
+    monkeypatch.setattr("open_llama.training.preflight._TIMED_SECONDS", 0)
     assert run.check()["ok"]
 
 

@@ -12,8 +12,8 @@ import pytest
 
 from open_llama.data.batches import Batches
 from open_llama.data.cursor import Cursor
-from open_llama.data.plan import DataPlan
-from open_llama.tokenizer.loading import Delimiters
+from open_llama.data.data_plan import DataPlan
+from open_llama.tokenizer.run_tokenizer import Delimiters
 from tests.support import tool
 
 STORED = Path(__file__).with_name("format_1")

@@ -119,7 +119,7 @@ def test_language_tokens_in_spare_rows_keep_the_bias_that_a_resume_finds(bilingu
 def test_rounding_the_frozen_layers_once_changes_no_result_in_bf16(adapt, monkeypatch):
     project = adapt()
     project.train("training.bf16=true")
-    monkeypatch.setattr("open_llama.training.scores.round_frozen_layers", lambda *_: None)
+    monkeypatch.setattr("open_llama.training.scoring.round_frozen_layers", lambda *_: None)
     project.train("training.bf16=true", "training.output_dir=fp32")
     assert adapter() == adapter("fp32")
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from data_tools.vocabulary.merging import GAP, merges
+from data_tools.vocabulary.new_merges import GAP, merges
 from tests.support import ids, tool
 from tests.support.bases import contents, khmer, load, prose, save_base
 

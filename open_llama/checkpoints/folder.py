@@ -1,0 +1,403 @@
+"""The run folder (`training.output_dir`): what a launch finds there, and its lock.
+
+data_plan.json, run_config.yaml   the order of the rows, and the config with its defaults filled in
+checkpoint-N/                     see checkpoints.py
+metrics.jsonl                     see metrics.py; beside it lie samples.jsonl and item_scores.json
+model files, cursor.json          the final model, with checksums.json; the cursor is written last
+"""
+
+import json
+import logging
+import math
+import os
+import shutil
+import socket
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from open_llama.checkpoints.checkpoint import (
+    RECORD_FILE,
+    SPOILT,
+    STAGING,
+    STATE_FILE,
+    CheckpointRecord,
+    checkpoint_fault,
+    checkpoints_in,
+    is_spoilt,
+    newest_checkpoint,
+    whole_checkpoints,
+)
+from open_llama.checkpoints.checksums import (
+    CHECKSUMS_FILE,
+    Checksums,
+    ModelRecord,
+    damaged_files,
+    is_whole,
+    read_record,
+    unedited,
+)
+from open_llama.checkpoints.resume import SavedRun, differences, in_steps_of, resolved, resumed_run_data
+from open_llama.config.loading import dump_yaml, stored_config
+from open_llama.config.schema import Config, DocumentTokenKeys, with_data
+from open_llama.console import listed
+from open_llama.credentials import has_credentials
+from open_llama.data.cursor import CURSOR_FILE, Cursor
+from open_llama.data.data_plan import PLAN_FILE, DataPlan
+from open_llama.errors import UserError, as_user_error
+from open_llama.evaluation.metrics_file import FORMAT_VERSION, METRICS_FILE, metrics_lines, write_lines
+from open_llama.evaluation.samples import samples_up_to, write_samples
+from open_llama.run_data import RunData, new_run_data
+from open_llama.storage import read_versioned, whole_folder, write_versioned, write_whole
+
+logger = logging.getLogger(__name__)
+
+CONFIG_FILE = "run_config.yaml"
+BASE_SCORES_FILE = "base_results.json"
+ID_FILE = "run_id.json"
+RESUMES_FILE = "resumes.json"
+WANDB_FILE = "wandb_run.json"
+_LOCK_FILE = ".lock"
+_LOCK_SECONDS = 2  # how long to wait for a launch that is just ending
+# What a new run would overwrite in a folder that is not ours.
+_OVERWRITTEN = ("checkpoint-*", "config.json", "*.safetensors", "tokenizer.json", METRICS_FILE, CONFIG_FILE)
+_ID_VERSION = _RESUMES_VERSION = 1
+_ELSEWHERE = "choose another training.output_dir"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """The folder of one run. It need not exist yet."""
+
+    path: Path
+
+    def saved_run(self, config: Config) -> SavedRun | None:
+        """Return the run that `config` continues, or None if it starts at step 0.
+
+        Whatever would overwrite or corrupt a run is refused, such as a config that changes the rows trained so far.
+        """
+        if not (self.path / PLAN_FILE).exists():
+            for found in (found for pattern in _OVERWRITTEN for found in self.path.glob(pattern)):
+                raise UserError(f"training.output_dir: {found} would be overwritten; {_ELSEWHERE}")
+        if not (self.has_final_model() or checkpoints_in(self.path)):
+            self._check_requested_checkpoint(config, None)
+            return None
+        plan = DataPlan.load(self.path)
+        if late := config.data.late_matches({source.name for source in plan.sources}):
+            logger.warning(
+                "{lang} did not match %s when the run began, so that is not read. To add it, give the entry languages",
+                listed(late),
+            )
+        config = in_steps_of(config, plan)
+        steps, final = config.training["max_steps"], Cursor.load(self.path) if self.has_final_model() else Cursor()
+        if final.step >= steps and (fault := self.final_model_fault()):
+            if self.source_of_final_model(final.step, best=False) is None:
+                raise UserError(
+                    f"the final model in {self.path} is damaged, and has no checkpoint of its step: {fault}"
+                )
+            logger.warning("the final model is written again from its checkpoint: %s", fault)
+            final = Cursor()
+        # A finished run is extended from the checkpoint of its last step. Otherwise only a later one matters.
+        checkpoint = newest_checkpoint(self.path, after=final.step - 1 if final.step < steps else final.step)
+        if final.step < steps:
+            self._check_requested_checkpoint(config, checkpoint)
+        if not (checkpoint or self.has_final_model()):
+            return None
+        before = self.saved_config()
+        self.warn_of_credentials()
+        cursor = Cursor.load(checkpoint) if checkpoint else final
+        for difference in differences(before, config, plan, cursor.step):
+            raise UserError(f"{difference} in the run in {self.path}; restore it, or {_ELSEWHERE}")
+
+        if config.branch_from and last_names(config.branch_from) != last_names(before.branch_from):
+            origin = f"branched from {before.branch_from}" if before.branch_from else "is no branch"
+            raise UserError(f"branch_from: the run in {self.path} {origin}; remove the key to go on, or {_ELSEWHERE}")
+
+        if final.step >= steps and checkpoint is None:
+            return SavedRun(before, plan, self.path, final, finished=True)
+        if checkpoint is None:
+            raise UserError(
+                f"training.max_steps: the run in {self.path} ended at step {final.step} and has no checkpoint of that "
+                f"step. To train its model further, set model={self.path} and {_ELSEWHERE}"
+            )
+        if cursor.step > steps:
+            raise UserError(f"training.max_steps: {steps} is below the step of {checkpoint}")
+        self._check_optimizer(config)
+        return SavedRun(before, plan, checkpoint, cursor)
+
+    def _check_requested_checkpoint(self, config: Config, newest: Path | None) -> None:
+        """Refuse a `resume_from_checkpoint` that asks for anything but the newest checkpoint."""
+        requested = config.training.get("resume_from_checkpoint")
+        if isinstance(requested, str) and not (newest and Path(requested).resolve() == newest.resolve()):
+            raise UserError(
+                "training.resume_from_checkpoint: a run resumes from the newest checkpoint in its output_dir; "
+                f"to start from other weights, set model={requested}"
+            )
+        if requested is False and newest:
+            raise UserError(
+                f"training.resume_from_checkpoint: a new start would overwrite {newest}; remove the key to go on from "
+                f"there, or {_ELSEWHERE}"
+            )
+
+    def _check_optimizer(self, config: Config) -> None:
+        """Refuse another optimizer than the one whose state was saved."""
+        saved = self.saved_config().training
+        for key in ("optim", "optim_args"):
+            before = saved.get(key)
+            if config.training.get(key, before) != before:
+                raise UserError(f"training.{key}: the optimizer state in {self.path} needs it {before or 'not set'}")
+
+    def started_run(self, config: Config) -> SavedRun | None:
+        """Return the run in this folder if `config` describes it, or the one that it is about to branch from.
+
+        Its checksums are not verified.
+        """
+        final = Cursor.load(self.path).step if self.has_final_model() else 0
+        folder = newest_checkpoint(self.path, after=final, verify_checksums=False) or (self.path if final else None)
+        if folder is None:
+            return parent_run(config, verify_checksums=False) if config.branch_from else None
+        saved = SavedRun(self.saved_config(), DataPlan.load(self.path), folder, Cursor.load(folder))
+        return None if any(differences(saved.config, config, saved.plan, saved.cursor.step)) else saved
+
+    def branch(self, config: Config) -> None:
+        """Make this folder a copy of the run in `branch_from` as it was at that checkpoint, ready to be resumed."""
+        saved = parent_run(config, verify_checksums=True)
+        parent, step = RunFolder(saved.folder.parent), saved.cursor.step
+        # The best checkpoint so far may become the final model.
+        best = parent.source_of_final_model(step, best=True) if config.training.get("load_best_model_at_end") else None
+        verify_model(best or saved.folder, "branch_from")
+        logger.info("branching from %s", saved.folder)
+        self.save(saved.config.model_copy(update={"branch_from": os.path.abspath(saved.folder)}), saved.plan)
+        write_lines(self.path, (line for line in metrics_lines(parent.path) if line.step <= step))
+        write_samples(self.path, [each for each in samples_up_to(parent.path, step) if each.step is not None])
+        self.save_base_scores(parent.base_scores())
+        self._take_new_id()
+        for checkpoint in dict.fromkeys([saved.folder, best or saved.folder]):
+            with whole_folder(self.path / checkpoint.name, self.path / STAGING / checkpoint.name) as staged:
+                shutil.copytree(checkpoint, staged, dirs_exist_ok=True, copy_function=shutil.copyfile)
+
+    def check_writable(self) -> None:
+        nearest = next(folder for folder in (self.path, *self.path.absolute().parents) if os.path.exists(folder))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise UserError(f"training.output_dir: {nearest} is not a folder that can be written")
+
+    def create(self) -> None:
+        with as_user_error(f"training.output_dir: cannot create {self.path}"):
+            self.path.mkdir(parents=True, exist_ok=True)
+
+    def save(self, config: Config, plan: DataPlan) -> None:
+        """Write the data plan and the config. The plan goes first, because it marks the folder as ours."""
+        self.create()
+        plan.save(self.path)
+        write_whole(self.path / CONFIG_FILE, dump_yaml(resolved(config, plan)))
+
+    def saved_config(self) -> Config:
+        return stored_config(self.path / CONFIG_FILE)
+
+    def warn_of_credentials(self) -> None:
+        """Warn if an earlier release saved a URL with credentials in the config."""
+        if has_credentials(self.saved_config().model_dump()):
+            logger.warning(
+                "an earlier release saved a URL's credentials with the run in %s. They are not pushed any more, but "
+                "revoke them if the run was ever pushed or shared",
+                self.path,
+            )
+
+    def has_final_model(self) -> bool:
+        return (self.path / CURSOR_FILE).exists()
+
+    def final_model(self) -> Path:
+        """Return the folder of the final model, or raise a `UserError` if the run has none yet."""
+        if not self.has_final_model():
+            raise UserError(f"model: {self.path} holds no trained model; name one with model=NAME_OR_FOLDER")
+        return self.path
+
+    def final_model_fault(self) -> str | None:
+        """Return how the final model is damaged, or None. Its owner may convert it, and edit its settings."""
+        weights = [*self.path.glob("*model*.safetensors"), *self.path.glob("pytorch_model*.bin")]
+        if not weights:
+            return "it has no weights"
+        configs = [path for name in ("config.json", "adapter_config.json") if (path := self.path / name).exists()]
+        files = [*weights, *(configs or [self.path / "config.json"]), *self.path.glob("tokenizer*.json")]
+        damaged = [path.name for path in files if not is_whole(path)] or damaged_model_files(self.path)
+        return f"{damaged[0]} is missing or damaged" if damaged else None
+
+    def final_checksums(self) -> Checksums:
+        """Return the checksums of a final model that an earlier release wrote, if its checkpoint still has them."""
+        step, best = Cursor.load(self.path).step, self.saved_config().training.get("load_best_model_at_end", False)
+        source = self.source_of_final_model(step, best)
+        if source is None or (best and source != self._best_up_to(step)):
+            return {}
+        files = CheckpointRecord.load(source).files
+        return {name: files[name] for name in unedited(files)}
+
+    def source_of_final_model(self, step: int, best: bool) -> Path | None:
+        """Return the checkpoint to copy as the final model: that of `step`, or with `best` the best one up to it."""
+        whole, wanted = whole_checkpoints(self.path), self._best_up_to(step) if best else None
+        return next((each for each in (wanted, self.path / f"checkpoint-{step}") if each in whole), None)
+
+    def _best_up_to(self, step: int) -> Path | None:
+        """Return the checkpoint that was the best one at `step`. It may have been removed."""
+        for at, checkpoint in checkpoints_in(self.path).items():
+            if at <= step and not checkpoint_fault(checkpoint, verify_checksums=False):
+                with as_user_error(f"cannot read {checkpoint / STATE_FILE}"):
+                    best = json.loads((checkpoint / STATE_FILE).read_bytes())["best_model_checkpoint"]
+                return self.path / Path(best).name if best else None
+        return None
+
+    def step_of_final_model(self) -> int:
+        """Return the step of the final model's weights, which `load_best_model_at_end` can put before the last."""
+        step = Cursor.load(self.path).step
+        source = self.source_of_final_model(step, self.saved_config().training.get("load_best_model_at_end", False))
+        return Cursor.load(source).step if source else step
+
+    def base_scores(self) -> dict[str, float]:
+        """Return the scores of the base model before its vocabulary was extended, or {} if none were taken."""
+        path = self.path / BASE_SCORES_FILE
+        return read_versioned(path, FORMAT_VERSION) if path.exists() else {}
+
+    def save_base_scores(self, scores: dict[str, float] | None) -> None:
+        if scores:
+            write_versioned(self.path / BASE_SCORES_FILE, FORMAT_VERSION, scores)
+        else:
+            (self.path / BASE_SCORES_FILE).unlink(missing_ok=True)
+
+    def resumes(self) -> list[int]:
+        """Return the steps at which the run was resumed. Its metrics hide them: they equal an unbroken run's."""
+        path = self.path / RESUMES_FILE
+        return read_versioned(path, _RESUMES_VERSION).get("steps", []) if path.exists() else []
+
+    def note_launch(self, step: int) -> None:
+        """Record that a launch starts at `step`, and forget the resumes at later steps."""
+        try:
+            earlier = [each for each in self.resumes() if each < step]
+        except UserError:  # only the report reads this file, so damage to it must not stop a run
+            earlier = []
+        if step:
+            write_versioned(self.path / RESUMES_FILE, _RESUMES_VERSION, {"steps": [*earlier, step]})
+        else:
+            (self.path / RESUMES_FILE).unlink(missing_ok=True)
+            self._take_new_id()
+
+    def id(self) -> str | None:
+        """Return what tells this run from all others on the Hub, or None if an earlier release began it."""
+        path = self.path / ID_FILE
+        return read_versioned(path, _ID_VERSION).get("id") if path.exists() else None
+
+    def _take_new_id(self) -> None:
+        write_versioned(self.path / ID_FILE, _ID_VERSION, {"id": uuid.uuid4().hex})
+
+
+def damaged_model_files(model: Path) -> list[str]:
+    """Return the files of a model or a checkpoint's model that are not as we wrote them. Others' models have none."""
+    if (model / RECORD_FILE).exists():
+        checkpoint = CheckpointRecord.read(model)
+        return damaged_files(model, checkpoint.model_files) if checkpoint else [RECORD_FILE]
+    if (model / CHECKSUMS_FILE).exists():
+        record = read_record(model / CHECKSUMS_FILE, ModelRecord)
+        return damaged_files(model, record.files) if record else [CHECKSUMS_FILE]
+    of_run = all((model / name).exists() for name in (CONFIG_FILE, CURSOR_FILE))
+    return damaged_files(model, RunFolder(model).final_checksums()) if of_run else []
+
+
+def verify_model(model: Path, key: str) -> None:
+    """Refuse a spoilt checkpoint, and a model that has been damaged since we wrote it, as a mistake in `key`."""
+    if is_spoilt(model):
+        raise UserError(f"{key}: {model} is spoilt, since {SPOILT}; take an earlier checkpoint")
+    for name in damaged_model_files(model):
+        remedy = "the run's training command mends it" if (model / PLAN_FILE).exists() else "restore it from a copy"
+        raise UserError(
+            f"{key}: {model / name} is damaged, as the checksums show; {remedy}. "
+            "If you changed the model on purpose, save it in a new folder"
+        )
+
+
+def parent_run(config: Config, verify_checksums: bool) -> SavedRun:
+    """Return the run at the checkpoint in `branch_from`, or refuse a config that could not resume it there."""
+    checkpoint = Path(config.branch_from or "").expanduser()
+    parent = RunFolder(checkpoint.parent)
+    if not ((parent.path / PLAN_FILE).exists() and checkpoint in checkpoints_in(parent.path).values()):
+        there = [*checkpoints_in(checkpoint).values(), *checkpoints_in(parent.path).values()]
+        hint = f"; there are {', '.join(map(str, there[:10]))}" if there and checkpoint not in there else ""
+        raise UserError(f"branch_from: {checkpoint} is no checkpoint-N inside the folder of its run{hint}")
+    own = Path(config.output_dir).resolve()
+    if own == parent.path.resolve() or own.is_relative_to(checkpoint.resolve()):
+        raise UserError(f"branch_from: a branch needs a folder of its own; {_ELSEWHERE}")
+    if fault := checkpoint_fault(checkpoint, verify_checksums):
+        raise UserError(f"branch_from: {checkpoint} cannot be resumed: {fault}")
+    saved = SavedRun(parent.saved_config(), DataPlan.load(parent.path), checkpoint, Cursor.load(checkpoint))
+    for difference in differences(saved.config, config, saved.plan, saved.cursor.step):
+        raise UserError(f"{difference} in the run in {parent.path}; a branch can change only what a resume can")
+    if saved.cursor.step > (steps := in_steps_of(config, saved.plan).training.get("max_steps", math.inf)):
+        raise UserError(
+            f"training.max_steps: {steps} is below the step of {checkpoint}; it counts from the parent's start"
+        )
+    parent._check_optimizer(config)
+    return saved
+
+
+def last_names(checkpoint: str | None) -> tuple[str, ...]:
+    """Return the names of a checkpoint and of its run folder, which stay the same when that folder moves."""
+    return Path(os.path.abspath(checkpoint)).parts[-2:] if checkpoint else ()
+
+
+def as_stored(config: Config) -> Config:
+    """Return the config with what it leaves open taken from the run in `output_dir` or `model`.
+
+    That is `data.version`, and so the holdout, and the tokens that the model's documents began with.
+    """
+    model = Path(config.model).expanduser() if isinstance(config.model, str) else None
+    run, of_model = Path(config.output_dir), stored_plan(model) if model else None
+    own = DataPlan.load(run) if (run / PLAN_FILE).exists() else None
+    if (plan := own or of_model) and not config.data.version:
+        config = with_data(config, version=plan.version)
+    if (plan := of_model if model else own) and plan.document_tokens and not config.data.document_tokens:
+        config = with_data(config, document_tokens=DocumentTokenKeys(**plan.document_tokens._asdict()))
+    return config
+
+
+def stored_plan(model: Path) -> DataPlan | None:
+    """Return the plan of the run whose final model or checkpoint is in this folder, if there is one."""
+    return next((DataPlan.load(each) for each in (model, model.parent) if (each / PLAN_FILE).exists()), None)
+
+
+def saved_or_new_data(config: Config) -> RunData:
+    """Return the data that the config's run gets: that of the run begun in its `output_dir`, or else of a new one."""
+    begun = RunFolder(Path(config.output_dir)).started_run(config)
+    return resumed_run_data(config, begun) if begun else new_run_data(config, ranks=1)
+
+
+@contextmanager
+def only_launch(run: Path) -> Iterator[None]:
+    """Lock a run folder against a second launch. The system releases the lock if the process dies.
+
+    The folder is created if need be, and then removed again if the launch wrote nothing in it.
+    """
+    made = [folder for folder in (run, *run.parents) if not folder.exists()]
+    with as_user_error(f"training.output_dir: cannot create {run}"):
+        run.mkdir(parents=True, exist_ok=True)
+    path = run / _LOCK_FILE
+    lock = FileLock(path, timeout=_LOCK_SECONDS, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        holder = path.read_text(errors="replace")[:200] or "another process"
+        raise UserError(f"training.output_dir: {run} is in use by {holder}; stop that launch first") from None
+    except (OSError, NotImplementedError) as error:
+        logger.warning("cannot lock %s (%s), so nothing stops a second launch in it", run, error)
+    with suppress(OSError):
+        path.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            path.write_text("")
+            if made and list(run.iterdir()) == [path]:
+                path.unlink()
+                for folder in made:
+                    folder.rmdir()
+        lock.release()

@@ -1,0 +1,1 @@
+"""Converting what earlier releases stored into today's forms. No other file knows an earlier format."""

@@ -1,0 +1,303 @@
+"""The model card: languages, the mixture that was trained, scores, and how to load the model."""
+
+import json
+import math
+import os
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from open_llama.base_model import AdapterBase, saved_fields, saved_languages
+from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder, stored_plan
+from open_llama.checkpoints.language_codes import language_codes
+from open_llama.checkpoints.origin import Origin
+from open_llama.console import MANY, abridged
+from open_llama.data.data_plan import DataPlan
+from open_llama.errors import UserError
+from open_llama.evaluation.metrics_file import SCORES, last_with, task_names, with_error
+from open_llama.tokenizer.delimiters import DocumentTokens
+from open_llama.tokenizer.run_tokenizer import (
+    LANGUAGE_TOKEN_PREFIX,
+    DocumentStart,
+    language_token,
+    missing_language_tokens,
+)
+
+CARD_FILE = "README.md"
+_TASK_METRICS = {
+    "acc": "accuracy",
+    "acc_stderr": "standard error",
+    "acc_bytes": "accuracy by bytes",
+    "chance": "chance",
+}
+_FROM_SCRATCH = "It was pretrained with open_llama, and is not tuned to follow instructions.\n"
+_IN_FOUR_BITS = "It was trained and scored on its base in 4 bits (nf4). On the original weights its scores differ.\n"
+_CAUSAL = "AutoModelForCausalLM"
+_OWN_START = "tokenizer.bos_token or tokenizer.eos_token"
+_MARK = "<!-- Written by open_llama, which replaces this file for as long as it holds this line. -->"
+
+
+def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
+    """Return the card of a run's model after `step` steps, in Markdown.
+
+    `model` is the folder that holds it, and `repo` its name on the Hub, if any.
+    """
+    plan, adapter, origin = DataPlan.load(run), AdapterBase.load(model), Origin.load(model)
+    languages = list(dict.fromkeys(source.language for source in plan.sources))
+    scores, name = last_with(run, SCORES, step), repo.rpartition("/")[2] if repo else None
+    config = RunFolder(run).saved_config()
+    continued = isinstance(config.model, str)
+    chats = continued and _has_chat_template(model)
+    start, plain = _start(plan, languages[0]), plan.document_tokens and plan.document_tokens.start
+    settings = (model / "generation_config.json").exists()
+    lines = [
+        _header(_codes(languages, run), origin or Origin(), adapter, _model_index(name or "model", run, scores)),
+        f"# {_escaped(name or 'Language model')}\n",
+        f"A language model after {step:,} steps of {plan.global_batch_size:,} rows of {plan.seq_length:,} tokens.",
+        *(_descent("continued", origin or Origin(), chats) if continued else [_FROM_SCRATCH]),
+        *([_IN_FOUR_BITS] if config.lora and config.lora.quantize else []),
+        "## Languages\n",
+        *_language_table(languages, last_with(run, "tokens_seen", step), scores),
+        *_task_table(scores),
+        "## Loading\n",
+        *([_adapter_note(adapter)] if adapter else []),
+        *_loading_example(repo, _auto_class(model, adapter), adapter is not None, chats, start, plain, settings),
+        *(['\nEarlier checkpoints have tags: add `revision="step-N"` for the one after N steps.'] if repo else []),
+        *(_harness_commands(plan.start, plan.seq_length, repo, adapter) if plan.start else []),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def derived_card(model: Path, how: str, source: str, tokenizer: Any, details: Sequence[str] = ()) -> str:
+    """Return the card of the model in a folder, which a tool made from `source`. `how` is a verb, as "merged"."""
+    origin, chats, languages = Origin.load(model) or Origin(), _has_chat_template(model), saved_languages(source)
+    start, plain = trained_start(source, tokenizer), DocumentTokens.as_trained(tokenizer).start
+    lines = [
+        _header(_codes(languages, Path(source).expanduser()), origin, None, []),
+        "# Language model\n",
+        *_descent(how, origin, chats),
+        *(f"- {_escaped(line)}" for line in details),
+        "\n## Loading\n",
+        *_loading_example(None, _auto_class(model, None), False, chats, ascii(start.token if start else plain), plain),
+        *(_harness_commands(start, None, None, None) if start else []),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def trained_start(source: str, tokenizer: Any) -> DocumentStart | None:
+    """Return how the documents of the model at `source` began, in the ids of `tokenizer`, if it was trained here."""
+    if not (languages := saved_languages(source)):
+        return None
+    plan = stored_plan(Path(source).expanduser())
+    by_language = plan.language_tokens if plan else not missing_language_tokens(tokenizer, languages)
+    language = plan.sources[0].language if plan and by_language else languages[0]
+    token = language_token(language) if by_language else DocumentTokens.as_trained(tokenizer).start
+    default, index = tokenizer.convert_tokens_to_ids([DocumentTokens.own(tokenizer).start or token, token])
+    return DocumentStart(language, token, index, default, tuple(tokenizer("")["input_ids"]))
+
+
+def is_users_card(folder: Path) -> bool:
+    """Return whether the folder has a card that the user wrote or took over, which must not be replaced."""
+    path = folder / CARD_FILE
+    return path.exists() and _MARK.encode() not in path.read_bytes()
+
+
+def _has_chat_template(model: Path) -> bool:
+    return (model / "chat_template.jinja").exists()
+
+
+def _descent(how: str, origin: Origin, chats: bool) -> list[str]:
+    """Return the sentences on where a model comes from, and under which licences."""
+    names = ", ".join(map(_escaped, origin.models)) or "an existing model"
+    licences = [_escaped(each.get("license_name") or each.get("license", "")) for each in origin.licences]
+    return [
+        f"It was {how} with open_llama, and descends from {names}.",
+        *([f"The licence of its base applies to it: {', '.join(licences)}."] if licences else []),
+        *(["It has the chat template of its base. How well it chats is not measured here."] if chats else []),
+        "",
+    ]
+
+
+def _codes(languages: Sequence[str], folder: Path) -> list[str]:
+    """Return the codes among the languages of a run or a model. Its config, if at hand, says which were declared."""
+    run = next((each for each in (folder, folder.parent) if (each / CONFIG_FILE).exists()), None)
+    sources = RunFolder(run).saved_config().data.sources.values() if run else ()
+    return language_codes(languages, declared={source.lang for source in sources if source.lang})
+
+
+def _header(codes: list[str], origin: Origin, adapter: AdapterBase | None, index: list[Any]) -> str:
+    """Return the YAML header that the Hub reads. Its values are JSON, so that `no` stays Norwegian."""
+    library = "peft" if adapter else "transformers"
+    header: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["open_llama"]}
+    if bases := [name for name in ([adapter.model] if adapter else origin.models) if not os.path.isabs(name)]:
+        header["base_model"] = bases[0] if len(bases) == 1 else bases
+    header |= origin.licences[0] if origin.licences else {}
+    header |= {"language": codes} if codes else {}
+    header |= {"model-index": index} if index else {}
+    return "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items()) + f"---\n{_MARK}\n"
+
+
+def _model_index(name: str, run: Path, scores: Mapping[str, Any]) -> list[Any]:
+    """Return the scores of the tasks in the form from which the Hub shows them."""
+    results, names = [], task_names(scores)
+    tasks = RunFolder(run).saved_config().tasks or {} if names else {}
+    for task in (task for task in names if math.isfinite(scores[f"eval_task_{task}_acc"])):
+        given = tasks[task].lm_eval if task in tasks else None
+        identifier = re.sub(r"[^\w.-]", "_", Path(given).stem if given else task, flags=re.ASCII)
+        values = {key: scores.get(f"eval_task_{task}_{key}", math.nan) for key in _TASK_METRICS}
+        metrics = [
+            {"type": key, "name": _TASK_METRICS[key], "value": round(value, 4)}
+            for key, value in values.items()
+            if math.isfinite(value)
+        ]
+        dataset = {"name": task, "type": identifier}
+        results.append({"task": {"type": "multiple-choice"}, "dataset": dataset, "metrics": metrics})
+    return [{"name": name, "results": results}] if results else []
+
+
+def _task_table(scores: Mapping[str, Any]) -> Iterator[str]:
+    if names := task_names(scores):
+        yield (
+            "## Tasks\n\n| Task | Items | Chance | Accuracy | By bytes | Answer's bits per byte |\n|---"
+            + "|---:" * 5
+            + "|"
+        )
+        styles = {"items": ",", "chance": ".1%", "acc": ".1%", "acc_bytes": ".1%", "answer_bits": ".4f"}
+        for name in names:
+            cells = (with_error(scores, f"eval_task_{name}_{key}", style) for key, style in styles.items())
+            yield f"| {_escaped(name)} | {' | '.join(cells)} |"
+        yield "\n± gives one standard error.\n"
+
+
+def _harness_commands(
+    start: DocumentStart, length: int | None, repo: str | None, adapter: AdapterBase | None
+) -> list[str]:
+    """Return the lines that say how lm-evaluation-harness gets the scores that training reported.
+
+    The harness puts a token of its own before a document, and none before a question. No tokenizer suits both.
+    """
+    model = "PATH_OF_THE_EXPORT" if adapter else repo or "PATH_OF_THIS_FOLDER"
+    shared = [f"pretrained={model}", *([f"max_length={length}"] if length else [])]
+    plain = [f"prefix_token_id={start.id}"] if start.id != start.default_id else []
+    plain += ["add_bos_token=False"] if start.added else []
+    opens_itself = start.added == (start.id,)
+    choices = [",".join(shared)] if opens_itself else [",".join(shared + plain), "--system_instruction", start.token]
+    other = f" That is for {_escaped(start.language)}; for another, put in its token and its id from tokenizer.json."
+    by_language = LANGUAGE_TOKEN_PREFIX in start.token
+    return [
+        "\n## Scoring with lm-evaluation-harness\n",
+        f"These begin each text with the token that training did.{other if by_language else ''}\n",
+        "```bash\n# Multiple-choice tasks",
+        shlex.join(["lm_eval", "--tasks", "TASK", "--model_args", *choices]),
+        "# Perplexity and bits per byte",
+        shlex.join(["lm_eval", "--tasks", "TASK", "--model_args", ",".join(shared + plain)]),
+        "```",
+        *([] if opens_itself else ["\nIf a task has a `description`, the harness puts a blank line after that token."]),
+    ]
+
+
+def _language_table(languages: Sequence[str], counts: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the lines of a table of each language's tokens and scores, from two lines of the metrics.
+
+    Of many languages it shows those with the most and the fewest tokens, and all in a section that is folded.
+    """
+
+    def cells(name: str) -> list[str]:
+        figures = [(counts, f"tokens_seen_{name}", ","), (counts, f"share_{name}", ".2%")]
+        figures += [(scores, f"eval_{name}_loss", ".4f"), (scores, f"eval_{name}_bpb", ".4f")]
+        return [_escaped(name), *(format(line[key], style) if key in line else "-" for line, key, style in figures)]
+
+    def table(lines: Sequence[Sequence[str]]) -> Iterator[str]:
+        yield "| Language | Tokens trained | Share | Validation loss | Bits per byte |\n|---|---:|---:|---:|---:|"
+        yield from (f"| {' | '.join(line)} |" for line in lines)
+
+    lines, tokens = list(map(cells, languages)), [counts.get(f"tokens_seen_{name}", 0) for name in languages]
+    yield from table([*abridged(lines, tokens), *([cells("macro")] if "eval_loss" in scores else [])])
+    if len(lines) > MANY:
+        yield from (f"\n<details><summary>All {len(lines):,} languages</summary>\n", *table(lines), "\n</details>")
+    origins = {"Token counts": counts, "Scores": scores}
+    notes = [f"{what} are those of step {line['step']:,}." for what, line in origins.items() if line]
+    yield f"\n{' '.join(notes)}\n"
+
+
+def _adapter_note(adapter: AdapterBase) -> str:
+    local = os.path.isabs(adapter.model)
+    base = f"the local folder {_escaped(os.path.basename(adapter.model))}" if local else _escaped(adapter.model)
+    return f"This is a LoRA adapter, and needs its base: {base}. `open-llama export` merges the two.\n"
+
+
+def _start(plan: DataPlan, language: str) -> str:
+    """Return the token that the documents of a language began with, as an expression in Python."""
+    if plan.language_tokens:
+        return ascii(language_token(language))
+    return ascii(plan.start.token) if plan.start and plan.start.id != plan.start.default_id else _OWN_START
+
+
+def _auto_class(model: Path, adapter: AdapterBase | None) -> str:
+    """Return the name of the class that loads a model or an adapter's base. A vision tower may need another."""
+    if not any(model.glob("*processor_config.json")):
+        return _CAUSAL
+    from transformers.models.auto import modeling_auto as auto
+
+    kind = _type_of_base(adapter.model) if adapter else saved_fields(str(model)).get("model_type")
+    with_tower = kind in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return (
+        "AutoModelForImageTextToText" if with_tower and kind not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else _CAUSAL
+    )
+
+
+@lru_cache(1)  # or the Hub would be asked at every save
+def _type_of_base(name: str) -> str | None:
+    with suppress(UserError):  # it has moved
+        return saved_fields(name).get("model_type")
+    return None
+
+
+def _loading_example(
+    repo: str | None,
+    auto_class: str,
+    is_adapter: bool,
+    chats: bool,
+    start: str,
+    plain: str | None,
+    settings: bool = False,
+) -> list[str]:
+    """Return the lines of a program that loads the model, and has it answer a message or continue a text.
+
+    `start` is an expression for the first token. If that is a language's, it has taken the place of `plain`.
+    """
+    by_peft = is_adapter and auto_class == _CAUSAL  # it has no such class for the others
+    name = ascii("PATH_OF_THE_EXPORT" if is_adapter and not by_peft else repo or "PATH_OF_THIS_FOLDER")
+    by_language = LANGUAGE_TOKEN_PREFIX in start
+    opening = f"start = {start}  # the token that opens a document{'; each language has its own' * by_language}"
+    question = 'messages = [{"role": "user", "content": "Your question"}]'
+    template = "tokenizer.apply_chat_template(messages, add_generation_prompt=True, {})".format
+    encoding = 'inputs = tokenizer(start + {}, add_special_tokens=False, return_tensors="pt")'.format
+    if not chats:
+        prompt = [opening, encoding('"Your text"')]
+    elif by_language:
+        own = ascii(plain) if plain else _OWN_START
+        prompt = [opening, question, f"text = {template('tokenize=False')}", encoding(f"text.removeprefix({own})")]
+    else:
+        prompt = [question, "inputs = " + template('return_tensors="pt"')]
+    stops = ""
+    if by_peft and settings:  # peft would take the base's, which lack any new stop token
+        prompt += ["from transformers import GenerationConfig", f"settings = GenerationConfig.from_pretrained({name})"]
+        stops = ", generation_config=settings"
+    return [
+        "```python\nfrom peft import AutoPeftModelForCausalLM" if by_peft else "```python",
+        f"from transformers import {'' if by_peft else f'{auto_class}, '}AutoTokenizer\n",
+        f"tokenizer = AutoTokenizer.from_pretrained({name})",
+        f"model = {'AutoPeftModelForCausalLM' if by_peft else auto_class}.from_pretrained({name})",
+        *prompt,
+        f"print(tokenizer.decode(model.generate(**inputs, max_new_tokens=30{stops})[0]))\n```",
+    ]
+
+
+def _escaped(text: str) -> str:
+    """Return `text` with every character escaped that Markdown, its tables or HTML would take as markup."""
+    return re.sub(r"[^\w .-]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"&#{ord(found[0])};", text)

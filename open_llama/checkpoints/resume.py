@@ -1,0 +1,299 @@
+"""Resuming a run: what its config may no longer change, and its data for the steps to come.
+
+Whatever decided the steps that are done must stay as it was. Files may move, and stages and sources may be added.
+"""
+
+import logging
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from open_llama.base_model import tokenizer_choice
+from open_llama.config.schema import Config, Data, in_steps, with_data
+from open_llama.console import with_progress
+from open_llama.credentials import has_credentials
+from open_llama.data.cursor import Cursor
+from open_llama.data.data_plan import DataPlan, PlannedSource
+from open_llama.data.holdout import content_hash
+from open_llama.data.source import Source, SourceConfig, source_kinds
+from open_llama.data.text_source import text_sources
+from open_llama.errors import UserError
+from open_llama.evaluation.validation import ValidationSet, validation_documents
+from open_llama.fingerprint import base_difference, is_local, model_name
+from open_llama.mixture.plan import catching_up, planned_stages
+from open_llama.mixture.policies import POLICIES
+from open_llama.run_data import RunData, checked_against, planned_sources
+from open_llama.tokenizer.encoding import Encoder
+from open_llama.tokenizer.fidelity import FidelityCheck
+from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
+
+logger = logging.getLogger(__name__)
+
+_LOCATIONS = {key for kind in source_kinds() for key in kind.locations}
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """A run that has begun, as its newest checkpoint or its final model has it."""
+
+    config: Config  # of its last launch
+    plan: DataPlan
+    folder: Path  # holds the model and the tokenizer
+    cursor: Cursor
+    finished: bool = False
+
+    def ahead(self, config: Config) -> Config:
+        """Return the config in steps as they count from here on: in a run of another length, fractions have moved."""
+        steps = in_steps_of(with_data(config, stages=[]), self.plan).training.get("max_steps")
+        moved = steps not in (None, self.config.training["max_steps"])
+        return in_steps_of(config, replace(self.plan, fixed_fractions={}) if moved else self.plan)
+
+    def grows_to(self, config: Config) -> bool:
+        """Return whether the config, which must be in steps, makes the run longer."""
+        return config.training.get("max_steps", 0) > self.config.training["max_steps"]
+
+
+def in_steps_of(config: Config, plan: DataPlan) -> Config:
+    """Return the config with its length and its stages in steps, as they have counted in the run that has this plan.
+
+    It has the plan's `data.version`, and lacks the sources that `{lang}` matches only now.
+    """
+    late = set(config.data.late_matches({source.name for source in plan.sources}))
+    sources = {name: source for name, source in config.data.sources.items() if name not in late}
+    config = with_data(config, sources=sources, version=plan.version)
+    return in_steps(config, plan.global_batch_size, plan.fixed_fractions)
+
+
+def resolved(config: Config, plan: DataPlan) -> dict[str, Any]:
+    """Return the config with its defaults and derived values filled in. The result is a valid config itself."""
+    tree = config.model_dump(mode="json", exclude_none=True)
+    derived = {"global_batch_size": plan.global_batch_size, "lanes": plan.lanes, "languages": list(plan.languages)}
+    derived["version"] = plan.version
+    tree["data"] = derived | tree["data"] | {"max_validation_documents": config.data.max_validation_documents}
+    if plan.document_tokens:
+        tree["data"]["document_tokens"] = plan.document_tokens._asdict() | tree["data"].get("document_tokens", {})
+    tree["data"]["mixture"]["policy"] = config.data.policy_of(config.data.mixture)
+    return tree
+
+
+def differences(before: Config, now: Config, plan: DataPlan, step: int) -> Iterator[str]:
+    """Yield a message for each key that would have changed the steps before `step`.
+
+    Local files and the tokenizer are left out, because they are compared by content when they are read. A local base
+    model is compared by content here.
+    """
+    if now.data.version not in (None, plan.version):
+        yield f"data.version: is {now.data.version}, and was {plan.version}"
+    now = in_steps_of(now, plan)
+    for name in plan.sources_before(step):
+        if name not in now.data.sources:
+            yield f"data.sources.{name}: is not set (a stage can end its share), and was a source"
+            return
+    listed = now.data.languages or []
+    if listed[: len(plan.languages)] != list(plan.languages[: len(listed)]):
+        yield f"data.languages: is {listed}, and began with {list(plan.languages)}"
+    old, new = (dict(leaves(_past(each, before, now, plan, step))) for each in (before, now))
+    for key in new | old:
+        if old.get(key) != new.get(key) and not has_credentials(old.get(key)):
+            hint = f" (only steps from {step} on can change)" if key.startswith(("data.stages", "data.mixture")) else ""
+            yield f"{key}: is {new.get(key, 'not set')}{hint}, and was {old.get(key, 'not set')}"
+    if difference := base_difference(before, now, plan.base):
+        yield difference
+
+
+def future_differs(saved: SavedRun, config: Config) -> bool:
+    """Return whether the steps to come have other stages or sources, or a larger budget for a policy that has one."""
+    known, before, now = saved.plan.sources_before(saved.cursor.step), saved.config, saved.ahead(config)
+    if saved.grows_to(now) and any(POLICIES[stage.policy].needs_budget for stage in now.data.configured_stages):
+        return True
+    old, new = (
+        (
+            [(stage.start_step, stage.mixture) for stage in data.configured_stages[1:]],
+            {name: source for name, source in data.sources.items() if name not in known},
+        )
+        for data in (before.data, now.data)
+    )
+    return old != new or (bool(new[1]) and before.data.mixture.weights != now.data.mixture.weights)
+
+
+def pinned_splits(before: Data, now: Data, name: str) -> list[str]:
+    """Return the splits of a source that are read from the URLs in the plan. The files of the others may move.
+
+    URLs that were saved with credentials have to move, because a config can no longer hold them.
+    """
+    source, validation = before.sources[name].model_dump(exclude={"validation"}), before.source(name).validation
+    saved = {"train": source, "validation": source if validation.split else validation.files}
+    return [split for split in now.source(name).remote_splits if not has_credentials(saved[split])]
+
+
+def _past(config: Config, before: Config, now: Config, plan: DataPlan, step: int) -> dict[str, Any]:
+    """Return the keys of `config`, which is `before` or `now`, that decided the steps before `step`."""
+    tree, known = resolved(config, plan), plan.sources_before(step)
+    data = tree["data"]
+    for key in ("trust_remote_code", "attn_implementation", "time_limit", "branch_from", "tasks", "samples"):
+        tree.pop(key, None)
+    for key in ("skip_bad_rows", "languages", "version", "max_cached_bytes"):  # the plan says which sources are cached
+        data.pop(key, None)
+    tree["training"] = {"seed": config.seed}
+
+    data["sources"] = {name: data["sources"][name] for name in known}
+    data["stages"] = {str(i): stage for i, stage in enumerate(data["stages"]) if stage["start_step"] < step}
+    languages = {before.data.language_of(name) for name in known}
+    for holder in (data["mixture"], *(stage.get("mixture", stage) for stage in data["stages"].values())):
+        holder["weights"] = {key: value for key, value in holder.get("weights", {}).items() if key in languages}
+
+    default = data.pop("validation", {"holdout": 0})
+    for name, source in data["sources"].items():
+        remote, validation = pinned_splits(before.data, now.data, name), dict(source.get("validation", default))
+        if "train" not in remote:
+            source = {key: value for key, value in source.items() if key not in _LOCATIONS}
+        if "validation" not in remote:
+            validation |= {key: "local" for key in validation if key in _LOCATIONS}
+        data["sources"][name] = source | {"validation": validation}
+
+    if all(isinstance(each.tokenizer, str | None) for each in (before, now)):
+        tree.pop("tokenizer", None)
+    if model_name(before) and is_local(now):
+        tree["model"] = type(config.model).__name__
+    return tree
+
+
+def leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the dotted key and the value of each leaf of nested dicts."""
+    for key, value in tree.items():
+        yield from leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+
+
+def resumed_run_data(config: Config, saved: SavedRun) -> RunData:
+    """Return the data of a begun run: its saved plan, with what the config adds for the steps to come."""
+    config = saved.ahead(config)
+    data, plan, step = config.data, saved.plan, saved.cursor.step
+    replanned = future_differs(saved, config)
+    known = set(plan.sources_before(step))
+    kept = [source for source in plan.sources if not replanned or source.name in known]
+    sources = tuple(relocated(source, data, saved.config.data) for source in with_progress(kept, "checking sources"))
+    languages = tuple(dict.fromkeys([*plan.languages, *(data.languages or data.source_languages)]))
+    plan = replace(plan, sources=sources, languages=languages)
+    plan = replace(plan, fixed_fractions=plan.fixed_fractions | data.fixed_fractions)
+    tokenizer = _saved_tokenizer(config, saved, languages)
+    plan = replace(plan, start=tokenizer.document_start(plan.sources[0].language))
+    if replanned:
+        plan = _with_future_stages(config, _with_new_sources(config, plan, tokenizer), step)
+    documents = validation_documents(data, {source.name: source.validation for source in plan.sources})
+    validation = ValidationSet.build(data, documents, languages, tokenizer)
+    return RunData(plan, tokenizer, validation, config.training.get("max_steps"))
+
+
+def check_same_corpus(config: Config, saved: SavedRun) -> None:
+    """Refuse a config whose sources or tokenizer are not those of a run that has no step left to train.
+
+    A source that is named as it was may have been deleted since.
+    """
+    data, before, trained = config.data, saved.config.data, saved.plan.sources_before(saved.cursor.step)
+    for name in (name for name in data.sources if name not in before.sources):
+        raise UserError(
+            f"data.sources.{name}: is new, and the run has ended at step {saved.cursor.step} without it; "
+            "raise training.max_steps, or choose another training.output_dir"
+        )
+    for source in with_progress([each for each in saved.plan.sources if each.name in trained], "checking sources"):
+        try:
+            relocated(source, data, before)
+        except UserError:
+            now = data.source(source.name)
+            if now.keys.model_dump() != before.source(source.name).keys.model_dump() or _is_there(now):
+                raise
+    _saved_tokenizer(config, saved, saved.plan.languages)
+
+
+def _is_there(source: SourceConfig) -> bool:
+    try:
+        return bool(source.find("train"))
+    except UserError:
+        return False
+
+
+def relocated(source: PlannedSource, data: Data, before: Data) -> PlannedSource:
+    """Return a source with its files where `data` has them now. `before` is the config of the last launch."""
+    now, then, pinned = data.source(source.name), before.source(source.name), pinned_splits(before, data, source.name)
+
+    def found(saved: Source, split: str, renamed: bool | None) -> Source:
+        kind = now.kind(split)
+        if not (kind and isinstance(saved, kind.source_type)):
+            raise UserError(f"{now.key(split)}: was {saved.description} when the run began")
+        return saved.relocated(now, split, split in pinned, renamed)
+
+    training, validation = found(source.training, "train", now.keys.files != then.keys.files), source.validation
+    if validation and now.validation.holdout:
+        validation = found(validation, "train", None)
+    elif validation:
+        validation = found(validation, "validation", now.validation != then.validation)
+    return replace(source, training=training, validation=validation)
+
+
+def _saved_tokenizer(config: Config, saved: SavedRun, languages: Sequence[str]) -> RunTokenizer:
+    """Return the checkpoint's tokenizer. The one that the config names must still give the same ids."""
+    loaded = load_tokenizer(str(saved.folder), config.trust_remote_code)
+    if saved.plan.language_tokens and (missing := missing_language_tokens(loaded, languages)):
+        raise UserError(
+            f"data.language_tokens: the model has no token {missing[0]}, and cannot gain one in the middle of a run; "
+            f"start another run with model={saved.folder}"
+        )
+    tokenizer = RunTokenizer.of(loaded, languages, saved.plan.language_tokens, saved.plan.document_tokens)
+    del loaded
+    (key, name), (_, before) = tokenizer_choice(config), tokenizer_choice(saved.config)
+    if isinstance(name, str) and (name != before or os.path.isdir(os.path.expanduser(name))):
+        # An earlier release may have begun the run with a tokenizer that transformers misreads.
+        named = (load_tokenizer(name, config.trust_remote_code, key, stock) for stock in (False, True))
+        identity = tokenizer.encode.checksum(tokenizer.eos), tokenizer.special_ids["bos_token_id"]
+        if identity not in (_identity(each, tokenizer.eos) for each in named):
+            change = f"is {name}, and was {before}" if name != before else f"the tokenizer in {name} has changed"
+            raise UserError(f"{key}: {change}; it gives other ids than the one in {saved.folder}")
+    return tokenizer
+
+
+def _identity(tokenizer: Any, default_eos: int) -> tuple[str, int | None]:
+    eos = default_eos if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    return Encoder(tokenizer).checksum(eos), tokenizer.bos_token_id
+
+
+def _with_new_sources(config: Config, plan: DataPlan, tokenizer: RunTokenizer) -> DataPlan:
+    """Return the plan with the config's new sources. They come last, so that the past schedule stays the same."""
+    data, old = config.data, {source.name for source in plan.sources}
+    found = {name: data.source(name).both_sources() for name in data.sources if name not in old}
+    found = checked_against(found, NamedTokenizer(tokenizer, str(tokenizer_choice(config)[1])))
+    withheld = _held_out_hashes(data, plan) if found else frozenset()
+    withheld |= plan.withheld if plan.version >= 3 else frozenset()  # so that it is measured just as it will be read
+    pairs = [(training.withholding(withheld), validation) for training, validation in found.values()]
+    fidelity = FidelityCheck(tokenizer.load(config.trust_remote_code), tokenizer.encode)
+    added = planned_sources(config, pairs, fidelity, plan.lanes)
+    return replace(plan, sources=(*plan.sources, *added))
+
+
+def _held_out_hashes(data: Data, plan: DataPlan) -> frozenset[int]:
+    """Return the hashes of the documents that the run holds out, which a new source must not bring into training."""
+    sources = text_sources({source.name: source.validation for source in plan.sources})
+    documents = validation_documents(data, {name: each for name, each in sources.items() if each.held_out}, quiet=True)
+    return frozenset(content_hash(text) for texts in documents.values() for text in texts if isinstance(text, str))
+
+
+def _with_future_stages(config: Config, plan: DataPlan, step: int) -> DataPlan:
+    """Return the plan with the shares from `step` on that a new run of this config would have."""
+    data, past = config.data, [stage for stage in plan.stages if stage.start_step < step]
+    measured = {source.name: source.size for source in plan.sources}
+    sizes = {name: measured[name] for name in data.sources}
+    stages, so_far, steps = data.configured_stages, past[-1].shares, config.training.get("max_steps")
+    stages = stages[sum(stage.start_step <= step for stage in stages) - 1 :]
+    current, *future = planned_stages(stages, sizes, plan.global_batch_size, steps)
+    if steps and POLICIES[stages[0].policy].needs_budget and sizes.keys() <= so_far.keys():  # which keeps its cap
+        current = catching_up(current, min([steps, *(stage.start_step for stage in future)]), past, step)
+    same = all(name in so_far and math.isclose(share, so_far[name]) for name, share in current.shares.items())
+    if current.start_step == step or not same:  # or else the stage under way goes on, as in an unbroken run
+        future.insert(0, replace(current, start_step=step))
+    for name in sizes.keys() - so_far.keys():
+        if not any(stage.shares[name] for stage in future):
+            logger.warning("data.sources.%s: is new, but no weights give it a share", name)
+    logger.info("the mixture is planned anew from step %d on", future[0].start_step if future else step)
+    return replace(plan, stages=(*past, *future))

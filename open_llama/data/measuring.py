@@ -1,0 +1,255 @@
+"""How much text a source holds: counted if it is small, and otherwise estimated from samples at several places."""
+
+import itertools
+import json
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import xxhash
+
+from open_llama.data.order import Lane, ShardedText
+from open_llama.data.records import Part, RowGroup, Skipped
+from open_llama.data.shards import Shard, open_shard
+from open_llama.data.streams import Stream, has_row_groups
+from open_llama.mixture.policies import Size
+from open_llama.sections import Packing
+from open_llama.tokenizer.chat import Conversation
+from open_llama.tokenizer.encoding import Encoder
+
+_EXCERPT_BYTES = 768  # the cut at each end adds about half a token
+_MOST_EXCERPTS = 8192
+_MOST_OPENING_BYTES = 32_000
+_FIRST_SPACING = 257  # bytes between excerpts. A prime is least likely to fall in step with records of one length.
+_FEWEST_PLACES, _MOST_PLACES = 4, 32
+_SAMPLED_LANES = 8
+# Text that is read at one place. A compressed file needs more, since its start compresses worse than the rest.
+_PLACE_BYTES = 1_000_000
+_COMPRESSED_PLACE_BYTES = 4_000_000
+_COMPRESSED_STORED_BYTES = 256_000  # for the same reason. Only text that repeats itself takes up less than this.
+_MOST_PLACE_BYTES = 32_000_000
+
+
+class TextDigest:
+    """A checksum of documents in their order, whichever files they come from."""
+
+    def __init__(self) -> None:
+        self._hash = xxhash.xxh3_128()
+
+    def add(self, text: str) -> bytes:
+        """Take in a document, and return it as UTF-8."""
+        content = text.encode()
+        self._hash.update(json.dumps(text.messages).encode() + b"\xfe" if isinstance(text, Conversation) else content)
+        self._hash.update(b"\xff")  # which UTF-8 never has
+        return content
+
+    @cached_property
+    def value(self) -> str:
+        """Read this after the last document. Data plans store it, so the way that it is computed must not change."""
+        return self._hash.hexdigest()
+
+    def __getstate__(self) -> dict[str, str]:
+        # A measured source is sent to workers, and a hash object cannot be pickled.
+        return {"value": self.value}
+
+
+class Tally:
+    """Counts documents, and keeps excerpts at even distances in their bytes. That distance doubles as they grow."""
+
+    def __init__(self, sampled_bytes: float) -> None:
+        self.digest, self.lengths, self.text_bytes = TextDigest(), Counter[int](), 0
+        self.scale = 1.0  # how many times as much text it stands for
+        self._most = min(_MOST_EXCERPTS, max(2, int(sampled_bytes / _EXCERPT_BYTES)))
+        self.excerpts: list[str] = []
+        self.opening: list[str] = []  # the first documents, since the excerpts pass over most of a tiny source
+        self._opening_bytes = min(sampled_bytes / 64, _MOST_OPENING_BYTES)
+        self._spacing, self._next = _FIRST_SPACING, 0
+
+    def add(self, text: str) -> None:
+        content = self.digest.add(text)
+        self.lengths[len(content)] += 1
+        while self._next < self.text_bytes + len(content):
+            start = min(self._next - self.text_bytes - _EXCERPT_BYTES // 2, len(content) - _EXCERPT_BYTES)
+            excerpt = content[max(0, start) : max(0, start) + _EXCERPT_BYTES].decode(errors="ignore")
+            self.excerpts.append(text if isinstance(text, Conversation) else excerpt)
+            if len(self.excerpts) > self._most:
+                self.excerpts, self._spacing = self.excerpts[::2], 2 * self._spacing
+            self._next = len(self.excerpts) * self._spacing
+        self.text_bytes += len(content)
+        if self.text_bytes <= self._opening_bytes:
+            self.opening.append(text)
+
+    def tokens(self, encoder: Encoder, length: int) -> tuple[float, float]:
+        """Return the estimated targets: all of them, and those that are left if no document has more than `length`."""
+        pairs = zip(encoder.each(self.excerpts), self.excerpts, strict=True)
+        per_byte = sum(len(ids) / len(text.encode()) for ids, text in pairs) / max(1, len(self.excerpts))
+        uncut = sum(count * min(size * per_byte + 1, length) for size, count in self.lengths.items())
+        return self.scale * (self.text_bytes * per_byte + self.lengths.total()), self.scale * uncut
+
+
+@dataclass(frozen=True)
+class Measurement:
+    shards: tuple[Shard, ...]  # if they were `counted`, only those with documents
+    tallies: list[Tally]
+    counted: bool  # whether every document was read
+
+    @property
+    def documents(self) -> float:
+        return sum(tally.scale * tally.lengths.total() for tally in self.tallies)
+
+    @property
+    def text_bytes(self) -> float:
+        return sum(tally.scale * tally.text_bytes for tally in self.tallies)
+
+    @property
+    def sample(self) -> list[str]:
+        return [text for tally in self.tallies for text in (*tally.opening, *tally.excerpts)]
+
+    def size(self, encoder: Encoder, packing: Packing, length: int) -> Size:
+        """Return the size in tokens and rows, by tokenizing the excerpts."""
+        tokens, uncut = map(sum, zip(*(tally.tokens(encoder, length) for tally in self.tallies), strict=True))
+        size = packed_size(tokens, uncut, self.documents, packing, length, len(self.shards))
+        return replace(size, estimated=True, rough=not self.counted)
+
+
+def packed_size(tokens: float, uncut: float, documents: float, packing: Packing, length: int, shards: int) -> Size:
+    """Return the size of a source with so many targets, of which `uncut` are left if a document has a row at most."""
+    trained = tokens if packing == "concat" else min(tokens, uncut)
+    return Size(tokens, trained, documents if packing == "pad" else trained / length, shards)
+
+
+def measure(
+    source: ShardedText, stream: Stream | None, skipped: Skipped, sampled_bytes: float = 0, lanes: Sequence[Lane] = ()
+) -> Measurement:
+    """Read the source or, if it is a `stream`, some places in it. `sampled_bytes` are kept, to be tokenized.
+
+    Remote Parquet is sampled where its first `lanes` begin, so that nothing is downloaded for this alone.
+    """
+    if stream is None:
+        return _counted(source, skipped, sampled_bytes)
+    places = []
+    if stream.remote and all(map(has_row_groups, source.shards)):
+        places = [Place(*piece) for lane in lanes[:_SAMPLED_LANES] for piece in lane.pieces(epoch=0)[:1]]
+    count = _FEWEST_PLACES if stream.remote else min(max(_FEWEST_PLACES, int(sampled_bytes / 250_000)), _MOST_PLACES)
+    found = _estimated(source, places, skipped, sampled_bytes) if places else None
+    if not (found and found.documents):
+        found = _estimated(source, spread_places(source, count), skipped, sampled_bytes)
+    for place in () if found.documents else other_shards(source, ()):
+        if (tally := _read_at(source, place, skipped, sampled_bytes, place.shard.weight)).text_bytes:
+            return replace(found, tallies=[tally])
+    return found
+
+
+def _counted(source: ShardedText, skipped: Skipped, sampled_bytes: float) -> Measurement:
+    """Read every document, which also finds the bad records before the first step."""
+    tally, shards = Tally(sampled_bytes), []
+    for shard in source.shards:
+        before = tally.text_bytes
+        for _, text in source.documents(source.reader(shard), skipped):
+            tally.add(text)
+        if tally.text_bytes > before:
+            shards.append(shard)
+    return Measurement(tuple(shards), [tally], counted=True)
+
+
+class Place(NamedTuple):
+    """Where a sample of a source begins."""
+
+    shard: Shard
+    part: Part | None
+    weight: float = 1  # for how much of the source it stands, beside the other places
+
+    def documents(self, source: ShardedText, skipped: Skipped) -> Iterator[str]:
+        return (text for _, text in source.documents(source.reader(self.shard, 0, self.part), skipped))
+
+
+@dataclass(frozen=True)
+class _Lines(Part):
+    span: tuple[float, float] = (0, 1)
+
+
+@dataclass(frozen=True)
+class _RowGroups(Part):
+    """Those that reach into a range of a Parquet file."""
+
+    low: float
+    high: float
+
+    def row_groups(self, groups: list[RowGroup]) -> tuple[list[RowGroup], bool]:
+        ends = list(itertools.accumulate(group.size for group in groups))
+        return groups[bisect_right(ends, self.low * ends[-1]) : bisect_right(ends, self.high * ends[-1]) + 1], True
+
+
+def spread_places(source: ShardedText, count: int) -> list[Place]:
+    """Return places at even distances in the stored bytes. A shard that has to be read from its start has one.
+
+    If there are enough for all shards, each speaks for itself: one that compresses well would mislead about the others.
+    """
+    ends = list(itertools.accumulate(shard.weight for shard in source.shards))
+    hits = Counter(bisect_right(ends, (number + 0.5) / count * ends[-1]) for number in range(count) if ends)
+    for_all, places = len(ends) <= count, []
+    for index in range(len(ends)) if for_all else hits:
+        shard, times = source.shards[index], hits[index] or 1
+        weight = shard.weight / times if for_all else 1
+        spans = [(number / times, (number + 1) / times) for number in range(times)]
+        if has_row_groups(shard):
+            places += [Place(shard, _RowGroups(*span), weight) for span in spans]
+        elif times > 1 and _has_a_record_on_each_line(source, shard):
+            places += [Place(shard, _Lines(span), weight) for span in spans]
+        else:
+            places.append(Place(shard, None, times * weight))
+    return places
+
+
+def other_shards(source: ShardedText, places: Sequence[Place]) -> Iterator[Place]:
+    """Yield the start of each shard that has none of these places."""
+    taken = {place.shard.url for place in places}
+    return (Place(shard, None) for shard in source.shards if shard.url not in taken)
+
+
+def _has_a_record_on_each_line(source: ShardedText, shard: Shard) -> bool:
+    if "://" in shard.url or shard.compression or shard.limit or shard.options is not None:
+        return False
+    if shard.format == "json":
+        with open_shard(shard) as file:
+            return file.read(4096).removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
+    return shard.format == "text" and source.reader(shard).layout.text_unit == "line"
+
+
+def _estimated(source: ShardedText, places: Sequence[Place], skipped: Skipped, sampled_bytes: float) -> Measurement:
+    """Read some text at each place, and scale up what a stored byte holds there."""
+    weight, size = sum(place.weight for place in places), sum(shard.weight for shard in source.shards)
+    tallies = [
+        _read_at(source, each, skipped, sampled_bytes / len(places), size * each.weight / weight) for each in places
+    ]
+    # A lane's piece of a file may be too short for a row group, and then says nothing.
+    read = [place.weight for place, tally in zip(places, tallies, strict=True) if tally.scale]
+    for tally in tallies:
+        tally.scale *= weight / (sum(read) or 1)
+    return Measurement(tuple(source.shards), tallies, counted=False)
+
+
+def _read_at(source: ShardedText, place: Place, skipped: Skipped, sampled_bytes: float, stands_for: float) -> Tally:
+    """Return the tally of the first documents at a place, scaled to so many stored bytes.
+
+    A reader fetches ahead of its documents. So the sample ends just before it fetches again, when it has caught up.
+    """
+    tally, reader = Tally(sampled_bytes), source.reader(place.shard, 0, place.part)
+    enough = _COMPRESSED_PLACE_BYTES if place.shard.compression else _PLACE_BYTES
+    stored = _COMPRESSED_STORED_BYTES if place.shard.compression else 0
+    low, high = (place.part or Part).span
+    fraction = None
+    for _, text in source.documents(reader, skipped):
+        if fraction and fraction * place.shard.weight >= stored and reader.fraction_read() != fraction:
+            break
+        tally.add(text)
+        fraction = reader.fraction_read() if tally.text_bytes >= enough or reader.ends_block else None
+        if fraction and (reader.ends_block or tally.text_bytes >= _MOST_PLACE_BYTES):
+            break
+    else:
+        fraction = reader.fraction_read() if place.part and has_row_groups(place.shard) else high - low
+    tally.scale = stands_for / (fraction * place.shard.weight) if fraction else 0
+    return tally

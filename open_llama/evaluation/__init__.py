@@ -1,0 +1,1 @@
+"""What is scored, and the files that hold the scores. Nothing here imports torch."""

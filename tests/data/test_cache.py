@@ -1,0 +1,121 @@
+"""The cache is derived data: whatever lies in it, the rows are the same."""
+
+import os
+import random
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from open_llama import MixtureLoader, UserError, load_config
+from open_llama.data import cache
+from open_llama.data.records import ShardReader
+from open_llama.tokenizer.encoding import Encoder
+from tests.support import documents, jsonl, save_tokenizer
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    return tmp_path / "assets" / "open_llama"
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, flip_a_bit, lambda path: os.truncate(path, 16 + 4096)])
+def test_a_file_that_is_lost_or_damaged_in_the_middle_of_a_run_is_made_again(project, folder, damage):
+    project.source("x", documents("x", 100))
+    config = load_config(project.path, ["training.max_steps=40"])
+    expected, loader = [batch["input_ids"].tolist() for batch in MixtureLoader(config)], MixtureLoader(config)
+    seen = [next(loader)["input_ids"].tolist()]
+    [file] = (folder / "tokens").iterdir()
+    whole = file.read_bytes()
+    damage(file)
+    assert seen + [batch["input_ids"].tolist() for batch in loader] == expected
+    assert file.read_bytes() == whole
+
+
+def test_other_text_or_another_tokenizer_never_gets_stale_tokens(project, folder):
+    texts = documents("x", 30)
+    project.source("x", texts)
+    first = project.preview(2)
+    other = f"tokenizer={save_tokenizer(project.folder / 'other', documents('other', 20))}"
+    project.source("x", [text.replace("ka", "ak") for text in texts])
+    changed = project.preview(2), project.preview(2, other)
+    shutil.rmtree(folder)
+    assert changed == (project.preview(2), project.preview(2, other)) and first != changed[0] != changed[1]
+
+
+def test_an_edit_that_the_checksum_of_a_large_file_misses_is_seen_when_it_is_tokenized(project, folder, monkeypatch):
+    monkeypatch.setattr("open_llama.data.shards._WHOLE_BYTES", 0)
+    monkeypatch.setattr("open_llama.data.shards._BLOCK", 4)
+    texts = documents("x", 30)
+    project.source("x", texts)
+    loader = MixtureLoader(load_config(project.path))
+    shutil.rmtree(folder)
+    project.file("x/train-0000.jsonl", jsonl([texts[0].replace("x", "y"), *texts[1:]]))
+    with pytest.raises(UserError, match="its text has changed since the run began"):
+        next(loader)
+
+
+def test_a_resume_neither_reads_nor_tokenizes_the_training_text(project, monkeypatch):
+    monkeypatch.setattr("open_llama.data.text_source._REMEMBERED_HOLDOUT_BYTES", 0)
+    project.source("x", documents("x", 60))
+    project.data.update(validation={"holdout": 0.2}, max_validation_documents=3)
+    project.train("training.save_steps=4")
+    encoded, encode = [], Encoder.__call__
+    monkeypatch.setattr(Encoder, "__call__", lambda self, texts: encoded.extend(texts) or encode(self, texts))
+    monkeypatch.setattr(ShardReader, "__iter__", None)
+    project.train("training.max_steps=6")
+    assert project.metrics("loss")[-1]["step"] == 6
+    assert sum(text.startswith("x ") for text in encoded) == 3
+
+
+@pytest.mark.skipif(not Path("/proc").exists(), reason="needs a folder that even root cannot write")
+def test_a_cache_that_cannot_be_written_costs_only_a_warning(project, monkeypatch, caplog):
+    project.source("x", documents("x", 30))
+    expected = project.preview(2)
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", "/proc/nowhere")
+    assert project.preview(2) == expected
+    assert "set HF_ASSETS_CACHE" in caplog.text
+
+
+def test_any_span_reads_back_and_readers_at_the_same_time_make_the_file_once():
+    draw, made = random.Random(0), []
+    parts = [draw.randbytes(size) for size in (0, 1, 4087, 4088, 9000, 3264)]
+    content = b"".join(parts)
+    spans = [sorted(draw.choices(range(len(content) + 1), k=2)) for _ in range(200)] + [(-8, None), (0, None), (5, 5)]
+
+    def make():
+        made.append(time.sleep(0.2))
+        return parts
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: cache.CachedFile("tokens", "key", make).read(spans), range(4)))
+    assert results == [[content[start:stop] for start, stop in spans]] * 4 and len(made) == 1
+
+
+def test_the_folder_may_be_deleted_while_a_file_is_written(folder):
+    deletions = [folder]
+
+    def make():
+        yield b"first "
+        while deletions:
+            shutil.rmtree(deletions.pop())
+        yield b"second"
+
+    assert cache.CachedFile("tokens", "key", make).read([(0, None)]) == [b"first second"]
+
+
+def test_old_downloads_make_room_for_new_ones(folder, monkeypatch):
+    monkeypatch.setattr(cache, "_KEPT_DOWNLOADS", 20_000)
+    for number in range(50):
+        assert cache.cached_bytes("downloads", number, lambda n=number: bytes([n]) * 1000) == bytes([number]) * 1000
+    assert 15_000 < sum(path.stat().st_size for path in (folder / "downloads").iterdir()) <= 21_000
+    assert cache.cached_bytes("downloads", 49, None) == bytes([49]) * 1000
