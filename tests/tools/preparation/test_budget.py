@@ -1,14 +1,13 @@
 import json
 import random
-from pathlib import Path
 
 import pytest
 
 from data_tools.__main__ import main
 from data_tools.preparation.budget import bigscience_budget, clipped_budget
-from tests.support import tool
+from tests.support import ROOT, tool
 
-PUBLISHED = json.loads(Path(__file__).with_name("bigscience.json").read_text())["budget"]
+PUBLISHED = json.loads((ROOT / "tests/tools/bigscience.json").read_text())["budget"]
 
 
 @pytest.fixture
