@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from open_llama.checkpoints.checkpoint import checkpoint_fault, checkpoints_in, is_spoilt, newest_checkpoint
+from open_llama.checkpoints.damage import final_model_fault
 from open_llama.checkpoints.folder import RunFolder
 from open_llama.checkpoints.hub import Repository, checkpoint_snapshot, final_snapshot, whole_checkpoint_folder
 from open_llama.data.cursor import Cursor
@@ -33,7 +34,7 @@ def push_run(
     repository = Repository.of(training, folder.path)
     repository.name, repository.private = repo or repository.name, private or repository.private
     repository.keep_tags = keep_tags or repository.keep_tags
-    if final and (fault := folder.final_model_fault()):
+    if final and (fault := final_model_fault(folder.path)):
         raise UserError(f"the final model in {folder.path} is damaged: {fault}; the training command mends it")
     repository.create()
     with (

@@ -103,13 +103,13 @@ def _is_of_model(name: str) -> bool:
     return not any(fnmatch(name, pattern) for pattern in _TRAINING_STATE)
 
 
-def commit_final(staged: Path, run: Path) -> None:
-    """Move the final model from the staging folder to the top of the run folder.
+def commit_final(staged: Path, run: Path, copy_of: Path | None) -> None:
+    """Move the final model, which may be a copy of a checkpoint's, from the staging folder into the run folder.
 
     The run folder cannot be replaced whole, so the files move one by one. The cursor marks the model as complete: the
     old one is removed first, and the new one arrives last.
     """
-    save_checksums(staged)
+    save_checksums(staged, copy_of)
     names = sorted(_files_in(staged), key=lambda name: name == CURSOR_FILE)
     for name in names:
         sync(staged / name)

@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -39,10 +39,13 @@ def unedited(names: Iterable[str]) -> list[str]:
     return [name for name in names if "/" not in name and any(fnmatch(name, each) for each in _UNEDITED)]
 
 
-def save_checksums(model: Path) -> None:
-    """Record the checksums of the model in this folder, if it holds one."""
+def save_checksums(model: Path, copy_of: Path | None = None) -> None:
+    """Record the checksums of the model in this folder, if it holds one.
+
+    A copy gets those of its original, which need not be read again if it has just been verified.
+    """
     if any(model.glob("*.safetensors")):
-        files = checksums_of(model, unedited(sorted(path.name for path in model.iterdir())))
+        files = checksums_of(copy_of or model, unedited(sorted(path.name for path in model.iterdir())))
         write_versioned(model / CHECKSUMS_FILE, RECORD_VERSION, {"files": files})
 
 
@@ -62,18 +65,6 @@ def read_record(path: Path, kind: type[Record]) -> Record | None:
     except (OSError, ValueError, LookupError, TypeError):
         return None
     raise UserError(f"{path} is from a later release: upgrade open_llama")
-
-
-def damaged_files(folder: Path, recorded: Mapping[str, tuple[int, str]]) -> list[str]:
-    """Return the files that have their recorded size and another content.
-
-    Damage leaves a file its size, or else leaves it unreadable. So one of another size is its owner's conversion.
-    """
-    return [
-        name
-        for name, (size, expected) in recorded.items()
-        if (path := folder / name).is_file() and path.stat().st_size == size and checksum(path) != expected
-    ]
 
 
 def is_whole(path: Path) -> bool:

@@ -1,8 +1,8 @@
-"""The run folder (`training.output_dir`): what a launch finds there, and its lock.
+"""The run folder (`training.output_dir`): what a launch finds there.
 
 data_plan.json, run_config.yaml   the order of the rows, and the config with its defaults filled in
-checkpoint-N/                     see checkpoints.py
-metrics.jsonl                     see metrics.py; beside it lie samples.jsonl and item_scores.json
+checkpoint-N/                     see checkpoint.py
+metrics.jsonl                     see metrics_file.py; beside it lie samples.jsonl and item_scores.json
 model files, cursor.json          the final model, with checksums.json; the cursor is written last
 """
 
@@ -11,36 +11,19 @@ import logging
 import math
 import os
 import shutil
-import socket
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from open_llama.checkpoints.checkpoint import (
-    RECORD_FILE,
-    SPOILT,
     STAGING,
     STATE_FILE,
-    CheckpointRecord,
     checkpoint_fault,
     checkpoints_in,
-    is_spoilt,
     newest_checkpoint,
     whole_checkpoints,
 )
-from open_llama.checkpoints.checksums import (
-    CHECKSUMS_FILE,
-    Checksums,
-    ModelRecord,
-    damaged_files,
-    is_whole,
-    read_record,
-    unedited,
-)
+from open_llama.checkpoints.damage import final_model_fault, verify_model
 from open_llama.checkpoints.resume import SavedRun, differences, in_steps_of, resolved, resumed_run_data
 from open_llama.config.loading import dump_yaml, stored_config
 from open_llama.config.schema import Config, DocumentTokenKeys, with_data
@@ -61,8 +44,6 @@ BASE_SCORES_FILE = "base_results.json"
 ID_FILE = "run_id.json"
 RESUMES_FILE = "resumes.json"
 WANDB_FILE = "wandb_run.json"
-_LOCK_FILE = ".lock"
-_LOCK_SECONDS = 2  # how long to wait for a launch that is just ending
 # What a new run would overwrite in a folder that is not ours.
 _OVERWRITTEN = ("checkpoint-*", "config.json", "*.safetensors", "tokenizer.json", METRICS_FILE, CONFIG_FILE)
 _ID_VERSION = _RESUMES_VERSION = 1
@@ -94,7 +75,7 @@ class RunFolder:
             )
         config = in_steps_of(config, plan)
         steps, final = config.training["max_steps"], Cursor.load(self.path) if self.has_final_model() else Cursor()
-        if final.step >= steps and (fault := self.final_model_fault()):
+        if final.step >= steps and (fault := final_model_fault(self.path)):
             if self.source_of_final_model(final.step, best=False) is None:
                 raise UserError(
                     f"the final model in {self.path} is damaged, and has no checkpoint of its step: {fault}"
@@ -216,25 +197,6 @@ class RunFolder:
             raise UserError(f"model: {self.path} holds no trained model; name one with model=NAME_OR_FOLDER")
         return self.path
 
-    def final_model_fault(self) -> str | None:
-        """Return how the final model is damaged, or None. Its owner may convert it, and edit its settings."""
-        weights = [*self.path.glob("*model*.safetensors"), *self.path.glob("pytorch_model*.bin")]
-        if not weights:
-            return "it has no weights"
-        configs = [path for name in ("config.json", "adapter_config.json") if (path := self.path / name).exists()]
-        files = [*weights, *(configs or [self.path / "config.json"]), *self.path.glob("tokenizer*.json")]
-        damaged = [path.name for path in files if not is_whole(path)] or damaged_model_files(self.path)
-        return f"{damaged[0]} is missing or damaged" if damaged else None
-
-    def final_checksums(self) -> Checksums:
-        """Return the checksums of a final model that an earlier release wrote, if its checkpoint still has them."""
-        step, best = Cursor.load(self.path).step, self.saved_config().training.get("load_best_model_at_end", False)
-        source = self.source_of_final_model(step, best)
-        if source is None or (best and source != self._best_up_to(step)):
-            return {}
-        files = CheckpointRecord.load(source).files
-        return {name: files[name] for name in unedited(files)}
-
     def source_of_final_model(self, step: int, best: bool) -> Path | None:
         """Return the checkpoint to copy as the final model: that of `step`, or with `best` the best one up to it."""
         whole, wanted = whole_checkpoints(self.path), self._best_up_to(step) if best else None
@@ -292,30 +254,6 @@ class RunFolder:
         write_versioned(self.path / ID_FILE, _ID_VERSION, {"id": uuid.uuid4().hex})
 
 
-def damaged_model_files(model: Path) -> list[str]:
-    """Return the files of a model or a checkpoint's model that are not as we wrote them. Others' models have none."""
-    if (model / RECORD_FILE).exists():
-        checkpoint = CheckpointRecord.read(model)
-        return damaged_files(model, checkpoint.model_files) if checkpoint else [RECORD_FILE]
-    if (model / CHECKSUMS_FILE).exists():
-        record = read_record(model / CHECKSUMS_FILE, ModelRecord)
-        return damaged_files(model, record.files) if record else [CHECKSUMS_FILE]
-    of_run = all((model / name).exists() for name in (CONFIG_FILE, CURSOR_FILE))
-    return damaged_files(model, RunFolder(model).final_checksums()) if of_run else []
-
-
-def verify_model(model: Path, key: str) -> None:
-    """Refuse a spoilt checkpoint, and a model that has been damaged since we wrote it, as a mistake in `key`."""
-    if is_spoilt(model):
-        raise UserError(f"{key}: {model} is spoilt, since {SPOILT}; take an earlier checkpoint")
-    for name in damaged_model_files(model):
-        remedy = "the run's training command mends it" if (model / PLAN_FILE).exists() else "restore it from a copy"
-        raise UserError(
-            f"{key}: {model / name} is damaged, as the checksums show; {remedy}. "
-            "If you changed the model on purpose, save it in a new folder"
-        )
-
-
 def parent_run(config: Config, verify_checksums: bool) -> SavedRun:
     """Return the run at the checkpoint in `branch_from`, or refuse a config that could not resume it there."""
     checkpoint = Path(config.branch_from or "").expanduser()
@@ -369,35 +307,3 @@ def saved_or_new_data(config: Config) -> RunData:
     """Return the data that the config's run gets: that of the run begun in its `output_dir`, or else of a new one."""
     begun = RunFolder(Path(config.output_dir)).started_run(config)
     return resumed_run_data(config, begun) if begun else new_run_data(config, ranks=1)
-
-
-@contextmanager
-def only_launch(run: Path) -> Iterator[None]:
-    """Lock a run folder against a second launch. The system releases the lock if the process dies.
-
-    The folder is created if need be, and then removed again if the launch wrote nothing in it.
-    """
-    made = [folder for folder in (run, *run.parents) if not folder.exists()]
-    with as_user_error(f"training.output_dir: cannot create {run}"):
-        run.mkdir(parents=True, exist_ok=True)
-    path = run / _LOCK_FILE
-    lock = FileLock(path, timeout=_LOCK_SECONDS, fallback_to_soft=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        holder = path.read_text(errors="replace")[:200] or "another process"
-        raise UserError(f"training.output_dir: {run} is in use by {holder}; stop that launch first") from None
-    except (OSError, NotImplementedError) as error:
-        logger.warning("cannot lock %s (%s), so nothing stops a second launch in it", run, error)
-    with suppress(OSError):
-        path.write_text(f"process {os.getpid()} on {socket.gethostname()}")
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            path.write_text("")
-            if made and list(run.iterdir()) == [path]:
-                path.unlink()
-                for folder in made:
-                    folder.rmdir()
-        lock.release()

@@ -1,1 +1,25 @@
 """Converting what earlier releases stored into today's forms. No other file knows an earlier format."""
+
+import json
+from pathlib import Path
+
+from open_llama.config.loading import read_yaml
+
+# Final models
+
+
+def checkpoint_of_final_model(run: Path) -> Path | None:
+    """Return the checkpoint that a final model without `checksums.json` is a copy of, since that has its checksums.
+
+    The checkpoint may have been removed. Return None if the folder is no run, or no longer shows which one it was.
+    """
+    if not (run / "run_config.yaml").exists():
+        return None
+    try:
+        last = run / f"checkpoint-{json.loads((run / 'cursor.json').read_bytes())['step']}"
+        if not read_yaml(run / "run_config.yaml")["training"].get("load_best_model_at_end"):
+            return last
+        best = json.loads((last / "trainer_state.json").read_bytes())["best_model_checkpoint"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return run / Path(best).name if best else last

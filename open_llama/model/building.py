@@ -18,7 +18,7 @@ from open_llama.base_model import (
     config_text,
     model_file,
 )
-from open_llama.checkpoints.folder import verify_model
+from open_llama.checkpoints.damage import verify_model
 from open_llama.config.model_fields import field_differences
 from open_llama.config.schema import Config, FromScratch, Lora
 from open_llama.errors import UserError, as_user_error

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
 from open_llama import compat
-from open_llama.checkpoints.folder import verify_model
+from open_llama.checkpoints.damage import verify_model
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub
 from open_llama.storage import read_text
 

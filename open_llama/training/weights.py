@@ -17,7 +17,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import TrainerCallback
 
 from open_llama.checkpoints.checkpoint import STAGING, clear_staging, commit_final, copy_model, is_spoilt
-from open_llama.checkpoints.folder import RunFolder, damaged_model_files, verify_model
+from open_llama.checkpoints.damage import damaged_model_files, verify_model
+from open_llama.checkpoints.folder import RunFolder
 from open_llama.checkpoints.hub import Repository, Uploads, checkpoint_snapshot, final_snapshot, whole_checkpoint_folder
 from open_llama.checkpoints.hub_storage import FREE_PRIVATE_BYTES, ExpectedSize
 from open_llama.checkpoints.model_card import CARD_FILE, is_users_card, run_card
@@ -148,7 +149,7 @@ def save_final_model(args: Any, cursor: Cursor, save: Callable[[str], None] | No
                     (staged / name).unlink(missing_ok=True)  # the user may have put a licence of their own there
                 for name in damaged_model_files(run) if RunFolder(run).has_final_model() else ():
                     (run / name).replace(run / f"{name}.damaged")  # it may be its owner's edit after all
-                commit_final(staged, run)
+                commit_final(staged, run, source)
                 clear_staging(run)
 
         on_saving_ranks(args, finish)
