@@ -1,4 +1,4 @@
-"""A corpus config is a run config with text sources and a `corpus` section. docs/corpus.md is the reference."""
+"""A corpus config is a run config with text sources and a `corpus` section. docs/config.md is the reference."""
 
 import math
 import re
