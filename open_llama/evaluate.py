@@ -14,9 +14,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Run the command with `argv`, by default the process's arguments. A user's mistake exits with status 2."""
     with command():
         given = parse_command_line(argv, __doc__)
-        from open_llama.training.standalone_scoring import (
-            evaluate,  # torch takes seconds to import, and `--help` needs none
-        )
+        # torch takes seconds to import, and `--help` needs none.
+        from open_llama.training.standalone_scoring import evaluate
 
         evaluate(given.config, any(each.partition("=")[0].strip() == "model" for each in given.overrides))
 

@@ -5,7 +5,6 @@ import json
 import math
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from open_llama.errors import UserError, as_user_error
 from open_llama.storage import read_text
@@ -28,7 +27,7 @@ def read_sizes(path: Path) -> dict[str, float]:
     """Return the sizes by name in the JSON file that `--sizes` names."""
     with as_user_error(f"--sizes: cannot read {path}"):
         # Read pairs, since a dict would hide a name that is given twice.
-        pairs: Any = json.loads(read_text(path), object_pairs_hook=tuple, parse_int=float)
+        pairs = json.loads(read_text(path), object_pairs_hook=tuple, parse_int=float)
     if not (pairs and isinstance(pairs, tuple)):
         raise UserError(f"{path}: expected {SIZES_HELP}")
     sizes = {}

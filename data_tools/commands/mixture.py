@@ -9,21 +9,24 @@ import textwrap
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from data_tools.commands.arguments import RUNS_HELP, SIZES_HELP, add_config, non_negative, positive, read_sizes
 from open_llama.console import table
 from open_llama.errors import UserError, under_key
+from open_llama.evaluation.metrics import BPB, LANGUAGE_METRICS
 from open_llama.mixture.plan import Amount, MixturePlan, Period, cells, warn_of_repeats
 from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, alpha_shares, normalised, unimax_shares
 
 if TYPE_CHECKING:
+    from data_tools.search.laws import Array
     from data_tools.search.solution import Solution
     from data_tools.search.sweep import Sweep
 
 logger = logging.getLogger("open_llama.mixture")
 
 _MOST_RUNS = 1000  # Slurm's usual limit for an array
+_FITTED = {metric.name: metric for metric in LANGUAGE_METRICS if metric.better == "lower"}
 
 
 def plan_arguments(parser: argparse.ArgumentParser) -> None:
@@ -113,12 +116,12 @@ def _by_language(planned: MixturePlan) -> str:
     return table(("steps", "language", *Amount._fields), lines, labels=2)
 
 
-def _plan_figures(planned: MixturePlan) -> dict[str, Any]:
-    def figures(amounts: Mapping[str, Amount]) -> dict[str, Any]:
+def _plan_figures(planned: MixturePlan) -> dict[str, object]:
+    def figures(amounts: Mapping[str, Amount]) -> dict[str, object]:
         keys = ("shares", "tokens", "epochs") if planned.steps else ("shares",)
         return {key: {name: amount[index] for name, amount in amounts.items()} for index, key in enumerate(keys)}
 
-    def period(part: Period) -> dict[str, Any]:
+    def period(part: Period) -> dict[str, object]:
         of_sources = figures(part.sources) | {"token_shares": planned.token_shares(part.sources)}
         return {"start_step": part.start_step, **of_sources, "languages": figures(part.languages)}
 
@@ -127,7 +130,7 @@ def _plan_figures(planned: MixturePlan) -> dict[str, Any]:
     return period(planned.whole) | measured | {"stages": list(map(period, planned.periods))}
 
 
-def _plans_json(results: Mapping[str, dict[str, Any]]) -> str:
+def _plans_json(results: Mapping[str, object]) -> str:
     if len(results) == 1:
         return json.dumps(*results.values())
     return json.dumps({"alphas": {label.removeprefix("alpha "): result for label, result in results.items()}})
@@ -189,7 +192,7 @@ def fit_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--weight", action="append", default=[], type=_weight, metavar="LANG=W", help="in the mean; the others have 1"
     )
-    parser.add_argument("--metric", choices=("bpb", "loss"), default="bpb", help="default: %(default)s")
+    parser.add_argument("--metric", choices=sorted(_FITTED), default=BPB.name, help="default: %(default)s")
     parser.add_argument("--json", action="store_true")
 
 
@@ -204,7 +207,7 @@ def fit(args: argparse.Namespace) -> None:
         raise UserError("--max-epochs needs --config, which gives the sizes")
     overrides = [word for word in args.runs if args.config and "=" in word and not os.path.exists(word)]
     folders = run_folders([Path(word) for word in args.runs if word not in overrides])
-    evidence = read_evidence(folders, args.metric)
+    evidence = read_evidence(folders, _FITTED[args.metric])
     objective, languages = objective_of(evidence, dict(args.weight), args.objective == "worst"), evidence.languages
     if args.config:
         with under_key("--config"):
@@ -224,8 +227,8 @@ def _weight(text: str) -> tuple[str, float]:
     return name, non_negative(number)
 
 
-def _solution_figures(solution: "Solution") -> dict[str, Any]:
-    def named(values: Any) -> dict[str, float]:
+def _solution_figures(solution: "Solution") -> dict[str, object]:
+    def named(values: "Array") -> dict[str, float]:
         return dict(zip(solution.evidence.languages, values.tolist(), strict=True))
 
     return {

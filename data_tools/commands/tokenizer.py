@@ -7,10 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from data_tools.commands.arguments import (
-    add_config,
-    count,
-)
+from data_tools.commands.arguments import add_config, count
 from open_llama.console import table
 from open_llama.errors import UserError
 
@@ -81,11 +78,8 @@ def extend(args: argparse.Namespace) -> None:
     from data_tools.vocabulary.extension import extend_vocabulary
 
     config, languages = _config_and_languages(args)
-    print(
-        _outcome_table(
-            extend_vocabulary(config, languages, args.output, args.new_tokens, args.max_bytes, args.portable)
-        )
-    )
+    outcome = extend_vocabulary(config, languages, args.output, args.new_tokens, args.max_bytes, args.portable)
+    print(_outcome_table(outcome))
 
 
 def trim_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,14 +9,16 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from data_tools.report.history import History
-from data_tools.report.tables import colour
+from open_llama.evaluation.metrics import BPB, CHANCE, ERROR, LOSS, MACRO, TASK_METRICS, language_scores
 from open_llama.evaluation.metrics_file import thinned
 
-_CHART_STYLE: Any = {
+_CHART_STYLE: dict[Any, object] = {
     **{"svg.fonttype": "none", "svg.hashsalt": "open_llama", "text.parse_math": False, "text.usetex": False},
     **{"font.size": 9, "font.sans-serif": ["DejaVu Sans"], "axes.titlesize": 9, "axes.titlelocation": "left"},
     **{"axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.color": "#e8e8e8"},
@@ -25,6 +27,11 @@ _CHART_STYLE: Any = {
 _WIDTH = 11  # inches
 _MOST_POINTS = 400
 _LONGEST_LABEL = 22
+
+
+def colour(run: int) -> str:
+    """Return the colour of the n-th run. Ten strong colours come first, and then their pale versions."""
+    return to_hex(matplotlib.colormaps["tab20"](run % 10 * 2 + run // 10 % 2))
 
 
 def sparkline(steps: list[int], values: list[float], stroke: str) -> str:
@@ -44,8 +51,8 @@ def chart_style() -> Iterator[None]:
 
 
 def overview_chart(runs: Sequence[History]) -> str:
-    titles = {"loss": "training loss", "eval_loss": "validation loss"}
-    titles |= {"eval_macro_bpb": "bits per byte, mean of languages", "tokens_per_second": "tokens a second"}
+    titles = {"loss": "training loss", "eval_loss": LOSS.label}
+    titles |= {BPB.key(MACRO): f"{BPB.label}, mean of languages", "tokens_per_second": "tokens a second"}
     figure, panels = _panels(4, 2.3)
     for panel, (key, title) in zip(panels, titles.items(), strict=True):
         _draw_curves(panel, title, runs, [run.series(key) for run in runs], scores=key.startswith("eval"))
@@ -56,12 +63,13 @@ def overview_chart(runs: Sequence[History]) -> str:
 
 
 def language_chart(runs: Sequence[History], language: str) -> str:
-    figure, (loss, bits, share) = _panels(3, 1.6)
-    _draw_curves(loss, "validation loss", runs, [run.series(f"eval_{language}_loss") for run in runs], scores=True)
-    _draw_curves(bits, "bits per byte", runs, [run.series(f"eval_{language}_bpb") for run in runs], scores=True)
+    figure, (*panels, share) = _panels(len(language_scores()) + 1, 1.6)
+    for panel, metric in zip(panels, language_scores(), strict=True):
+        series = [run.series(metric.key(language)) for run in runs]
+        _draw_curves(panel, metric.label, runs, series, scores=metric.better == "lower")
     realised = [run.realised(language) for run in runs]
     for number, (run, (steps, _)) in enumerate(zip(runs, realised, strict=True)):
-        steps = sorted({*_thinned(steps), *run.stages})
+        steps = sorted({*thinned(steps, _MOST_POINTS), *run.stages})
         asked = [run.asked(language, step) for step in steps]
         share.plot(run.tokens_at(steps), asked, color=colour(number), linewidth=5, alpha=0.25)
     _draw_curves(share, "share so far: realised, and asked (pale)", runs, realised)
@@ -77,7 +85,7 @@ def mixture_chart(runs: Sequence[History], languages: Sequence[str]) -> str:
     left = 0.03 + 0.007 * max(len(_label(name)) for name in languages)
     margins = {"left": left, "right": 0.98, "bottom": 0.3 / height, "top": 1 - 0.3 / height, "wspace": 0.1}
     panels = figure.subplots(1, 3, gridspec_kw=margins)
-    titles = {"realised": "share: realised, and asked (mark)", "epochs": "epochs", "bpb": "bits per byte"}
+    titles = {"realised": "share: realised, and asked (mark)", "epochs": "epochs", BPB.name: BPB.label}
     thickness = 0.75 / len(runs)
     for number, run in enumerate(runs):
         figures = [run.figures(language) for language in languages]
@@ -98,7 +106,7 @@ def mixture_chart(runs: Sequence[History], languages: Sequence[str]) -> str:
 def spread_chart(runs: Sequence[History], languages: Sequence[str]) -> str:
     """Draw a point for each of many languages: its realised share, epochs and score, against what it got or asked."""
     figure, panels = _panels(3, 2.8)
-    axes = [("asked", "realised", "realised share"), ("tokens", "epochs", "epochs"), ("tokens", "bpb", "bits per byte")]
+    axes = [("asked", "realised", "realised share"), ("tokens", "epochs", "epochs"), ("tokens", BPB.name, BPB.label)]
     for number, run in enumerate(runs):
         figures = [run.figures(language) for language in languages]
         for panel, (x, y, title) in zip(panels, axes, strict=True):
@@ -114,39 +122,40 @@ def spread_chart(runs: Sequence[History], languages: Sequence[str]) -> str:
     return _svg(figure)
 
 
-def task_chart(runs: Sequence[History], key: str) -> str:
-    """Draw a task's accuracies, each in a band of two standard errors and above the line of chance, and its bits."""
-    figure, panels = _panels(3, 1.6)
-    titles = {"acc": "accuracy", "acc_bytes": "accuracy by bytes", "answer_bits": "answer's bits per byte"}
-    for panel, (kind, title) in zip(panels, titles.items(), strict=True):
-        series = [run.series(f"{key}_{kind}") for run in runs]
+def task_chart(runs: Sequence[History], task: str) -> str:
+    """Draw a task's scores, each in a band of two standard errors, and an accuracy above the line of chance."""
+    metrics = [metric for metric in TASK_METRICS if metric.better]
+    figure, panels = _panels(len(metrics), 1.6)
+    for panel, metric in zip(panels, metrics, strict=True):
+        series = [run.series(metric.key(task)) for run in runs]
         for number, (run, (steps, values)) in enumerate(zip(runs, series, strict=True)):
-            if steps and len(errors := 2 * np.array(run.series(f"{key}_{kind}_stderr")[1])) == len(steps):
+            if steps and len(errors := 2 * np.array(run.series(metric.key(task) + ERROR)[1])) == len(steps):
                 band = values - errors, values + errors
                 panel.fill_between(run.tokens_at(steps), *band, color=colour(number), alpha=0.15, linewidth=0)
-                panel.axhline(run.last(f"{key}_chance"), color="grey", linewidth=1, gid="chance")
+            if steps and metric.style == CHANCE.style:
+                panel.axhline(run.last(CHANCE.key(task)), color="grey", linewidth=1, gid="chance")
                 panel.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        _draw_curves(panel, title, runs, series, scores=kind == "answer_bits")
+        _draw_curves(panel, metric.label, runs, series, scores=metric.better == "lower")
     return _svg(figure)
 
 
-def _panels(count: int, height: float) -> tuple[Figure, Any]:
+def _panels(count: int, height: float) -> tuple[Figure, list[Axes]]:
     """Return a figure with `count` panels side by side."""
     figure = Figure((_WIDTH, height))
     bottom = 0.5 if height > 2 else 0.3
     margins = {"left": 0.05, "right": 0.98, "bottom": bottom / height, "top": 1 - 0.28 / height, "wspace": 0.27}
-    return figure, figure.subplots(1, count, gridspec_kw=margins)
+    return figure, list(figure.subplots(1, count, gridspec_kw=margins))
 
 
 def _draw_curves(
-    panel: Any, title: str, runs: Sequence[History], series: list[tuple[list[int], list[float]]], scores: bool = False
+    panel: Axes, title: str, runs: Sequence[History], series: list[tuple[list[int], list[float]]], scores: bool = False
 ) -> None:
     for number, (run, (steps, values)) in enumerate(zip(runs, series, strict=True)):
         if run.parent_among(runs):  # the branch leaves its parent's curve at their last common point
             first = max(0, bisect_right(steps, run.branch_step) - 1)
             steps, values = steps[first:], values[first:]
-        style = {"color": colour(number), "marker": "." if len(steps) < 25 else "", "markersize": 4}
-        panel.plot(run.tokens_at(_thinned(steps)), _thinned(values), **style)
+        points = run.tokens_at(thinned(steps, _MOST_POINTS)), thinned(values, _MOST_POINTS)
+        panel.plot(*points, color=colour(number), marker="." if len(steps) < 25 else "", markersize=4)
         for kind, marks, dashes in (
             ("stage", run.stages, "--"),
             ("resume", run.resumes, ":"),
@@ -162,10 +171,6 @@ def _draw_curves(
     panel.set_xlim(0, 1.02 * max(1, *(run.tokens_at([run.step])[0] for run in runs)))
     panel.xaxis.set(major_locator=MaxNLocator(4), major_formatter=EngFormatter(sep=""))
     panel.yaxis.set_major_locator(MaxNLocator(4))
-
-
-def _thinned(points: list[Any]) -> Sequence[Any]:
-    return thinned(points, _MOST_POINTS)
 
 
 def _label(name: str) -> str:

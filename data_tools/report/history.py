@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder
 from open_llama.data.data_plan import PLAN_FILE, DataPlan
-from open_llama.evaluation.item_scores import ItemScores, load_item_scores
-from open_llama.evaluation.metrics_file import SCORES, by_language, read_metrics
-from open_llama.evaluation.samples import Sample, samples_up_to
+from open_llama.evaluation.metrics import BPB, ERROR, LOSS, SCORES, Floats, ItemScores, language_scores
+from open_llama.evaluation.metrics_file import Line, by_language, read_metrics
+from open_llama.evaluation.results import Sample, load_item_scores, samples_up_to
 from open_llama.mixture.plan import stage_lengths
 
 # Of a long run in many languages, only some lines are read.
@@ -26,7 +25,7 @@ _FEWEST_LINES = 200
 @dataclass(frozen=True)
 class History:
     name: str
-    lines: list[dict[str, Any]]  # of metrics.jsonl
+    lines: list[Line]  # of metrics.jsonl
     plan: DataPlan | None
     max_steps: int | None
     resumes: list[int]  # the steps at which later launches began
@@ -37,7 +36,7 @@ class History:
     @cached_property
     def languages(self) -> list[str]:
         planned = [source.language for source in self.plan.sources] if self.plan else []
-        logged = [*by_language(self.latest, "tokens_seen_"), *by_language(self.latest, "eval_", "_loss")]
+        logged = [*by_language(self.latest, "tokens_seen_{}"), *by_language(self.latest, LOSS.key("{}"))]
         return list(dict.fromkeys([*planned, *logged]))
 
     @property
@@ -76,7 +75,7 @@ class History:
         lines = [line for line in self.lines if key in line]
         return [line["step"] for line in lines], [_number(line[key]) for line in lines]
 
-    def tokens_at(self, steps: Sequence[int]) -> Any:
+    def tokens_at(self, steps: Sequence[int]) -> Floats:
         """Return the tokens trained up to each step. A step that was not logged is taken to be like its neighbours."""
         logged, tokens = self._tokens
         if not logged:
@@ -109,12 +108,16 @@ class History:
             "realised": shares[-1] if shares else math.nan,
             "tokens": tokens,
             "epochs": tokens / (size or math.nan),
-            **{kind: self.last(f"eval_{language}_{kind}") for kind in ("loss", "bpb", "bpb_stderr")},
-            "base": _number(self.base_scores.get(f"eval_{language}_bpb")),
+            **{
+                each.name + end: self.last(each.key(language) + end)
+                for each in language_scores()
+                for end in ("", ERROR)
+            },
+            "base": _number(self.base_scores.get(BPB.key(language))),
         }
 
     @cached_property
-    def latest(self) -> dict[str, Any]:
+    def latest(self) -> Line:
         """The last value of every key."""
         return {key: value for line in self.lines for key, value in line.items()}
 
@@ -156,5 +159,5 @@ def _history(name: str, run: RunFolder) -> History:
     return replace(history, resumes=[step for step in history.resumes if step != history.branch_step])
 
 
-def _number(value: Any) -> float:
+def _number(value: object) -> float:
     return value if isinstance(value, int | float) and math.isfinite(value) else math.nan

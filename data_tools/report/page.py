@@ -1,18 +1,31 @@
 """The report's page. It has no script and loads nothing, and its styles reach nothing around it in a notebook."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
 import numpy as np
 
-from data_tools.report import charts, scores
+from data_tools.report import charts
 from data_tools.report.history import History, histories
-from data_tools.report.tables import cell, colour, colour_mark, run_table, table
 from open_llama.console import MANY, listed
 from open_llama.errors import UserError, as_user_error
-from open_llama.evaluation.metrics_file import with_error
+from open_llama.evaluation.metrics import (
+    ACCURACY,
+    BPB,
+    CHANCE,
+    ITEMS,
+    LOSS,
+    MACRO,
+    TASK_METRICS,
+    language_scores,
+    parsed_key,
+    task_names,
+)
+from open_llama.evaluation.metrics_file import thinned
+from open_llama.evaluation.score_tables import with_error
 from open_llama.storage import write_whole
 
 _OPENING = '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"><meta name="generator" content="open_llama">'
@@ -31,8 +44,8 @@ _CSS = """
 """
 _RUN_COLUMNS = {
     "tokens": ("tokens_seen", ",.0f"),
-    "validation loss": ("eval_loss", ".4f"),
-    "mean bits per byte": ("eval_macro_bpb", ".4f"),
+    LOSS.label: ("eval_loss", LOSS.style),
+    f"mean {BPB.label}": (BPB.key(MACRO), BPB.style),
 }
 _SPEED_COLUMNS = {
     "tokens a second": ("tokens_per_second", ",.0f"),
@@ -44,10 +57,12 @@ _LANGUAGE_COLUMNS = {
     "realised": ("realised", ".2%"),
     "tokens": ("tokens", ",.0f"),
     "epochs": ("epochs", ".2f"),
-    "loss": ("loss", ".4f"),
-    "bits per byte": ("bpb", ".4f"),
+    **{metric.heading or metric.label: (metric.name, metric.style) for metric in language_scores()},
 }
 _CHARTED_AT_EACH_END = 4  # of many languages, by their tokens
+_CHARTED_TASKS = 24
+_SAMPLED_STEPS = 4
+_ERRORS = 2  # standard errors beyond which a difference is called real
 
 
 def write_report(folders: Sequence[Path], path: Path, charted: Sequence[str] = ()) -> None:
@@ -83,13 +98,13 @@ def _page(runs: Sequence[History], charted: Sequence[str]) -> str:
         mixture = (charts.spread_chart if many else charts.mixture_chart)(runs, languages) if languages else ""
         parts = [
             f"<h1>{title}</h1>",
-            run_table(runs, ["step", "resumes", *_RUN_COLUMNS, *_SPEED_COLUMNS], map(_run_cells, runs)),
+            _run_table(runs, ["step", "resumes", *_RUN_COLUMNS, *_SPEED_COLUMNS], map(_run_cells, runs)),
             charts.overview_chart(runs),
             "<p>Dashes mark a new stage, dots a resume, and both together the start of a branch. "
             "Scores are the latest, and speeds medians.</p>",
-            *scores.comparison(runs),
-            *scores.task_sections(runs),
-            *scores.sample_sections(runs),
+            *_comparison(runs),
+            *_task_sections(runs),
+            *_sample_sections(runs),
             *(["<h2>Mixture</h2>", mixture, "<h2>Languages</h2>"] if languages else []),
             f"<nav>{' '.join(map(_link, range(len(charted)), charted))}</nav>",
             *(_section(runs, number, language) for number, language in enumerate(charted)),
@@ -105,16 +120,16 @@ def _link(number: int, language: str) -> str:
 
 def _run_cells(run: History) -> list[str]:
     step = f"{run.step:,}" + (f" of {run.max_steps:,}" if run.max_steps else "")
-    latest = (cell(run.last(key), style) for key, style in _RUN_COLUMNS.values())
-    speeds = (cell(run.median(key), style) for key, style in _SPEED_COLUMNS.values())
+    latest = (_cell(run.last(key), style) for key, style in _RUN_COLUMNS.values())
+    speeds = (_cell(run.median(key), style) for key, style in _SPEED_COLUMNS.values())
     return [step, str(len(run.resumes)), *latest, *speeds]
 
 
 def _section(runs: Sequence[History], number: int, language: str) -> str:
-    base = {"of the base model": ("base", ".4f")} if any(run.base_scores for run in runs) else {}
+    base = {"of the base model": ("base", BPB.style)} if any(run.base_scores for run in runs) else {}
     columns = _LANGUAGE_COLUMNS | base
     lines = (_language_cells(run, language, columns) for run in runs)
-    body = charts.language_chart(runs, language) + run_table(runs, columns, lines)
+    body = charts.language_chart(runs, language) + _run_table(runs, columns, lines)
     return f'<section id="language-{number}"><h3>{escape(language)}</h3>{body}</section>'
 
 
@@ -122,13 +137,113 @@ def _all_languages(runs: Sequence[History], languages: Sequence[str]) -> str:
     """Return one table of every language. A chart for each of hundreds would take minutes, and megabytes."""
     lines = []
     for language, (number, run) in itertools.product(languages, enumerate(runs)):
-        name = (colour_mark(number) if len(runs) > 1 else "") + escape(language)
-        curve = charts.sparkline(*run.series(f"eval_{language}_loss"), colour(number))
+        name = (_colour_mark(number) if len(runs) > 1 else "") + escape(language)
+        curve = charts.sparkline(*run.series(LOSS.key(language)), charts.colour(number))
         lines.append([name, *_language_cells(run, language, _LANGUAGE_COLUMNS), curve])
-    body = table(("language", *_LANGUAGE_COLUMNS, "loss over the run"), lines, "all-languages")
+    body = _table(("language", *_LANGUAGE_COLUMNS, "loss over the run"), lines, "all-languages")
     return f"<h2>All {len(languages):,} languages</h2><p><code>--languages</code> draws charts for any.</p>{body}"
 
 
 def _language_cells(run: History, language: str, columns: Mapping[str, tuple[str, str]]) -> list[str]:
     figures = run.figures(language)
     return [with_error(figures, key, style) for key, style in columns.values()]
+
+
+def _task_sections(runs: Sequence[History]) -> Iterator[str]:
+    names = task_names(*(run.latest for run in runs))
+    if names:
+        yield "<h2>Tasks</h2><p>± gives one standard error, and the band two. The grey line is chance.</p>"
+    for number, name in enumerate(names):
+        with_base = any(ITEMS.key(name) in run.base_scores for run in runs)
+        header = [metric.heading or metric.label for metric in TASK_METRICS] + ["above chance"]
+        lines = (
+            [
+                *(with_error(run.latest, metric.key(name), metric.style) for metric in TASK_METRICS),
+                _against_chance(run, name),
+                *([with_error(run.base_scores, ACCURACY.key(name), ACCURACY.style)] if with_base else []),
+            ]
+            for run in runs
+        )
+        body = _run_table(runs, [*header, "base model"] if with_base else header, lines)
+        chart = charts.task_chart(runs, name) if number < _CHARTED_TASKS else ""
+        yield f'<div class="task"><h3>{escape(name)}</h3>{chart}{body}</div>'
+
+
+def _against_chance(run: History, task: str) -> str:
+    """Say whether the accuracy beats guessing, by the error of guessing: a few items that are all right have none."""
+    accuracy, chance, items = (run.last(metric.key(task)) for metric in (ACCURACY, CHANCE, ITEMS))
+    margin = _ERRORS * (chance * (1 - chance) / items) ** 0.5
+    return "yes" if accuracy - chance > margin else "no" if accuracy - chance <= margin else "-"
+
+
+def _comparison(runs: Sequence[History]) -> Iterator[str]:
+    """Yield a table of how each later run differs from the first, on the same documents and items."""
+    if len(runs) < 2:
+        return
+    first, lines, unpaired = runs[0], [], []
+    for number, run in enumerate(runs[1:], 1):
+        pairs = {
+            key: each.minus(first.item_scores[key]) for key, each in run.item_scores.items() if key in first.item_scores
+        }
+        for key, difference in pairs.items():
+            if difference is None or not (found := parsed_key(key)):
+                continue
+            (metric, subject), value, error = found, float(difference), difference.error
+            verdict = "<b>better</b>" if (value > 0) == (metric.better == "higher") else "<b>worse</b>"
+            cells = (
+                f"{value:+{metric.style}}",
+                _cell(error, metric.style),
+                verdict if abs(value) > _ERRORS * error else "within the noise",
+            )
+            lines.append([escape(f"{subject}, {metric.label}"), _colour_mark(number) + escape(run.name), *cells])
+        if not (pairs and all(pairs.values())):
+            unpaired.append(run.name)
+    yield f"<h2>Differences from {escape(first.name)}</h2>"
+    if lines:
+        yield (
+            "<p>Each run's last validation is paired with the first run's, document by document. A difference is "
+            "called better or worse beyond two standard errors, which one in twenty is by chance. Another seed would "
+            "add noise that this does not show.</p>"
+        )
+        yield _table(["score", "run", "difference", "standard error", "verdict"], lines, "differences")
+    if unpaired:
+        yield (
+            f"<p>Some or all scores of {escape(', '.join(unpaired))} cannot be paired: the runs have other documents "
+            "or items, or one lacks its item_scores.json.</p>"
+        )
+
+
+def _sample_sections(runs: Sequence[History]) -> Iterator[str]:
+    """Yield each prompt's text at a few steps, the last one first."""
+    rows: dict[tuple[str, str], list[list[str]]] = {}
+    for number, run in enumerate(runs):
+        steps = set(thinned(sorted({each.step for each in run.samples if each.step is not None}), _SAMPLED_STEPS))
+        for sample in (each for each in reversed(run.samples) if each.step in steps):
+            label = f"{_colour_mark(number)}step&nbsp;{sample.step:,}"
+            rows.setdefault((sample.lang, sample.prompt), []).append([label, sample.html])
+    if rows:
+        yield "<h2>Samples</h2><p>The model goes on from the prompt, which is in bold, with its likeliest tokens.</p>"
+    for (language, _), lines in reversed(rows.items()):
+        yield f"<h3>{escape(language)}</h3>{_table([], lines, 'samples')}"
+
+
+def _table(header: Iterable[str], lines: Iterable[Sequence[str]], kind: str = "") -> str:
+    """Return a table of cells that are HTML already. `kind` is its class."""
+    rows = ["".join(f"<th>{name}</th>" for name in header)]
+    rows += ["".join(f"<td>{each}</td>" for each in line) for line in lines]
+    return f'<table class="{kind}">{"".join(f"<tr>{row}</tr>" for row in rows if row)}</table>'
+
+
+def _run_table(runs: Sequence[History], header: Iterable[str], of_runs: Iterable[Sequence[str]]) -> str:
+    """Return a table with a line for each run. `of_runs` has the texts that follow the run's name."""
+    pairs = enumerate(zip(runs, of_runs, strict=True))
+    lines = ([_colour_mark(number) + escape(run.name), *map(escape, cells)] for number, (run, cells) in pairs)
+    return _table(("run", *header), lines)
+
+
+def _cell(value: float, style: str) -> str:
+    return "-" if math.isnan(value) else format(value, style)
+
+
+def _colour_mark(run: int) -> str:
+    return f'<span style="color: {charts.colour(run)}">■</span> '

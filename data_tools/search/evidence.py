@@ -5,14 +5,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from data_tools.search.laws import FEWEST_RUNS, Array
 from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder
 from open_llama.errors import UserError
-from open_llama.evaluation.metrics_file import by_language, read_metrics
+from open_llama.evaluation.metrics import BPB, LOSS, TOKENS, LanguageMetric, language_scores
+from open_llama.evaluation.metrics_file import Line, by_language, read_metrics
 
 logger = logging.getLogger("open_llama.fit")
 
@@ -38,15 +38,15 @@ class Evidence:
 class _Result:
     folder: Path
     trained: dict[str, float]  # tokens by language
-    scores: dict[str, Any]
+    scores: Line
 
     def validation(self, language: str) -> tuple[float | None, float | None]:
         """Return the tokens and the bytes of the language's validation set. The bytes follow from its two scores."""
-        loss, bpb, tokens = (self.scores.get(f"eval_{language}_{kind}") for kind in ("loss", "bpb", "tokens"))
+        loss, bpb, tokens = (self.scores.get(metric.key(language)) for metric in (LOSS, BPB, TOKENS))
         return tokens, loss * tokens / math.log(2) / bpb if loss and bpb and tokens else None
 
 
-def read_evidence(folders: Sequence[Path], metric: str) -> Evidence:
+def read_evidence(folders: Sequence[Path], metric: LanguageMetric) -> Evidence:
     if len(folders) < FEWEST_RUNS:
         raise UserError(
             f"too few runs: a law and its error need at least {FEWEST_RUNS}, and there are {len(folders)}{_RESUME_HINT}"
@@ -60,7 +60,7 @@ def read_evidence(folders: Sequence[Path], metric: str) -> Evidence:
     for result in results[1:]:
         _check_comparable(results[0], result, languages)
     _warn_of_other_models(folders)
-    if untrained := [name for name in by_language(results[0].scores, "eval_", f"_{metric}") if name not in languages]:
+    if untrained := [name for name in by_language(results[0].scores, metric.key("{}")) if name not in languages]:
         logger.warning("no run trained %s, so the fit leaves that out", ", ".join(untrained))
 
     tokens = np.array([[each.trained.get(name, 0) for name in languages] for each in results], dtype=float)
@@ -73,14 +73,14 @@ def read_evidence(folders: Sequence[Path], metric: str) -> Evidence:
                 f"the mixtures do not differ enough: the share of {name} is from {seen.min():.2%} to {seen.max():.2%} "
                 "in every run. `open-llama sweep` designs runs that differ"
             )
-    scores = np.array([[each.scores[f"eval_{name}_{metric}"] for name in languages] for each in results], dtype=float)
+    scores = np.array([[each.scores[metric.key(name)] for name in languages] for each in results], dtype=float)
     return Evidence(languages, shares, scores, tokens.sum(1).mean())
 
 
 def _read_result(folder: Path) -> _Result:
     lines = read_metrics(folder)
-    scored = [line for line in lines if by_language(line, "eval_", "_loss") or by_language(line, "eval_", "_bpb")]
-    logs = [line for line in lines if by_language(line, "tokens_seen_")]
+    scored = [line for line in lines if any(by_language(line, each.key("{}")) for each in language_scores())]
+    logs = [line for line in lines if by_language(line, "tokens_seen_{}")]
     if not (scored and logs):
         raise UserError(f"{folder} has no {'token counts' if scored else 'validation scores'} yet{_RESUME_HINT}")
     if scored[-1]["step"] < logs[-1]["step"]:
@@ -88,21 +88,21 @@ def _read_result(folder: Path) -> _Result:
         raise UserError(
             f"{folder} is unfinished: it has trained to step {step}, and has no scores of that step{_RESUME_HINT}"
         )
-    trained = by_language(logs[-1], "tokens_seen_")
+    trained = by_language(logs[-1], "tokens_seen_{}")
     if not all(isinstance(tokens, int | float) and 0 <= tokens < math.inf for tokens in trained.values()):
         raise UserError(f"{folder}: its last token counts are not all numbers")
     return _Result(folder, trained, scored[-1])
 
 
-def _check_scores(result: _Result, languages: Sequence[str], metric: str) -> None:
+def _check_scores(result: _Result, languages: Sequence[str], metric: LanguageMetric) -> None:
     for name in languages:
-        score = result.scores.get(f"eval_{name}_{metric}")
-        if score is None and f"eval_{name}_loss" in result.scores:
-            raise UserError(f"{result.folder} has no bits per byte for {name}; fit its loss with --metric loss")
+        score = result.scores.get(metric.key(name))
+        if score is None and LOSS.key(name) in result.scores:
+            raise UserError(f"{result.folder} has no {metric.label} for {name}; fit its loss with --metric loss")
         if score is None:
             raise UserError(f"{result.folder} has no validation set for {name}, and every language needs the same one")
         if not (isinstance(score, int | float) and 0 < score < math.inf):
-            raise UserError(f"{result.folder}: eval_{name}_{metric} is {score}; leave that run out")
+            raise UserError(f"{result.folder}: {metric.key(name)} is {score}; leave that run out")
 
 
 def _check_comparable(first: _Result, other: _Result, languages: Sequence[str]) -> None:

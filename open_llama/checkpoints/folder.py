@@ -33,7 +33,7 @@ from open_llama.data.cursor import CURSOR_FILE, Cursor
 from open_llama.data.data_plan import PLAN_FILE, DataPlan
 from open_llama.errors import UserError, as_user_error
 from open_llama.evaluation.metrics_file import FORMAT_VERSION, METRICS_FILE, metrics_lines, write_lines
-from open_llama.evaluation.samples import samples_up_to, write_samples
+from open_llama.evaluation.results import samples_up_to, write_samples
 from open_llama.run_data import RunData, new_run_data
 from open_llama.storage import read_versioned, whole_folder, write_versioned, write_whole
 

@@ -51,7 +51,7 @@ from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import PLAN_FILE
 from open_llama.errors import UserError, is_transient
 from open_llama.evaluation.metrics_file import METRICS_FILE, metrics_lines, write_lines
-from open_llama.evaluation.samples import SAMPLES_FILE
+from open_llama.evaluation.results import SAMPLES_FILE
 from open_llama.storage import read_text, write_versioned, write_whole
 
 logger = logging.getLogger(__name__)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from open_llama.config.loading import read_yaml
+from open_llama.storage import finite
 
 # Final models
 
@@ -23,3 +24,11 @@ def checkpoint_of_final_model(run: Path) -> Path | None:
     except (OSError, ValueError, LookupError, TypeError):
         return None
     return run / Path(best).name if best else last
+
+
+# A run's metrics
+
+
+def metrics_line(text: str) -> str:
+    """Return a line of `metrics.jsonl` with null for NaN and Infinity, which earlier releases wrote."""
+    return json.dumps(finite(json.loads(text))) if "NaN" in text or "Infinity" in text else text

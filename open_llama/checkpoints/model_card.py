@@ -5,20 +5,23 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from open_llama.base_model import AdapterBase, saved_fields, saved_languages
 from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder, stored_plan
 from open_llama.checkpoints.language_codes import language_codes
 from open_llama.checkpoints.origin import Origin
-from open_llama.console import MANY, abridged
+from open_llama.config.schema import Config
+from open_llama.console import MANY
 from open_llama.data.data_plan import DataPlan
 from open_llama.errors import UserError
-from open_llama.evaluation.metrics_file import SCORES, last_with, task_names, with_error
+from open_llama.evaluation.metrics import ACCURACY, ERROR, MACRO, SCORES, TASK_METRICS, language_scores, task_names
+from open_llama.evaluation.metrics_file import last_with
+from open_llama.evaluation.score_tables import Column, Values, most_and_least_trained, rows, token_columns
 from open_llama.tokenizer.delimiters import DocumentTokens
 from open_llama.tokenizer.run_tokenizer import (
     LANGUAGE_TOKEN_PREFIX,
@@ -27,13 +30,10 @@ from open_llama.tokenizer.run_tokenizer import (
     missing_language_tokens,
 )
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 CARD_FILE = "README.md"
-_TASK_METRICS = {
-    "acc": "accuracy",
-    "acc_stderr": "standard error",
-    "acc_bytes": "accuracy by bytes",
-    "chance": "chance",
-}
 _FROM_SCRATCH = "It was pretrained with open_llama, and is not tuned to follow instructions.\n"
 _IN_FOUR_BITS = "It was trained and scored on its base in 4 bits (nf4). On the original weights its scores differ.\n"
 _CAUSAL = "AutoModelForCausalLM"
@@ -55,7 +55,7 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
     start, plain = _start(plan, languages[0]), plan.document_tokens and plan.document_tokens.start
     settings = (model / "generation_config.json").exists()
     lines = [
-        _header(_codes(languages, run), origin or Origin(), adapter, _model_index(name or "model", run, scores)),
+        _header(_codes(languages, run), origin or Origin(), adapter, _model_index(name or "model", config, scores)),
         f"# {_escaped(name or 'Language model')}\n",
         f"A language model after {step:,} steps of {plan.global_batch_size:,} rows of {plan.seq_length:,} tokens.",
         *(_descent("continued", origin or Origin(), chats) if continued else [_FROM_SCRATCH]),
@@ -72,7 +72,9 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
     return "\n".join(lines) + "\n"
 
 
-def derived_card(model: Path, how: str, source: str, tokenizer: Any, details: Sequence[str] = ()) -> str:
+def derived_card(
+    model: Path, how: str, source: str, tokenizer: "PreTrainedTokenizerBase", details: Sequence[str] = ()
+) -> str:
     """Return the card of the model in a folder, which a tool made from `source`. `how` is a verb, as "merged"."""
     origin, chats, languages = Origin.load(model) or Origin(), _has_chat_template(model), saved_languages(source)
     start, plain = trained_start(source, tokenizer), DocumentTokens.as_trained(tokenizer).start
@@ -88,7 +90,7 @@ def derived_card(model: Path, how: str, source: str, tokenizer: Any, details: Se
     return "\n".join(lines) + "\n"
 
 
-def trained_start(source: str, tokenizer: Any) -> DocumentStart | None:
+def trained_start(source: str, tokenizer: "PreTrainedTokenizerBase") -> DocumentStart | None:
     """Return how the documents of the model at `source` began, in the ids of `tokenizer`, if it was trained here."""
     if not (languages := saved_languages(source)):
         return None
@@ -129,10 +131,10 @@ def _codes(languages: Sequence[str], folder: Path) -> list[str]:
     return language_codes(languages, declared={source.lang for source in sources if source.lang})
 
 
-def _header(codes: list[str], origin: Origin, adapter: AdapterBase | None, index: list[Any]) -> str:
+def _header(codes: list[str], origin: Origin, adapter: AdapterBase | None, index: list[object]) -> str:
     """Return the YAML header that the Hub reads. Its values are JSON, so that `no` stays Norwegian."""
     library = "peft" if adapter else "transformers"
-    header: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["open_llama"]}
+    header: dict[str, object] = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["open_llama"]}
     if bases := [name for name in ([adapter.model] if adapter else origin.models) if not os.path.isabs(name)]:
         header["base_model"] = bases[0] if len(bases) == 1 else bases
     header |= origin.licences[0] if origin.licences else {}
@@ -141,36 +143,59 @@ def _header(codes: list[str], origin: Origin, adapter: AdapterBase | None, index
     return "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items()) + f"---\n{_MARK}\n"
 
 
-def _model_index(name: str, run: Path, scores: Mapping[str, Any]) -> list[Any]:
+def _model_index(name: str, config: Config, scores: Values) -> list[object]:
     """Return the scores of the tasks in the form from which the Hub shows them."""
-    results, names = [], task_names(scores)
-    tasks = RunFolder(run).saved_config().tasks or {} if names else {}
-    for task in (task for task in names if math.isfinite(scores[f"eval_task_{task}_acc"])):
+    results, tasks = [], config.tasks or {}
+    labels: dict[str, str] = {}
+    for metric in sorted(TASK_METRICS, key=lambda each: not each.better):
+        if "model-index" not in metric.hidden_in:
+            labels |= {metric.name: metric.label} | ({metric.name + ERROR: "standard error"} if metric.is_main else {})
+    for task in (task for task in task_names(scores) if math.isfinite(scores[ACCURACY.key(task)])):
         given = tasks[task].lm_eval if task in tasks else None
         identifier = re.sub(r"[^\w.-]", "_", Path(given).stem if given else task, flags=re.ASCII)
-        values = {key: scores.get(f"eval_task_{task}_{key}", math.nan) for key in _TASK_METRICS}
         metrics = [
-            {"type": key, "name": _TASK_METRICS[key], "value": round(value, 4)}
-            for key, value in values.items()
-            if math.isfinite(value)
+            {"type": kind, "name": label, "value": round(value, 4)}
+            for kind, label in labels.items()
+            if math.isfinite(value := scores.get(f"{ACCURACY.prefix}{task}_{kind}", math.nan))
         ]
         dataset = {"name": task, "type": identifier}
         results.append({"task": {"type": "multiple-choice"}, "dataset": dataset, "metrics": metrics})
     return [{"name": name, "results": results}] if results else []
 
 
-def _task_table(scores: Mapping[str, Any]) -> Iterator[str]:
+def _task_table(scores: Values) -> Iterator[str]:
     if names := task_names(scores):
-        yield (
-            "## Tasks\n\n| Task | Items | Chance | Accuracy | By bytes | Answer's bits per byte |\n|---"
-            + "|---:" * 5
-            + "|"
+        shown = (metric for metric in TASK_METRICS if "card" not in metric.hidden_in)
+        columns = [Column(each.heading or each.label, scores, each.key, each.style, shows_error=True) for each in shown]
+        yield from (
+            "## Tasks\n",
+            _table("task", columns, rows(names, columns, _escaped)),
+            "\n± gives one standard error.\n",
         )
-        styles = {"items": ",", "chance": ".1%", "acc": ".1%", "acc_bytes": ".1%", "answer_bits": ".4f"}
-        for name in names:
-            cells = (with_error(scores, f"eval_task_{name}_{key}", style) for key, style in styles.items())
-            yield f"| {_escaped(name)} | {' | '.join(cells)} |"
-        yield "\n± gives one standard error.\n"
+
+
+def _language_table(languages: Sequence[str], counts: Values, scores: Values) -> Iterator[str]:
+    """Yield a table of each language's tokens and scores, from two lines of the metrics.
+
+    Of many languages it shows those with the most and the fewest tokens, and all in a section that is folded.
+    """
+    shown = (metric for metric in language_scores() if "card" not in metric.hidden_in)
+    columns = token_columns("tokens trained", counts)
+    columns += [Column(each.heading or each.label, scores, each.key, each.style) for each in shown]
+    mean = rows([MACRO] if "eval_loss" in scores else [], columns)
+    yield _table("language", columns, most_and_least_trained(languages, columns, counts, _escaped) + mean)
+    if len(languages) > MANY:
+        yield f"\n<details><summary>All {len(languages):,} languages</summary>\n"
+        yield _table("language", columns, rows(languages, columns, _escaped)) + "\n\n</details>"
+    origins = {"Token counts": counts, "Scores": scores}
+    notes = [f"{what} are those of step {line['step']:,}." for what, line in origins.items() if line]
+    yield f"\n{' '.join(notes)}\n"
+
+
+def _table(first: str, columns: Sequence[Column], body: Sequence[Sequence[str]]) -> str:
+    headings = [each[0].upper() + each[1:] for each in (first, *(column.heading for column in columns))]
+    header, *lines = (f"| {' | '.join(cells)} |" for cells in (headings, *body))
+    return "\n".join([header, "|---|" + "---:|" * len(columns), *lines])
 
 
 def _harness_commands(
@@ -198,30 +223,6 @@ def _harness_commands(
         "```",
         *([] if opens_itself else ["\nIf a task has a `description`, the harness puts a blank line after that token."]),
     ]
-
-
-def _language_table(languages: Sequence[str], counts: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str]:
-    """Yield the lines of a table of each language's tokens and scores, from two lines of the metrics.
-
-    Of many languages it shows those with the most and the fewest tokens, and all in a section that is folded.
-    """
-
-    def cells(name: str) -> list[str]:
-        figures = [(counts, f"tokens_seen_{name}", ","), (counts, f"share_{name}", ".2%")]
-        figures += [(scores, f"eval_{name}_loss", ".4f"), (scores, f"eval_{name}_bpb", ".4f")]
-        return [_escaped(name), *(format(line[key], style) if key in line else "-" for line, key, style in figures)]
-
-    def table(lines: Sequence[Sequence[str]]) -> Iterator[str]:
-        yield "| Language | Tokens trained | Share | Validation loss | Bits per byte |\n|---|---:|---:|---:|---:|"
-        yield from (f"| {' | '.join(line)} |" for line in lines)
-
-    lines, tokens = list(map(cells, languages)), [counts.get(f"tokens_seen_{name}", 0) for name in languages]
-    yield from table([*abridged(lines, tokens), *([cells("macro")] if "eval_loss" in scores else [])])
-    if len(lines) > MANY:
-        yield from (f"\n<details><summary>All {len(lines):,} languages</summary>\n", *table(lines), "\n</details>")
-    origins = {"Token counts": counts, "Scores": scores}
-    notes = [f"{what} are those of step {line['step']:,}." for what, line in origins.items() if line]
-    yield f"\n{' '.join(notes)}\n"
 
 
 def _adapter_note(adapter: AdapterBase) -> str:

@@ -8,12 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from open_llama.errors import UserError, as_user_error, near_matches
 from open_llama.storage import read_text
+
+if TYPE_CHECKING:
+    from lm_eval.api.task import ConfigurableTask
+    from lm_eval.tasks import TaskManager
 
 _GROUP = re.compile(r"""^group:\s*["']?([\w.-]+)""", re.MULTILINE)
 _PYTHON_SEED, _OTHER_SEED = 0, 1234  # the harness's defaults, which choose a task's examples
@@ -52,7 +56,7 @@ def harness_items(name: str, most: int | None, examples: bool) -> Iterator[Item]
 
 
 @cache  # listing its own tasks takes seconds
-def _manager(folder: str | None, with_its_own_tasks: bool) -> Any:
+def _manager(folder: str | None, with_its_own_tasks: bool) -> "TaskManager":
     try:
         from lm_eval.tasks import TaskManager
     except ImportError:
@@ -78,7 +82,7 @@ def _check_kind(name: str, kind: str) -> None:
         raise UserError(f"{name} is {words} (its output_type is {kind}); only multiple-choice tasks are scored here")
 
 
-def _items(task: Any, most: int | None, examples: bool) -> Iterator[Item]:
+def _items(task: "ConfigurableTask", most: int | None, examples: bool) -> Iterator[Item]:
     name = task.task_name
     _check_kind(name, task.OUTPUT_TYPE)
     if task.config.process_results:

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from open_llama.errors import UserError, as_user_error
+from open_llama.evaluation.metrics import MACRO, SCORES
 from open_llama.storage import finite, write_whole
 
 Item = TypeVar("Item")
+Line = dict[str, Any]  # as JSON gives it, since any program may have written the file
 
 METRICS_FILE = "metrics.jsonl"
 FORMAT_VERSION = 1  # of a line of the metrics, and of the files that hold one set of scores
-SCORES = "eval_"  # opens each key of a validation
 _OPENING = re.compile(r'\{"step": (\d+), ')
 _CLOSING = f'"format_version": {FORMAT_VERSION}}}'
 
@@ -32,7 +33,7 @@ class MetricsLine(NamedTuple):
         """Return whether the line has this key or, for `SCORES`, is that of a validation."""
         return (f'"{key}' if key == SCORES else f"{json.dumps(key)}:") in self.text
 
-    def values(self) -> dict[str, Any]:
+    def values(self) -> Line:
         """Return the line's keys and values, with NaN for null."""
         return {key: math.nan if value is None else value for key, value in _parsed(self.text, self.place).items()}
 
@@ -62,7 +63,7 @@ class _NotJson(UserError):
     pass
 
 
-def _parsed(text: str, place: str) -> dict[str, Any]:
+def _parsed(text: str, place: str) -> Line:
     expected = f"{place}: expected a JSON object with a step"
     try:
         line = json.loads(text)
@@ -75,7 +76,7 @@ def _parsed(text: str, place: str) -> dict[str, Any]:
     return line
 
 
-def read_metrics(folder: Path, most: int | None = None) -> list[dict[str, Any]]:
+def read_metrics(folder: Path, most: int | None = None) -> list[Line]:
     """Return the values of all lines, or of at `most` so many logs and as many validations, evenly spread."""
     kinds: dict[bool, list[int]] = {True: [], False: []}
     for index, line in enumerate(metrics_lines(folder) if most else ()):
@@ -84,7 +85,7 @@ def read_metrics(folder: Path, most: int | None = None) -> list[dict[str, Any]]:
     return [line.values() for index, line in enumerate(metrics_lines(folder)) if not most or index in kept]
 
 
-def first_and_last(folder: Path, key: str, step: float = math.inf) -> list[dict[str, Any]]:
+def first_and_last(folder: Path, key: str, step: float = math.inf) -> list[Line]:
     """Return the values of the first and the last line up to `step` that have `key`. They may be one line, or none."""
     ends: list[MetricsLine] = []
     for line in metrics_lines(folder):
@@ -93,7 +94,7 @@ def first_and_last(folder: Path, key: str, step: float = math.inf) -> list[dict[
     return [line.values() for line in ends]
 
 
-def last_with(folder: Path, key: str, step: float = math.inf) -> dict[str, Any]:
+def last_with(folder: Path, key: str, step: float = math.inf) -> Line:
     return (first_and_last(folder, key, step) or [{}])[-1]
 
 
@@ -104,35 +105,18 @@ def thinned(items: Sequence[Item], most: int) -> Sequence[Item]:
 
 def write_lines(folder: Path, lines: Iterable[MetricsLine]) -> None:
     """Replace the metrics in `folder` by these lines, which may come from that file itself."""
-    write_whole(folder / METRICS_FILE, (_as_json(line) + "\n" for line in lines))
+    write_whole(folder / METRICS_FILE, (line.text + "\n" for line in lines))
 
 
-def _as_json(line: MetricsLine) -> str:
-    """Earlier releases wrote NaN and Infinity, which are not JSON."""
-    return json.dumps(finite(line.values())) if "NaN" in line.text or "Infinity" in line.text else line.text
+def append_line(folder: Path, step: int, values: Mapping[str, float]) -> None:
+    """Add a log to the metrics in `folder`. A figure that is not finite becomes null."""
+    path = folder / METRICS_FILE
+    with as_user_error(f"cannot write {path}"), path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(finite({"step": step, **values, "format_version": FORMAT_VERSION})) + "\n")
 
 
-def by_language(line: dict[str, Any], prefix: str, suffix: str = "") -> dict[str, Any]:
-    """Return the values of a line's keys PREFIX + LANGUAGE + SUFFIX by language, without the macro average."""
+def by_language(line: Line, pattern: str) -> Line:
+    """Return by language the values of the keys of a pattern such as `eval_{}_loss`, without the macro average."""
+    prefix, suffix = pattern.split("{}")
     keys = (key for key in line if key.startswith(prefix) and key[len(prefix) :].endswith(suffix))
-    return {name: line[key] for key in keys if (name := key[len(prefix) :].removesuffix(suffix)) != "macro"}
-
-
-def task_names(*lines: Mapping[str, Any]) -> list[str]:
-    """Return the tasks that these lines have scores of."""
-    found = (re.fullmatch("eval_task_(.+)_chance", key, re.DOTALL) for line in lines for key in line)
-    return list(dict.fromkeys(each[1] for each in found if each))
-
-
-def with_error(scores: Mapping[str, Any], key: str, style: str) -> str:
-    """Return a score as text, with its standard error if it has one."""
-    value, error = (scores.get(each) for each in (key, f"{key}_stderr"))
-    if value is None or math.isnan(value):
-        return "-"
-    return format(value, style) + ("" if error is None or math.isnan(error) else f" ± {error:{style}}")
-
-
-def language_keys(languages: Iterable[str]) -> set[str]:
-    """Return the keys of a line that are about one of these languages."""
-    patterns = ("tokens_seen_{}", "share_{}", "eval_{}_loss", "eval_{}_bpb", "eval_{}_bpb_stderr", "eval_{}_tokens")
-    return {pattern.format(language) for language in languages for pattern in patterns}
+    return {name: line[key] for key in keys if (name := key[len(prefix) :].removesuffix(suffix)) != MACRO}

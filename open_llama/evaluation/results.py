@@ -1,24 +1,94 @@
-"""Where `evaluate.py` puts a model's scores and samples, so that they never replace those of another model."""
+"""The files of results besides `metrics.jsonl`: samples, the score of each item, and what `evaluate.py` has found."""
 
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from html import escape
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
 from open_llama.data.data_plan import PLAN_FILE
-from open_llama.errors import as_user_error
+from open_llama.errors import UserError, as_user_error
+from open_llama.evaluation.metrics import ItemScores
 from open_llama.evaluation.metrics_file import FORMAT_VERSION
-from open_llama.evaluation.samples import Sample, add_samples, read_samples, write_samples
-from open_llama.storage import write_versioned
+from open_llama.storage import read_text, read_versioned, write_versioned, write_whole
 
 logger = logging.getLogger(__name__)
 
+SAMPLES_FILE = "samples.jsonl"
+ITEM_SCORES_FILE = "item_scores.json"
 RESULTS_FILE = "eval_results.json"
 _OTHER_MODELS = "other_models"
+
+
+class Sample(NamedTuple):
+    """What the model made of a prompt in one validation."""
+
+    step: int | None  # None for one from `evaluate.py`
+    lang: str
+    prompt: str
+    text: str  # what follows the prompt
+
+    @property
+    def html(self) -> str:
+        """A paragraph that runs in the direction of most of the prompt's words, or else of the continuation's."""
+        direction = "rtl" if (_rightward_words(self.prompt) or _rightward_words(self.text)) < 0 else "ltr"
+        style = "white-space: pre-wrap; text-align: start; color: inherit"
+        return f'<p dir="{direction}" style="{style}"><b>{escape(self.prompt)}</b>{escape(self.text)}</p>'
+
+
+def _rightward_words(text: str) -> int:
+    """Return how many more words run from left to right than the other way."""
+    kinds = ({unicodedata.bidirectional(character) for character in word} for word in text.split())
+    return sum(-1 if each & {"R", "AL"} else "L" in each for each in kinds)
+
+
+def read_samples(folder: Path) -> list[Sample]:
+    path, samples = folder / SAMPLES_FILE, []
+    for number, text in enumerate(read_text(path).split("\n") if path.exists() else (), 1):
+        if text.strip():
+            with as_user_error(f"{path}, line {number}"):
+                line = json.loads(text)
+                if line.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+                    raise UserError(f"{path} has format version {line['format_version']}: upgrade open_llama")
+                samples.append(Sample(*(line[key] for key in Sample._fields)))
+    return samples
+
+
+def write_samples(folder: Path, samples: Iterable[Sample]) -> None:
+    version = {"format_version": FORMAT_VERSION}
+    lines = [json.dumps(each._asdict() | version, ensure_ascii=False) + "\n" for each in samples]
+    if lines or (folder / SAMPLES_FILE).exists():
+        write_whole(folder / SAMPLES_FILE, lines)
+
+
+def add_samples(folder: Path, samples: list[Sample]) -> None:
+    """Add those of one validation, in place of any earlier ones of its step."""
+    if samples:
+        write_samples(folder, [*(each for each in read_samples(folder) if each.step != samples[0].step), *samples])
+
+
+def samples_up_to(folder: Path, step: int) -> list[Sample]:
+    return [each for each in read_samples(folder) if each.step is None or each.step <= step]
+
+
+def save_item_scores(run: Path, step: int, scores: dict[str, ItemScores]) -> None:
+    """Keep the scores of each document and item of the run's last validation, so that runs can be paired."""
+    content = {"step": step, "scores": {key: asdict(each) for key, each in scores.items()}}
+    write_versioned(run / ITEM_SCORES_FILE, FORMAT_VERSION, content, compact=True)
+
+
+def load_item_scores(run: Path, step: int) -> dict[str, ItemScores]:
+    """Return the scores if they are those of the validation at `step`, and otherwise none."""
+    path = run / ITEM_SCORES_FILE
+    saved = read_versioned(path, FORMAT_VERSION) if path.exists() else {}
+    with as_user_error(f"{path} is damaged"):
+        return {key: ItemScores(**each) for key, each in saved["scores"].items()} if saved.get("step") == step else {}
 
 
 class ScoredModel(NamedTuple):
@@ -35,7 +105,7 @@ class ScoredModel(NamedTuple):
 def save_results(
     output: Path, model: ScoredModel, scores: Mapping[str, float], samples: Sequence[Sample], trained_here: bool
 ) -> Path:
-    """Write a model's results, and return their folder.
+    """Write a model's results so that they replace no other model's, and return their folder.
 
     The top of `output` is for the model that was `trained_here`, or else for the first that was scored into it. Every
     other model gets a folder of its own, to which its results move if they have to make room.
@@ -54,7 +124,7 @@ def save_results(
 
 
 def _model_in(path: Path) -> ScoredModel | None:
-    """Return the model whose results are in a file, if that exists. An earlier release or another tool names none."""
+    """Return the model whose results are in a file, if that exists. Another program's file may name none."""
     if not path.exists():
         return None
     with as_user_error(f"cannot read {path}"):

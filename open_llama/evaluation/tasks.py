@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ from open_llama.data.records import Layout, Malformed, ShardReader
 from open_llama.data.rows import IGNORED
 from open_llama.errors import UserError, under_key
 from open_llama.evaluation.harness import Item, harness_items
+from open_llama.evaluation.metrics import Floats, ScoredItem
 from open_llama.tokenizer.encoding import Encoder, Ids
 from open_llama.tokenizer.run_tokenizer import Delimiters, RunTokenizer
 
@@ -70,7 +71,7 @@ def _items_in_files(task: Task) -> Iterator[Item]:
             yield Item([(context, choice) for choice in choices], sizes, [answer], reader.place(unit, number))
 
 
-def _fault(record: Any) -> str | None:
+def _fault(record: object) -> str | None:
     if not isinstance(record, dict):
         return record.reason if isinstance(record, Malformed) else "expected JSON Lines, with choices and an answer"
     context, choices, answer = map(record.get, _FIELDS.fields)
@@ -116,12 +117,22 @@ class EncodedTask:
     items: list[Item]
     first_choice: int  # its number among those of all tasks
     context_bytes: list[list[int]]  # for each choice of each item, the part of the context that is scored with it
-    truncated: int  # items whose context has lost its beginning
+    truncated: list[bool]  # for each item, whether its context has lost its beginning
     start: int  # the id that they are scored after
 
     @cached_property
     def checksum(self) -> str:
         return checksum([(item.choices, item.answers) for item in self.items])
+
+    def scored_items(self, likelihoods: Floats) -> list[ScoredItem]:
+        """Return the items with the log-likelihoods of their choices, given those of the choices of all tasks."""
+        scored, first = [], self.first_choice
+        for item, context_bytes, truncated in zip(self.items, self.context_bytes, self.truncated, strict=True):
+            own, first = likelihoods[first : first + len(item.choices)], first + len(item.choices)
+            text_bytes = np.add(context_bytes, [len(choice.encode()) for _, choice in item.choices])
+            sizes = text_bytes if any(context_bytes) else np.array(item.sizes)
+            scored.append(ScoredItem(own, text_bytes, sizes, item.answers, item.as_harness, truncated))
+        return scored
 
 
 @dataclass(frozen=True)
@@ -144,9 +155,9 @@ class TaskSet:
         rows: dict[tuple[int, bytes], list[tuple[int, int, int]]] = {}  # by language and inputs: place, target, choice
         for name, task in (config.tasks or {}).items():
             code, delimiters = _language(f"tasks.{name}.lang", task.lang, languages, tokenizer)
-            first, context_bytes, truncated = choice, [], 0
+            first, context_bytes, truncated = choice, [], []
             for item, encoded in zip(items[name], _encoded(items[name], tokenizer.encode), strict=True):
-                truncated += any(len(each.ids) > length for each in encoded)
+                truncated.append(any(len(each.ids) > length for each in encoded))
                 context_bytes.append([each.context_bytes for each in encoded])
                 for ids, count, _ in encoded:
                     if not count:
@@ -157,9 +168,9 @@ class TaskSet:
                         targets = enumerate(scored.tolist(), len(inputs) - len(scored))
                         rows.setdefault((code, inputs.tobytes()), []).extend((*target, choice) for target in targets)
                     choice += 1
-            if truncated:
+            if any(truncated):
                 message = "tasks.%s: %d of %d items are longer than data.seq_length, and lose context"
-                logger.warning(message, name, truncated, len(items[name]))
+                logger.warning(message, name, sum(truncated), len(items[name]))
             tasks.append(EncodedTask(name, items[name], first, context_bytes, truncated, delimiters.start))
         lines = [(np.frombuffer(inputs, np.int32), code, targets) for (code, inputs), targets in rows.items()]
         groups = _in_batches([len(inputs) for inputs, _, _ in lines])
@@ -221,7 +232,7 @@ def _in_batches(lengths: Sequence[int]) -> Iterator[list[int]]:
         first += count
 
 
-def padded(rows: Sequence[Any], value: int, width: int | None = None) -> Longs:
+def padded(rows: Sequence[Ids | list[int]], value: int, width: int | None = None) -> Longs:
     lines = np.full((len(rows), width or max(map(len, rows))), value, dtype=np.int64)
     for line, row in zip(lines, rows, strict=True):
         line[: len(row)] = row

@@ -1,46 +1,37 @@
 """What a run reports as it goes: `metrics.jsonl`, progress on stderr, tokens, speed and wandb."""
 
 import importlib
-import json
 import logging
 import os
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Never
 
 import numpy as np
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 from tqdm import tqdm
-from transformers import TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations import WandbCallback
 
+from open_llama.checkpoints import migrate
 from open_llama.checkpoints.folder import WANDB_FILE
 from open_llama.console import MANY, listed
 from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import DataPlan
 from open_llama.data.rows import IGNORED
 from open_llama.data.text_source import TextSource
-from open_llama.errors import as_user_error
-from open_llama.evaluation.metrics_file import (
-    FORMAT_VERSION,
-    METRICS_FILE,
-    SCORES,
-    last_with,
-    metrics_lines,
-    read_metrics,
-    task_names,
-    with_error,
-    write_lines,
-)
-from open_llama.evaluation.samples import Sample, read_samples, samples_up_to, write_samples
+from open_llama.evaluation.metrics import LANGUAGE_METRICS, LOSS, MACRO, SCORES, TASK_METRICS, task_names
+from open_llama.evaluation.metrics_file import append_line, last_with, metrics_lines, read_metrics, write_lines
+from open_llama.evaluation.results import Sample, read_samples, samples_up_to, write_samples
+from open_llama.evaluation.score_tables import Values, with_error
 from open_llama.model.probes import ModelFlops
-from open_llama.storage import finite, read_versioned, write_versioned
+from open_llama.storage import read_versioned, write_versioned
 
 logger = logging.getLogger(__name__)
 
@@ -61,36 +52,34 @@ class MetricsFile(TrainerCallback):
     """Appends each log of training or validation to `metrics.jsonl`."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / METRICS_FILE
+        self._folder = folder
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         """Drop what a killed run logged after its checkpoint: that work is about to be repeated."""
         if state.is_world_process_zero:
             done = state.global_step
-            lines = (line for line in (metrics_lines(self._path.parent) if done else ()) if line.step <= done)
+            lines = (line for line in (metrics_lines(self._folder) if done else ()) if line.step <= done)
             kept = (line for line in lines if not (args.eval_on_start and line.step == done and line.has(SCORES)))
-            write_lines(self._path.parent, kept)
-            write_samples(self._path.parent, samples_up_to(self._path.parent, done or -1))  # -1 keeps evaluate's
+            write_lines(self._folder, (line._replace(text=migrate.metrics_line(line.text)) for line in kept))
+            write_samples(self._folder, samples_up_to(self._folder, done or -1))  # -1 keeps evaluate's
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step >= state.max_steps:
             control.should_log = True  # so that the last line has the whole run's token counts
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, *_: object, logs: Values, **__: object) -> None:
         if state.is_world_process_zero and ("loss" in logs or "eval_runtime" in logs):
-            line = {"step": state.global_step, **logs, "format_version": FORMAT_VERSION}
-            line.pop("epoch", None)  # to the Trainer, the whole run is one epoch
-            with as_user_error(f"cannot write {self._path}"), self._path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(finite(line)) + "\n")  # a figure that is not finite becomes null
+            # To the Trainer, the whole run is one epoch.
+            append_line(self._folder, state.global_step, {key: logs[key] for key in logs if key != "epoch"})
 
 
 class Progress(TrainerCallback):
     """Logs a short line for each log. The Trainer's own callbacks print every key, hundreds of them, to stdout."""
 
     def __init__(self) -> None:
-        self._bar: tqdm[Any] | None = None
+        self._bar: tqdm[Never] | None = None
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, *_: object, logs: Values, **__: object) -> None:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
@@ -99,16 +88,20 @@ class Progress(TrainerCallback):
             rate = f"{logs['tokens_per_second']:,.0f} tokens/s  MFU {logs['mfu_over_runtime']:.0%}"
             logger.info("%s  loss %.4f  learning rate %.2e  %s", step, logs["loss"], logs["learning_rate"], rate)
         elif "eval_loss" in logs and state.max_steps:
-            bits = f"  macro bpb {logs['eval_macro_bpb']:.4f}" if "eval_macro_bpb" in logs else ""
-            logger.info("%s  validation loss %.4f%s", step, logs["eval_loss"], bits)
+            means = [metric for metric in LANGUAGE_METRICS if metric.is_main and metric.key(MACRO) in logs]
+            shown = "".join(f"  macro {each.name} {logs[each.key(MACRO)]:{each.style}}" for each in means)
+            logger.info("%s  validation loss %.4f%s", step, logs["eval_loss"], shown)
         if state.max_steps and (names := task_names(logs)):
-            scores = [f"{name} {with_error(logs, f'eval_task_{name}_acc', '.1%')}" for name in names]
-            logger.info("%s  accuracy: %s", step, listed(scores))
+            for metric in (metric for metric in TASK_METRICS if metric.is_main):
+                scores = [f"{name} {with_error(logs, metric.key(name), metric.style)}" for name in names]
+                logger.info("%s  %s: %s", step, metric.label, listed(scores))
 
-    def on_prediction_step(self, args: Any, state: Any, control: Any, eval_dataloader: Any, **_: Any) -> None:
+    def on_prediction_step(
+        self, args: TrainingArguments, state: TrainerState, *_: object, eval_dataloader: Sized | None, **__: object
+    ) -> None:
         if state.is_world_process_zero and not args.disable_tqdm:
             if self._bar is None:
-                self._bar = tqdm(desc="validation", total=len(eval_dataloader), leave=False, disable=None)
+                self._bar = tqdm(desc="validation", total=len(eval_dataloader or ()), leave=False, disable=None)
             if eval_dataloader is None:  # the batches of tasks and samples follow, uncounted
                 self._bar.total = None
             self._bar.update()
@@ -147,7 +140,7 @@ class Throughput(TrainerCallback):
         self._tokens += tokens
         self._pairs += pairs
 
-    def read(self, args: Any) -> dict[str, float]:
+    def read(self, args: TrainingArguments) -> dict[str, float]:
         """Return the figures since the last reading, and warn once of a slow loader. Every rank must call this."""
         waits, durations, skip = self._waits, self._durations, int(self._first)
         own = self._tokens, self._pairs, sum(waits) / sum(durations), sum(waits[skip:]), sum(durations[skip:])
@@ -168,16 +161,16 @@ class Throughput(TrainerCallback):
             "data_wait_over_runtime": max(fractions),
         }
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         self._durations.append(time.perf_counter() - self._since)
         self._restart_clock()
 
-    def _restart_clock(self, *_: Any, **__: Any) -> None:
+    def _restart_clock(self, *_: object, **__: object) -> None:
         self._since = time.perf_counter()
 
     on_train_begin = on_evaluate = on_save = _restart_clock
 
-    def _advice(self, args: Any) -> str:
+    def _advice(self, args: TrainingArguments) -> str:
         """Return what would make the rows come faster."""
         workers = args.dataloader_num_workers
         more = f"set training.dataloader_num_workers={max(2, 2 * workers)} if there are cores to spare"
@@ -227,22 +220,24 @@ class WandbLog(WandbCallback):
 
     def __init__(self, languages: Sequence[str]) -> None:
         super().__init__()
-        self._library: Any = importlib.import_module("wandb")  # an optional dependency
+        self._library = importlib.import_module("wandb")  # an optional dependency
         self._languages, self._own_run = languages, False
 
-    def setup(self, args: Any, state: Any, model: Any, **kwargs: Any) -> None:
+    def setup(self, args: TrainingArguments, state: TrainerState, model: PreTrainedModel, **kwargs: object) -> None:
         if state.is_world_process_zero and self._library.run is None:
             self._start(args, Path(args.output_dir), resumed=state.global_step > 0)
         super().setup(args, state, model, **kwargs)
 
-    def on_log(self, args: Any, state: Any, control: Any, model: Any = None, logs: Any = None, **kwargs: Any) -> None:
-        super().on_log(args, state, control, model, logs, **kwargs)
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, *more: object, logs: Values, **kwargs: object
+    ) -> None:
+        super().on_log(args, state, *more, logs=logs, **kwargs)
         scored = "eval_runtime" in logs
         # A chart is a file, so shares are drawn at validations, at the end, and without validation at every save.
         if state.is_world_process_zero and (scored or "train_runtime" in logs):
             self._draw(args, state, scored)
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
         super().on_save(args, state, control, **kwargs)
         if state.is_world_process_zero and args.eval_strategy == "no":
             self._draw(args, state, scored=False)
@@ -252,7 +247,7 @@ class WandbLog(WandbCallback):
         if self._own_run:
             self._library.finish(exit_code=int(failed))
 
-    def _start(self, args: Any, run: Path, resumed: bool) -> None:
+    def _start(self, args: TrainingArguments, run: Path, resumed: bool) -> None:
         """Start a wandb run, or resume that of the first launch. Without a login or a network, log offline."""
         if resumed and (run / WANDB_FILE).exists():
             identity = read_versioned(run / WANDB_FILE, _WANDB_VERSION)
@@ -276,7 +271,7 @@ class WandbLog(WandbCallback):
             logger.warning("wandb logs offline, for `wandb sync` to upload later: %s", str(error).partition("\n")[0])
             self._library.init(**options, mode="offline")
 
-    def _draw(self, args: Any, state: Any, scored: bool) -> None:
+    def _draw(self, args: TrainingArguments, state: TrainerState, scored: bool) -> None:
         """Log a chart of the languages' shares and, if `scored`, one of their validation losses."""
         run, languages = Path(args.output_dir), self._languages
         if len(languages) > MANY:  # the others have their own figures in wandb, but would make a chart unreadable
@@ -285,7 +280,7 @@ class WandbLog(WandbCallback):
         lines = read_metrics(run, most=_CHART_POINTS // (min(len(self._languages), 2 * MANY) + 1) - 1)
         charts = {"realised_shares": {name: f"share_{name}" for name in languages}}
         if scored:
-            charts["validation_loss"] = {"(overall)": "eval_loss"} | {name: f"eval_{name}_loss" for name in languages}
+            charts["validation_loss"] = {"(overall)": "eval_loss"} | {name: LOSS.key(name) for name in languages}
         drawn = {}
         for title, keys in charts.items():
             series = {name: [(line["step"], line[key]) for line in lines if key in line] for name, key in keys.items()}

@@ -29,7 +29,9 @@ from open_llama.console import listed, progress_on_stderr
 from open_llama.data.batches import warn_of_repeated_work
 from open_llama.data.cursor import Cursor
 from open_llama.errors import UserError
-from open_llama.evaluation.metrics_file import SCORES, last_with
+from open_llama.evaluation.metrics import SCORES, score_keys
+from open_llama.evaluation.metrics_file import last_with
+from open_llama.evaluation.score_tables import run_table
 from open_llama.evaluation.tasks import TaskSet, task_items
 from open_llama.fingerprint import kept_fingerprint
 from open_llama.model.architecture import check_architecture, model_size
@@ -49,7 +51,6 @@ from open_llama.training.launch import (
     wants,
 )
 from open_llama.training.optimizer import OptimizerFactory, check_resumable
-from open_llama.training.scoring import run_table
 from open_llama.training.standalone_scoring import scores_of_unextended_base
 from open_llama.training.stops import Stopped, StopRequests, explaining_out_of_memory
 from open_llama.training.trainer import MixtureTrainer
@@ -302,17 +303,14 @@ def _new_model(config: Config, data: RunData, device: Any) -> Any:
 
 def _fit_to_validation(args: Any, data: RunData) -> None:
     """Refuse settings that need a score which this run lacks, and turn validation off if it has nothing to do."""
-    sizes = zip(data.plan.languages, data.validation.text_bytes, strict=True)
-    scored = {language: size is not None for language, size in sizes if size != 0}  # and whether its bytes are known
-    with_macro = scored | {"macro": all(scored.values())}
-    names = [f"{name}_loss" for name in with_macro] + [f"{name}_bpb" for name, known in with_macro.items() if known]
-    names = ["loss", *names] if scored else []
-    kinds = ("acc", "acc_bytes", "answer_bits")
-    names += [f"task_{task.name}_{kind}" for task in data.validation.tasks.tasks for kind in kinds]
+    text_bytes = dict(zip(data.plan.languages, data.validation.text_bytes, strict=True))
+    names = [
+        key.removeprefix(SCORES) for key in score_keys(text_bytes, (task.name for task in data.validation.tasks.tasks))
+    ]
     best = args.metric_for_best_model
     if best and not names:
         raise UserError("data.validation: required, because the training settings choose by a validation score")
-    if best and best.removeprefix("eval_") not in names:
+    if best and best.removeprefix(SCORES) not in names:
         raise UserError(f"training.metric_for_best_model: this run has no score {best}, only {listed(names)}")
     if data.validation.is_empty:
         args.eval_strategy, args.eval_on_start = type(args.eval_strategy).NO, False

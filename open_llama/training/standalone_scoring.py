@@ -6,7 +6,9 @@ import logging
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from transformers import TrainingArguments
 
 from open_llama.base_model import (
     EXTENSION_FIELD,
@@ -24,8 +26,8 @@ from open_llama.console import listed
 from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import DataPlan
 from open_llama.errors import UserError
-from open_llama.evaluation.results import RESULTS_FILE, ScoredModel, save_results
-from open_llama.evaluation.samples import SAMPLES_FILE, Sample
+from open_llama.evaluation.results import RESULTS_FILE, SAMPLES_FILE, Sample, ScoredModel, save_results
+from open_llama.evaluation.score_tables import score_table
 from open_llama.evaluation.tasks import TaskSet, task_items
 from open_llama.evaluation.validation import ValidationSet, validation_documents
 from open_llama.fingerprint import base_difference, is_local
@@ -33,13 +35,8 @@ from open_llama.model.building import scored_model
 from open_llama.model.lora import base_location, weights_checksum
 from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
 from open_llama.training.fast_path import FastPath, ModelTraits
-from open_llama.training.launch import (
-    closing_group_at_exit,
-    evaluation_arguments,
-    from_first_rank,
-    wants,
-)
-from open_llama.training.scoring import ScoringTrainer, score_table
+from open_llama.training.launch import closing_group_at_exit, evaluation_arguments, from_first_rank, wants
+from open_llama.training.scoring import ScoringTrainer
 from open_llama.training.stops import explaining_out_of_memory
 
 logger = logging.getLogger(__name__)
@@ -117,7 +114,7 @@ def _warn_of_trained_holdouts(config: Config, model: Path) -> None:
         return
 
 
-def scores_of_unextended_base(config: Config, args: Any) -> dict[str, float] | None:
+def scores_of_unextended_base(config: Config, args: TrainingArguments) -> dict[str, float] | None:
     """Score the model whose vocabulary was extended for this run, if there is one, for the closing table.
 
     The scores at step 0 cannot stand in for it, because the new tokens are untrained then.
@@ -139,7 +136,7 @@ def scores_of_unextended_base(config: Config, args: Any) -> dict[str, float] | N
     return scores
 
 
-def _evaluation(config: Config, args: Any, name: str, quantize: bool) -> _Evaluation:
+def _evaluation(config: Config, args: TrainingArguments, name: str, quantize: bool) -> _Evaluation:
     """Score the model at `name`. `quantize` says whether the config's `lora.quantize` applies to it."""
     config = config.model_copy(update={"model": name})
     tokenizer, languages, validation = from_first_rank(args, lambda: _validation(config, name))
@@ -151,11 +148,8 @@ def _evaluation(config: Config, args: Any, name: str, quantize: bool) -> _Evalua
     RunFolder(Path(args.output_dir)).create()
     with explaining_out_of_memory(config, args):
         trainer = ScoringTrainer(model, args, validation, languages, fast, tokenizer.encode)
-        scores = trainer.evaluate()
-    kept = (
-        key for key in scores if key.endswith(("_loss", "_bpb", "_stderr", "_tokens")) or key.startswith("eval_task_")
-    )
-    return _Evaluation(identity, languages, {key: scores[key] for key in kept}, trainer.samples)
+        trainer.evaluate()
+    return _Evaluation(identity, languages, trainer.scores.values, trainer.samples)
 
 
 def _validation(config: Config, model: str) -> tuple[RunTokenizer, tuple[str, ...], ValidationSet]:

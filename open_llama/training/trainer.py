@@ -20,9 +20,9 @@ from open_llama.config.optimizer_settings import MUON, decay_start
 from open_llama.config.schema import Config
 from open_llama.console import MANY
 from open_llama.data.cursor import Cursor
-from open_llama.evaluation.item_scores import save_item_scores
-from open_llama.evaluation.metrics_file import METRICS_FILE, language_keys
-from open_llama.evaluation.samples import add_samples
+from open_llama.evaluation.metrics import language_keys
+from open_llama.evaluation.metrics_file import METRICS_FILE
+from open_llama.evaluation.results import add_samples, save_item_scores
 from open_llama.loader import Batch
 from open_llama.model.balance import ExpertBalance
 from open_llama.model.lora import weights_besides_embeddings
@@ -248,7 +248,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
             logs |= token_counts(self._loader.plan, self._loader.gather_cursor()) | self._throughput.read(self.args)
             logs |= {"skipped_steps": self._spikes.skipped} if self._spikes.enabled else {}
         elif "eval_runtime" in logs and self.args.process_index == 0:
-            save_item_scores(self._run, self.state.global_step, self.item_scores)
+            save_item_scores(self._run, self.state.global_step, self.scores.by_item)
             add_samples(self._run, self.samples)
         super().log(logs, start_time)
         # Each checkpoint saves the history as JSON. With many languages, only metrics.jsonl has their own figures.
