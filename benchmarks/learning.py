@@ -16,9 +16,11 @@ from typing import Any, NamedTuple
 
 from benchmarks.corpus import corpus_parser, sources
 from open_llama import load_config
-from open_llama.config.optimizer_settings import ModelSize, adamw_rate, muon_rate
 from open_llama.console import table
 from open_llama.demo import TASK_FILE, demo_files, write_new
+from open_llama.model.architecture import ModelSize
+from open_llama.training.muon import muon_rate
+from open_llama.training.optimizers import adamw_rate
 
 Settings = dict[str, Any]
 DEFAULT = "the default"

@@ -92,7 +92,7 @@ class Contest:
         return Outcome(steps, lines[-1].get("eval_runtime"), _peak(), logs)
 
     def _write_rows(self) -> None:
-        from open_llama.config.loading import load_config
+        from open_llama import load_config
         from open_llama.data.cursor import Cursor
         from open_llama.run_data import new_run_data
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from open_llama.checkpoints.folder import RunFolder, saved_or_new_data
 from open_llama.checkpoints.resume import future_differs, resumed_run_data
-from open_llama.config.schema import Config, Mixture, global_batch_size, in_steps, with_data
+from open_llama.config.resolving import ResolvedConfig, resolve
+from open_llama.config.schema import Config, Mixture, with_data
 from open_llama.data.rows import IGNORED, Row
 from open_llama.mixture.plan import MixturePlan, planned_stages
 from open_llama.mixture.policies import Size
@@ -24,31 +25,28 @@ def mixture_plans(config: Config, alphas: Sequence[float] | None) -> dict[str, M
         return {"": mixture_plan(config)}
     configs = {f"alpha {alpha:g}": with_data(config, mixture=Mixture(alpha=alpha)) for alpha in alphas}
     first = mixture_plan(next(iter(configs.values())))
-    return {label: _from_sizes(each, dict(first.sizes), first.batch_size) for label, each in configs.items()}
+    sizes = dict(first.sizes)
+    return {label: _from_sizes(resolve(each, batch_size=first.batch_size), sizes) for label, each in configs.items()}
 
 
 def mixture_plan(config: Config) -> MixturePlan:
     """Return the mixture plan of the config's run. The sources are read only if declared sizes do not settle it."""
     if begun := RunFolder(Path(config.output_dir)).started_run(config):
-        plan = resumed_run_data(config, begun).plan if future_differs(begun, config) else begun.plan
-        return plan.mixture_plan(begun.ahead(config).training.get("max_steps"))
-    config = in_steps(config)
-    data, steps = config.data, config.training.get("max_steps")
+        return (resumed_run_data(begun).plan if future_differs(begun) else begun.plan).mixture_plan(begun.now.steps)
+    config = resolve(config)
+    data = config.data
     declared = {name: Size(s.size, s.size, s.size / data.seq_length) for name, s in data.sources.items() if s.size}
     counts_shards = any(stage.policy == "shards" for stage in data.configured_stages)
     streamed = not any(source.tokens for source in data.sources.values())
     if len(declared) == len(data.sources) and data.packing == "concat" and streamed and not counts_shards:
-        return _from_sizes(config, declared, global_batch_size(config, ranks=1))
-    return new_run_data(config, ranks=1).plan.mixture_plan(steps)
+        return _from_sizes(config, declared)
+    return new_run_data(config, ranks=1).plan.mixture_plan(config.steps)
 
 
-def _from_sizes(config: Config, sizes: dict[str, Size], batch_size: int) -> MixturePlan:
-    config = in_steps(config, batch_size)
-    data, steps = config.data, config.training.get("max_steps")
-    languages = {name: data.language_of(name) for name in sizes}
-    return MixturePlan(
-        sizes, languages, planned_stages(data.configured_stages, sizes, batch_size, steps), batch_size, steps
-    )
+def _from_sizes(config: ResolvedConfig, sizes: dict[str, Size]) -> MixturePlan:
+    languages = {name: config.data.language_of(name) for name in sizes}
+    stages = planned_stages(config.data.configured_stages, sizes, config.batch_size, config.steps)
+    return MixturePlan(sizes, languages, stages, config.batch_size, config.steps)
 
 
 class PlacedRow(NamedTuple):

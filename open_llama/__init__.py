@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 __all__ = ["Config", "MixtureLoader", "UserError", "construct_dataset", "load_config", "train"]
 
 if TYPE_CHECKING:
-    from open_llama.config.loading import load_config
     from open_llama.config.schema import Config
     from open_llama.data.open_llama_dataset import construct_dataset
     from open_llama.errors import UserError
     from open_llama.loader import MixtureLoader
+    from open_llama.run_config import load_config
     from open_llama.training.run import train
 else:
     _MODULES = {
@@ -26,7 +26,7 @@ else:
         "MixtureLoader": "loader",
         "UserError": "errors",
         "construct_dataset": "data.open_llama_dataset",
-        "load_config": "config.loading",
+        "load_config": "run_config",
         "train": "training.run",
     }
 

@@ -5,9 +5,10 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from open_llama.config.loading import SMOKE_RECIPE, load_config
+from open_llama.config.loading import SMOKE_RECIPE
 from open_llama.config.schema import Config
 from open_llama.demo import demo_files, write_new
+from open_llama.run_config import load_config
 
 _SMOKE_CORPUS = Path("runs/demo")  # where the smoke recipe looks
 

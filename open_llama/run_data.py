@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from open_llama.base_model import language_list, model_type, tokenizer_choice
-from open_llama.config.schema import Config, Data, TrainedTokenizer, global_batch_size, in_steps, lane_count
+from open_llama.config.resolving import ResolvedConfig, resolve
+from open_llama.config.schema import Config, Data, TrainedTokenizer, lane_count
 from open_llama.console import MANY, with_progress
 from open_llama.data.batches import Batches
 from open_llama.data.data_plan import DataPlan, PlannedSource
@@ -57,9 +58,8 @@ class RunData:
 
 def new_run_data(config: Config, ranks: int) -> RunData:
     """Find and measure the sources of a new run, and plan its mixture. Training, `preview` and the loader use this."""
-    batch_size = global_batch_size(config, ranks)
-    config = in_steps(config, batch_size)
-    data, steps = config.data, config.training.get("max_steps")
+    config = resolve(config, ranks)
+    data, steps, batch_size = config.data, config.steps, config.batch_size
     for key in ignored_keys(data.configured_stages):
         logger.warning("%s is ignored: the policy does not read it", key)
     lanes = lane_count(config, batch_size)
@@ -76,7 +76,7 @@ def new_run_data(config: Config, ranks: int) -> RunData:
     withheld = withheld_hashes(text_sources({name: training for name, (training, _) in found.items()}), documents)
     training = {name: source.withholding(withheld) for name, (source, _) in found.items()}
     if not isinstance(choice, str):
-        loaded = mixture_tokenizer(config, choice, text_sources(training), batch_size)
+        loaded = mixture_tokenizer(config, choice, text_sources(training))
         tokenizer, new_tokens = _run_tokenizer(loaded, data, languages)
 
     pairs = [(training[name], validation) for name, (_, validation) in found.items()]
@@ -95,7 +95,7 @@ def new_run_data(config: Config, ranks: int) -> RunData:
         sources=tuple(replace(source, training=source.training.withholding(frozenset())) for source in sources),
         stages=planned_stages(data.configured_stages, sizes, batch_size, steps),
         withheld=withheld,
-        fixed_fractions=data.fixed_fractions,
+        fixed_fractions=config.fixed_fractions,
         version=data.version or DATA_VERSION,
         start=tokenizer.document_start(sources[0].language),
         document_tokens=tokenizer.document_tokens,
@@ -168,15 +168,13 @@ def withheld_hashes(sources: Mapping[str, TextSource], documents: ValidationDocu
     return frozenset(value for value in hashes if value >= smallest)
 
 
-def mixture_tokenizer(
-    config: Config, choice: TrainedTokenizer, sources: Mapping[str, TextSource], batch_size: int
-) -> Any:
+def mixture_tokenizer(config: ResolvedConfig, choice: TrainedTokenizer, sources: Mapping[str, TextSource]) -> Any:
     """Train a tokenizer on text that is drawn from the sources in the run's own proportions."""
     logger.info("training a tokenizer of %d entries on the mixture", choice.train.vocab_size)
     total = min(choice.train.max_bytes, sum(source.measurement.text_bytes for source in sources.values()))
 
     def mixed_text() -> Iterator[str]:
-        for name, share in rough_shares(config, sources, batch_size).items():
+        for name, share in rough_shares(config, sources).items():
             left = share * total
             pieces = in_short_pieces(sources[name].mixed(config.seed, left))
             while left > 0:
@@ -194,21 +192,20 @@ def in_short_pieces(documents: Iterable[str]) -> Iterator[str]:
     return (text[first : first + size] for text in documents for first in range(0, len(text), size))
 
 
-def rough_shares(config: Config, sources: Mapping[str, TextSource], batch_size: int) -> dict[str, float]:
+def rough_shares(config: ResolvedConfig, sources: Mapping[str, TextSource]) -> dict[str, float]:
     """Return each source's share of the whole run, with bytes standing in for tokens.
 
     All stages count, so that a language which only a late stage trains is in the vocabulary too.
     """
-    config = in_steps(config, batch_size)
     data, sizes, stages = config.data, {}, config.data.configured_stages
     for name, source in sources.items():
         tokens = data.sources[name].size or source.measurement.text_bytes / _BYTES_PER_TOKEN
         sizes[name] = Size(tokens, tokens, tokens / data.seq_length, len(source.measurement.shards))
-    steps, epoch_rows = config.training.get("max_steps", 1), sum(size.epoch_rows for size in sizes.values())
+    steps, epoch_rows = config.steps or 1, sum(size.epoch_rows for size in sizes.values())
     shares = dict.fromkeys(sizes, 0.0)
     for stage, length in zip(stages, stage_lengths([stage.start_step for stage in stages], steps), strict=True):
         # These sizes are too rough to refuse a UniMax budget by, so the budget is lowered to what they allow.
-        rows = min(length * batch_size, (stage.mixture.max_epochs or DEFAULT_MAX_EPOCHS) * epoch_rows)
+        rows = min(length * config.batch_size, (stage.mixture.max_epochs or DEFAULT_MAX_EPOCHS) * epoch_rows)
         for name, share in stage.shares(sizes, rows).items():
             shares[name] += share * length / steps
     return shares

@@ -1,7 +1,7 @@
 """The building blocks of a config. Sources and policies declare their own keys with these."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -61,10 +61,15 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: Any) -> Any:
+        known = [key for key, field in cls.model_fields.items() if not field.exclude]  # the others are derived
         for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                raise UnknownKey(str(key), list(cls.model_fields))
+            if key not in known:
+                raise UnknownKey(str(key), known)
         return given
+
+    def replaced(self, **keys: object) -> Self:
+        """Return a copy with these keys replaced, unchecked."""
+        return self.model_copy(update=keys)
 
     def require_one_of(self, *keys: str) -> None:
         if sum(getattr(self, key) is not None for key in keys) != 1:

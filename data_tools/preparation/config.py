@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
 from open_llama.base_model import tokenizer_choice
-from open_llama.config.loading import config_from, read_yaml, validated
+from open_llama.config.loading import read_yaml, validated
 from open_llama.config.schema import Config, Count, Name, Section, Weight
 from open_llama.errors import UserError, unknown_key
+from open_llama.run_config import config_from
 
 Stage = Literal["download", "sample", "tokenize"]
 STAGES: tuple[Stage, ...] = ("download", "sample", "tokenize")

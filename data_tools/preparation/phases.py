@@ -21,7 +21,7 @@ from data_tools.preparation.tokenizer_copy import TokenizerCopy, training_settin
 from data_tools.preparation.tokenizing import Tokenize, check_tokenizer, write_run_config
 from data_tools.preparation.workspace import Workspace
 from open_llama.base_model import tokenizer_choice
-from open_llama.config.schema import global_batch_size
+from open_llama.config.resolving import resolve
 from open_llama.errors import UserError
 from open_llama.run_data import mixture_tokenizer
 
@@ -114,7 +114,7 @@ def _training_the_tokenizer(workspace: Workspace) -> list[Work]:
         with locked(config.root, "tokenizer"):
             if copy.record is None and not isinstance(choice, str):
                 sources = {name: workspace.final_texts(name) for name in config.data.sources}
-                tokenizer = mixture_tokenizer(config, choice, sources, global_batch_size(config, ranks=1))
+                tokenizer = mixture_tokenizer(resolve(config), choice, sources)
                 copy.store(tokenizer, copy.name_of(choice), config.data, training_settings(workspace).values)
 
     return [Action("the tokenizer", copy.record is not None, train)]

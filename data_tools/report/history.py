@@ -150,7 +150,7 @@ def _history(name: str, run: RunFolder) -> History:
         name,
         read_metrics(run.path, most=max(_FEWEST_LINES, _MOST_VALUES // (len(plan.languages) if plan else 1))),
         plan,
-        config.training.get("max_steps") if config else None,
+        config.training.max_steps if config else None,
         run.resumes(),
         run.base_scores(),
         run.path,

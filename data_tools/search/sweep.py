@@ -22,13 +22,13 @@ from data_tools.folders import SWEEP_FILE, checked_output, new_output
 from data_tools.search.laws import Array
 from open_llama.checkpoints.folder import RunFolder
 from open_llama.checkpoints.resume import leaves
-from open_llama.config.loading import dump_yaml, load_config
-from open_llama.config.optimizer_settings import new_settings
-from open_llama.config.schema import Config, FromScratch, TrainedTokenizer, global_batch_size, in_steps
-from open_llama.config.training_fields import with_training_defaults
+from open_llama.config.loading import dump_yaml
+from open_llama.config.resolving import check_trainable, resolve
+from open_llama.config.schema import Config, FromScratch, TrainedTokenizer, global_batch_size, with_training
 from open_llama.credentials import has_credentials
 from open_llama.errors import UserError, as_user_error
 from open_llama.mixture.policies import normalised
+from open_llama.run_config import load_config
 from open_llama.run_data import new_run_data
 from open_llama.storage import read_versioned, write_versioned, write_whole
 
@@ -168,13 +168,12 @@ def _create(folder: Path, config: Config, settings: dict[str, Any], runs: int, b
         step = runs * batch_size * config.data.seq_length
         if budget < _FEWEST_STEPS * step:
             raise UserError(f"--budget: {runs} runs of {_FEWEST_STEPS} steps need {_FEWEST_STEPS * step:,} tokens")
-        config = config.model_copy(
-            update={"training": config.training | {"max_tokens": None, "max_steps": int(budget // step)}}
-        )
-    from open_llama.model.architecture import model_size  # here, because it needs torch
+        config = with_training(config, max_tokens=None, max_steps=int(budget // step))
+    from open_llama.training.optimizers import new_settings  # here, because it needs torch
 
-    steps = with_training_defaults(config).training["max_steps"]
-    optimizer = new_settings(in_steps(config), model_size(config), batch_size)
+    check_trainable(config)
+    config = resolve(config)
+    steps, optimizer = config.training.max_steps, new_settings(config)
     if config.data.stages:
         logger.warning("data.stages is ignored: each run of a sweep has one mixture")
 

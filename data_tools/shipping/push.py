@@ -24,7 +24,7 @@ def push_run(
         raise UserError(f"{folder.path} is not the folder of a run: it has no {PLAN_FILE}")
     folder.warn_of_credentials()
     training = folder.saved_config().training
-    strategy = "all_checkpoints" if all_checkpoints else training.get("hub_strategy")
+    strategy = "all_checkpoints" if all_checkpoints else training.hub_strategy
     newest = newest_checkpoint(folder.path)
     if not (newest or folder.has_final_model()):
         raise UserError(f"{folder.path} has no checkpoint and no final model yet")

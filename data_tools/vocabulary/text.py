@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from open_llama.config.schema import Config, Data, TokenizerTraining, TrainedTokenizer, global_batch_size, with_data
+from open_llama.config.resolving import resolve
+from open_llama.config.schema import Config, Data, TokenizerTraining, TrainedTokenizer, with_data
 from open_llama.data.records import Skipped
 from open_llama.data.text_source import TextSource, as_text
 from open_llama.errors import UserError
@@ -55,7 +56,7 @@ def trained_tokenizer(config: Config, size: int | None, max_bytes: int | None) -
     if size > most + _BYTES_AND_CONTROL_TOKENS:
         raise UserError(f"{too_small}: it has {most:,.0f} bytes")
     choice = TrainedTokenizer(train=TokenizerTraining(vocab_size=size, max_bytes=max_bytes))
-    tokenizer = mixture_tokenizer(config, choice, sources, global_batch_size(config, ranks=1))
+    tokenizer = mixture_tokenizer(resolve(config), choice, sources)
     if len(tokenizer) < size:
         raise UserError(f"{too_small}: it gives only {len(tokenizer):,}. Ask for fewer, or give more text")
     return tokenizer
@@ -68,7 +69,7 @@ def mixture_sample(config: Config, languages: Sequence[str], max_bytes: int) -> 
     """
     config = restricted(config, languages)
     sources = _training_text(config.data)
-    shares, portions = rough_shares(config, sources, global_batch_size(config, ranks=1)), []
+    shares, portions = rough_shares(resolve(config), sources), []
     if not any(shares.values()):
         raise UserError(f"--languages: the mixture gives {', '.join(languages)} no weight")
     for name, share in normalised(shares).items():

@@ -8,7 +8,6 @@ model files, cursor.json          the final model, with checksums.json; the curs
 
 import json
 import logging
-import math
 import os
 import shutil
 import uuid
@@ -24,7 +23,7 @@ from open_llama.checkpoints.checkpoint import (
     whole_checkpoints,
 )
 from open_llama.checkpoints.damage import final_model_fault, verify_model
-from open_llama.checkpoints.resume import SavedRun, differences, in_steps_of, resolved, resumed_run_data
+from open_llama.checkpoints.resume import SavedRun, differences, resolve_in_run, resumed_run_data, stored_form
 from open_llama.config.loading import dump_yaml, stored_config
 from open_llama.config.schema import Config, DocumentTokenKeys, with_data
 from open_llama.console import listed
@@ -68,13 +67,14 @@ class RunFolder:
             self._check_requested_checkpoint(config, None)
             return None
         plan = DataPlan.load(self.path)
-        if late := config.data.late_matches({source.name for source in plan.sources}):
+        if late := config.late_matches({source.name for source in plan.sources}):
             logger.warning(
                 "{lang} did not match %s when the run began, so that is not read. To add it, give the entry languages",
                 listed(late),
             )
-        config = in_steps_of(config, plan)
-        steps, final = config.training["max_steps"], Cursor.load(self.path) if self.has_final_model() else Cursor()
+        before = self.saved_config()
+        config = resolve_in_run(config, before, plan)
+        steps, final = config.training.max_steps, Cursor.load(self.path) if self.has_final_model() else Cursor()
         if final.step >= steps and (fault := final_model_fault(self.path)):
             if self.source_of_final_model(final.step, best=False) is None:
                 raise UserError(
@@ -88,7 +88,6 @@ class RunFolder:
             self._check_requested_checkpoint(config, checkpoint)
         if not (checkpoint or self.has_final_model()):
             return None
-        before = self.saved_config()
         self.warn_of_credentials()
         cursor = Cursor.load(checkpoint) if checkpoint else final
         for difference in differences(before, config, plan, cursor.step):
@@ -99,7 +98,7 @@ class RunFolder:
             raise UserError(f"branch_from: the run in {self.path} {origin}; remove the key to go on, or {_ELSEWHERE}")
 
         if final.step >= steps and checkpoint is None:
-            return SavedRun(before, plan, self.path, final, finished=True)
+            return SavedRun(before, config, plan, self.path, final, finished=True)
         if checkpoint is None:
             raise UserError(
                 f"training.max_steps: the run in {self.path} ended at step {final.step} and has no checkpoint of that "
@@ -108,11 +107,11 @@ class RunFolder:
         if cursor.step > steps:
             raise UserError(f"training.max_steps: {steps} is below the step of {checkpoint}")
         self._check_optimizer(config)
-        return SavedRun(before, plan, checkpoint, cursor)
+        return SavedRun(before, config, plan, checkpoint, cursor)
 
     def _check_requested_checkpoint(self, config: Config, newest: Path | None) -> None:
         """Refuse a `resume_from_checkpoint` that asks for anything but the newest checkpoint."""
-        requested = config.training.get("resume_from_checkpoint")
+        requested = config.training.resume_from_checkpoint
         if isinstance(requested, str) and not (newest and Path(requested).resolve() == newest.resolve()):
             raise UserError(
                 "training.resume_from_checkpoint: a run resumes from the newest checkpoint in its output_dir; "
@@ -141,18 +140,23 @@ class RunFolder:
         folder = newest_checkpoint(self.path, after=final, verify_checksums=False) or (self.path if final else None)
         if folder is None:
             return parent_run(config, verify_checksums=False) if config.branch_from else None
-        saved = SavedRun(self.saved_config(), DataPlan.load(self.path), folder, Cursor.load(folder))
-        return None if any(differences(saved.config, config, saved.plan, saved.cursor.step)) else saved
+        saved = self.run_at(folder, config)
+        return None if any(differences(saved.config, saved.now, saved.plan, saved.cursor.step)) else saved
+
+    def run_at(self, folder: Path, config: Config) -> SavedRun:
+        """Return the run at a checkpoint or at its final model, whether or not `config` can go on from there."""
+        before, plan = self.saved_config(), DataPlan.load(self.path)
+        return SavedRun(before, resolve_in_run(config, before, plan), plan, folder, Cursor.load(folder))
 
     def branch(self, config: Config) -> None:
         """Make this folder a copy of the run in `branch_from` as it was at that checkpoint, ready to be resumed."""
         saved = parent_run(config, verify_checksums=True)
         parent, step = RunFolder(saved.folder.parent), saved.cursor.step
         # The best checkpoint so far may become the final model.
-        best = parent.source_of_final_model(step, best=True) if config.training.get("load_best_model_at_end") else None
+        best = parent.source_of_final_model(step, best=True) if config.training.load_best_model_at_end else None
         verify_model(best or saved.folder, "branch_from")
         logger.info("branching from %s", saved.folder)
-        self.save(saved.config.model_copy(update={"branch_from": os.path.abspath(saved.folder)}), saved.plan)
+        self.save(saved.config.replaced(branch_from=os.path.abspath(saved.folder)), saved.plan)
         write_lines(self.path, (line for line in metrics_lines(parent.path) if line.step <= step))
         write_samples(self.path, [each for each in samples_up_to(parent.path, step) if each.step is not None])
         self.save_base_scores(parent.base_scores())
@@ -174,7 +178,7 @@ class RunFolder:
         """Write the data plan and the config. The plan goes first, because it marks the folder as ours."""
         self.create()
         plan.save(self.path)
-        write_whole(self.path / CONFIG_FILE, dump_yaml(resolved(config, plan)))
+        write_whole(self.path / CONFIG_FILE, dump_yaml(stored_form(config, plan)))
 
     def saved_config(self) -> Config:
         return stored_config(self.path / CONFIG_FILE)
@@ -214,7 +218,7 @@ class RunFolder:
     def step_of_final_model(self) -> int:
         """Return the step of the final model's weights, which `load_best_model_at_end` can put before the last."""
         step = Cursor.load(self.path).step
-        source = self.source_of_final_model(step, self.saved_config().training.get("load_best_model_at_end", False))
+        source = self.source_of_final_model(step, self.saved_config().training.load_best_model_at_end)
         return Cursor.load(source).step if source else step
 
     def base_scores(self) -> dict[str, float]:
@@ -267,10 +271,10 @@ def parent_run(config: Config, verify_checksums: bool) -> SavedRun:
         raise UserError(f"branch_from: a branch needs a folder of its own; {_ELSEWHERE}")
     if fault := checkpoint_fault(checkpoint, verify_checksums):
         raise UserError(f"branch_from: {checkpoint} cannot be resumed: {fault}")
-    saved = SavedRun(parent.saved_config(), DataPlan.load(parent.path), checkpoint, Cursor.load(checkpoint))
-    for difference in differences(saved.config, config, saved.plan, saved.cursor.step):
+    saved = parent.run_at(checkpoint, config)
+    for difference in differences(saved.config, saved.now, saved.plan, saved.cursor.step):
         raise UserError(f"{difference} in the run in {parent.path}; a branch can change only what a resume can")
-    if saved.cursor.step > (steps := in_steps_of(config, saved.plan).training.get("max_steps", math.inf)):
+    if (steps := saved.now.steps) and steps < saved.cursor.step:
         raise UserError(
             f"training.max_steps: {steps} is below the step of {checkpoint}; it counts from the parent's start"
         )
@@ -306,4 +310,4 @@ def stored_plan(model: Path) -> DataPlan | None:
 def saved_or_new_data(config: Config) -> RunData:
     """Return the data that the config's run gets: that of the run begun in its `output_dir`, or else of a new one."""
     begun = RunFolder(Path(config.output_dir)).started_run(config)
-    return resumed_run_data(config, begun) if begun else new_run_data(config, ranks=1)
+    return resumed_run_data(begun) if begun else new_run_data(config, ranks=1)

@@ -12,12 +12,11 @@ import shlex
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import RemoteEntryNotFoundError
@@ -45,7 +44,7 @@ from open_llama.checkpoints.hub_storage import (
 from open_llama.checkpoints.model_card import CARD_FILE, run_card
 from open_llama.checkpoints.origin import INHERITED_FILES, ORIGIN_FILE
 from open_llama.config.loading import dump_yaml, read_yaml
-from open_llama.config.optimizer_settings import decay_start
+from open_llama.config.training_fields import Training
 from open_llama.credentials import masked
 from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import PLAN_FILE
@@ -117,9 +116,9 @@ class Repository:
     created: bool = False
 
     @classmethod
-    def of(cls, training: Mapping[str, Any], run: Path) -> "Repository":
-        name, branch = training.get("hub_model_id") or run.resolve().name, training.get("hub_revision") or "main"
-        return cls(name, run, training.get("hub_private_repo"), branch, training.get("hub_keep_tags"))
+    def of(cls, training: Training, run: Path) -> "Repository":
+        name, branch = training.hub_model_id or run.resolve().name, training.hub_revision or "main"
+        return cls(name, run, training.hub_private_repo, branch, training.hub_keep_tags)
 
     def create(self) -> None:
         """Create the repository and the branch if they are missing. Bad credentials fail here."""
@@ -353,11 +352,11 @@ def spared_in(run: Path, checkpoint: Path | None) -> Spared:
     if checkpoint:
         name = json.loads(read_text(checkpoint / STATE_FILE)).get("best_model_checkpoint")
         best = int(name.rpartition("-")[2]) if name else None
-    elif training.get("metric_for_best_model") or training.get("load_best_model_at_end"):
-        key = "eval_" + (training.get("metric_for_best_model") or "loss").removeprefix("eval_")
+    elif training.metric_for_best_model or training.load_best_model_at_end:
+        key = "eval_" + (training.metric_for_best_model or "loss").removeprefix("eval_")
         scores = {line.step: line.values()[key] for line in metrics_lines(run) if line.step and line.has(key)}
-        best = (max if training.get("greater_is_better") else min)(scores, key=scores.__getitem__, default=None)
-    return Spared(decay_start(training), best)
+        best = (max if training.greater_is_better else min)(scores, key=scores.__getitem__, default=None)
+    return Spared(training.decay_start, best)
 
 
 def _link_model(source: Path, into: Path, run: Path, model_step: int, step: int, repo: str) -> None:

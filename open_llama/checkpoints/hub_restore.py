@@ -10,7 +10,7 @@ from open_llama.checkpoints.checkpoint import STAGING, clear_staging
 from open_llama.checkpoints.folder import CONFIG_FILE, ID_FILE, RunFolder, last_names
 from open_llama.checkpoints.hub import AFRESH, RESUME_VERSION, RUN_FILES, Repository, spared_in
 from open_llama.checkpoints.hub_storage import RESUME_FILE
-from open_llama.checkpoints.resume import differences, in_steps_of, relocated
+from open_llama.checkpoints.resume import differences, relocated, resolve_in_run
 from open_llama.config.schema import Config
 from open_llama.data.data_plan import DataPlan
 from open_llama.errors import UserError, as_user_error
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 def check_own_repository(config: Config, run: Path) -> None:
     """Refuse a new branch that would push to its parent's repository, even if the parent has pushed nothing yet."""
     parent = RunFolder(Path(config.branch_from or "").expanduser().parent)
-    if (parent.path / CONFIG_FILE).exists() and (before := parent.saved_config().training).get("push_to_hub"):
+    if (parent.path / CONFIG_FILE).exists() and (before := parent.saved_config().training).push_to_hub:
         ours, theirs = Repository.of(config.training, run), Repository.of(before, parent.path)
         if (ours.name, ours.branch) == (theirs.name, theirs.branch):
             raise UserError(f"training.hub_model_id: {ours.name} holds the parent run; give the branch another")
@@ -97,10 +97,10 @@ def _continues(config: Config, held: _Download) -> bool:
     before, plan = RunFolder(held.folder).saved_config(), DataPlan.load(held.folder)
     if config.branch_from and last_names(config.branch_from) != last_names(before.branch_from):
         return False
-    repo = held.repository.name
+    repo, config = held.repository.name, resolve_in_run(config, before, plan)
     for difference in differences(before, config, plan, held.step):
         raise UserError(f"{difference} in the run in {repo}; restore it, or change hub_model_id. {AFRESH}")
-    data, trained = in_steps_of(config, plan).data, plan.sources_before(held.step)
+    data, trained = config.data, plan.sources_before(held.step)
     try:
         for source in (source for source in plan.sources if source.name in trained):
             relocated(source, data, before.data)

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from open_llama.base_model import tokenizer_choice
-from open_llama.config.schema import Config, Data, in_steps, with_data
+from open_llama.config.resolving import ResolvedConfig, resolve
+from open_llama.config.schema import Config, Data, with_data
 from open_llama.console import with_progress
 from open_llama.credentials import has_credentials
 from open_llama.data.cursor import Cursor
@@ -40,34 +41,28 @@ class SavedRun:
     """A run that has begun, as its newest checkpoint or its final model has it."""
 
     config: Config  # of its last launch
+    now: ResolvedConfig  # the config that goes on with it, from `resolve_in_run`
     plan: DataPlan
     folder: Path  # holds the model and the tokenizer
     cursor: Cursor
     finished: bool = False
 
-    def ahead(self, config: Config) -> Config:
-        """Return the config in steps as they count from here on: in a run of another length, fractions have moved."""
-        steps = in_steps_of(with_data(config, stages=[]), self.plan).training.get("max_steps")
-        moved = steps not in (None, self.config.training["max_steps"])
-        return in_steps_of(config, replace(self.plan, fixed_fractions={}) if moved else self.plan)
 
-    def grows_to(self, config: Config) -> bool:
-        """Return whether the config, which must be in steps, makes the run longer."""
-        return config.training.get("max_steps", 0) > self.config.training["max_steps"]
+def resolve_in_run(config: Config, before: Config, plan: DataPlan) -> ResolvedConfig:
+    """Return the config as it counts from here on, in the run that has this plan and was last launched with `before`.
 
-
-def in_steps_of(config: Config, plan: DataPlan) -> Config:
-    """Return the config with its length and its stages in steps, as they have counted in the run that has this plan.
-
-    It has the plan's `data.version`, and lacks the sources that `{lang}` matches only now.
+    It lacks the sources that `{lang}` matches only now. A stage that starts at a fraction keeps its step, unless the
+    length of the run changes.
     """
-    late = set(config.data.late_matches({source.name for source in plan.sources}))
+    late = set(config.late_matches({source.name for source in plan.sources}))
     sources = {name: source for name, source in config.data.sources.items() if name not in late}
     config = with_data(config, sources=sources, version=plan.version)
-    return in_steps(config, plan.global_batch_size, plan.fixed_fractions)
+    steps = config.training.in_steps(plan.global_batch_size * config.data.seq_length).max_steps
+    fixed = plan.fixed_fractions if steps in (0, before.training.max_steps) else None
+    return resolve(config, batch_size=plan.global_batch_size, fixed=fixed)
 
 
-def resolved(config: Config, plan: DataPlan) -> dict[str, Any]:
+def stored_form(config: Config, plan: DataPlan) -> dict[str, Any]:
     """Return the config with its defaults and derived values filled in. The result is a valid config itself."""
     tree = config.model_dump(mode="json", exclude_none=True)
     derived = {"global_batch_size": plan.global_batch_size, "lanes": plan.lanes, "languages": list(plan.languages)}
@@ -79,15 +74,16 @@ def resolved(config: Config, plan: DataPlan) -> dict[str, Any]:
     return tree
 
 
-def differences(before: Config, now: Config, plan: DataPlan, step: int) -> Iterator[str]:
+def differences(before: Config, now: ResolvedConfig, plan: DataPlan, step: int) -> Iterator[str]:
     """Yield a message for each key that would have changed the steps before `step`.
 
     Local files and the tokenizer are left out, because they are compared by content when they are read. A local base
     model is compared by content here.
     """
-    if now.data.version not in (None, plan.version):
-        yield f"data.version: is {now.data.version}, and was {plan.version}"
-    now = in_steps_of(now, plan)
+    # In the steps that are done, a stage at a fraction began where the plan has it, whatever the length is now.
+    began: dict[float, int] = {new: plan.fixed_fractions.get(each, new) for each, new in now.fixed_fractions.items()}
+    stages = [each.replaced(start_step=began.get(each.start_step, each.start_step)) for each in now.data.stages]
+    now = with_data(now, stages=stages)
     for name in plan.sources_before(step):
         if name not in now.data.sources:
             yield f"data.sources.{name}: is not set (a stage can end its share), and was a source"
@@ -104,10 +100,11 @@ def differences(before: Config, now: Config, plan: DataPlan, step: int) -> Itera
         yield difference
 
 
-def future_differs(saved: SavedRun, config: Config) -> bool:
+def future_differs(saved: SavedRun) -> bool:
     """Return whether the steps to come have other stages or sources, or a larger budget for a policy that has one."""
-    known, before, now = saved.plan.sources_before(saved.cursor.step), saved.config, saved.ahead(config)
-    if saved.grows_to(now) and any(POLICIES[stage.policy].needs_budget for stage in now.data.configured_stages):
+    known, before, now = saved.plan.sources_before(saved.cursor.step), saved.config, saved.now
+    grows = now.training.max_steps > before.training.max_steps
+    if grows and any(POLICIES[stage.policy].needs_budget for stage in now.data.configured_stages):
         return True
     old, new = (
         (
@@ -131,7 +128,7 @@ def pinned_splits(before: Data, now: Data, name: str) -> list[str]:
 
 def _past(config: Config, before: Config, now: Config, plan: DataPlan, step: int) -> dict[str, Any]:
     """Return the keys of `config`, which is `before` or `now`, that decided the steps before `step`."""
-    tree, known = resolved(config, plan), plan.sources_before(step)
+    tree, known = stored_form(config, plan), plan.sources_before(step)
     data = tree["data"]
     for key in ("trust_remote_code", "attn_implementation", "time_limit", "branch_from", "tasks", "samples"):
         tree.pop(key, None)
@@ -167,32 +164,32 @@ def leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield from leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
 
 
-def resumed_run_data(config: Config, saved: SavedRun) -> RunData:
+def resumed_run_data(saved: SavedRun) -> RunData:
     """Return the data of a begun run: its saved plan, with what the config adds for the steps to come."""
-    config = saved.ahead(config)
+    config = saved.now
     data, plan, step = config.data, saved.plan, saved.cursor.step
-    replanned = future_differs(saved, config)
+    replanned = future_differs(saved)
     known = set(plan.sources_before(step))
     kept = [source for source in plan.sources if not replanned or source.name in known]
     sources = tuple(relocated(source, data, saved.config.data) for source in with_progress(kept, "checking sources"))
     languages = tuple(dict.fromkeys([*plan.languages, *(data.languages or data.source_languages)]))
     plan = replace(plan, sources=sources, languages=languages)
-    plan = replace(plan, fixed_fractions=plan.fixed_fractions | data.fixed_fractions)
-    tokenizer = _saved_tokenizer(config, saved, languages)
+    plan = replace(plan, fixed_fractions=plan.fixed_fractions | config.fixed_fractions)
+    tokenizer = _saved_tokenizer(saved, languages)
     plan = replace(plan, start=tokenizer.document_start(plan.sources[0].language))
     if replanned:
         plan = _with_future_stages(config, _with_new_sources(config, plan, tokenizer), step)
     documents = validation_documents(data, {source.name: source.validation for source in plan.sources})
     validation = ValidationSet.build(data, documents, languages, tokenizer)
-    return RunData(plan, tokenizer, validation, config.training.get("max_steps"))
+    return RunData(plan, tokenizer, validation, config.steps)
 
 
-def check_same_corpus(config: Config, saved: SavedRun) -> None:
+def check_same_corpus(saved: SavedRun) -> None:
     """Refuse a config whose sources or tokenizer are not those of a run that has no step left to train.
 
     A source that is named as it was may have been deleted since.
     """
-    data, before, trained = config.data, saved.config.data, saved.plan.sources_before(saved.cursor.step)
+    data, before, trained = saved.now.data, saved.config.data, saved.plan.sources_before(saved.cursor.step)
     for name in (name for name in data.sources if name not in before.sources):
         raise UserError(
             f"data.sources.{name}: is new, and the run has ended at step {saved.cursor.step} without it; "
@@ -205,7 +202,7 @@ def check_same_corpus(config: Config, saved: SavedRun) -> None:
             now = data.source(source.name)
             if now.keys.model_dump() != before.source(source.name).keys.model_dump() or _is_there(now):
                 raise
-    _saved_tokenizer(config, saved, saved.plan.languages)
+    _saved_tokenizer(saved, saved.plan.languages)
 
 
 def _is_there(source: SourceConfig) -> bool:
@@ -233,8 +230,9 @@ def relocated(source: PlannedSource, data: Data, before: Data) -> PlannedSource:
     return replace(source, training=training, validation=validation)
 
 
-def _saved_tokenizer(config: Config, saved: SavedRun, languages: Sequence[str]) -> RunTokenizer:
+def _saved_tokenizer(saved: SavedRun, languages: Sequence[str]) -> RunTokenizer:
     """Return the checkpoint's tokenizer. The one that the config names must still give the same ids."""
+    config = saved.now
     loaded = load_tokenizer(str(saved.folder), config.trust_remote_code)
     if saved.plan.language_tokens and (missing := missing_language_tokens(loaded, languages)):
         raise UserError(
@@ -279,12 +277,12 @@ def _held_out_hashes(data: Data, plan: DataPlan) -> frozenset[int]:
     return frozenset(content_hash(text) for texts in documents.values() for text in texts if isinstance(text, str))
 
 
-def _with_future_stages(config: Config, plan: DataPlan, step: int) -> DataPlan:
+def _with_future_stages(config: ResolvedConfig, plan: DataPlan, step: int) -> DataPlan:
     """Return the plan with the shares from `step` on that a new run of this config would have."""
     data, past = config.data, [stage for stage in plan.stages if stage.start_step < step]
     measured = {source.name: source.size for source in plan.sources}
     sizes = {name: measured[name] for name in data.sources}
-    stages, so_far, steps = data.configured_stages, past[-1].shares, config.training.get("max_steps")
+    stages, so_far, steps = data.configured_stages, past[-1].shares, config.steps
     stages = stages[sum(stage.start_step <= step for stage in stages) - 1 :]
     current, *future = planned_stages(stages, sizes, plan.global_batch_size, steps)
     if steps and POLICIES[stages[0].policy].needs_budget and sizes.keys() <= so_far.keys():  # which keeps its cap

@@ -14,9 +14,8 @@ from pathlib import Path
 
 from open_llama.checkpoints.checkpoint import newest_checkpoint
 from open_llama.checkpoints.folder import RunFolder
-from open_llama.checkpoints.resume import in_steps_of
-from open_llama.config.loading import SMOKE_RECIPE, config_tree, validated
-from open_llama.config.schema import Config
+from open_llama.config.loading import SMOKE_RECIPE, config_tree
+from open_llama.config.training_fields import Training, checked_training
 from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import DataPlan
 from open_llama.errors import UserError
@@ -90,14 +89,13 @@ def _progress(arguments: list[str]) -> str:
     """
     if not (arguments and os.path.exists(arguments[0])):
         arguments = [str(SMOKE_RECIPE), *arguments]
-    config = validated(Config, config_tree(arguments[0], arguments[1:]))
-    run = Path(str(config.output_dir)).expanduser()
+    given = config_tree(arguments[0], arguments[1:]).get("training") or {}
+    needed = {key: given[key] for key in ("output_dir", "max_steps", "max_tokens") if given.get(key)}
+    training = checked_training(Training(needed))
+    run = Path(training.output_dir)
     if RunFolder(run).has_final_model():
-        length = {
-            key: int(float(config.training[key])) for key in ("max_steps", "max_tokens") if config.training.get(key)
-        }
-        config = in_steps_of(config.model_copy(update={"training": length}), DataPlan.load(run))
-        if Cursor.load(run).step >= config.training["max_steps"]:
+        plan = DataPlan.load(run)
+        if Cursor.load(run).step >= training.in_steps(plan.global_batch_size * plan.seq_length).max_steps:
             return "finished"
     checkpoint = newest_checkpoint(run, verify_checksums=False)
     return str(Cursor.load(checkpoint).step if checkpoint else 0)

@@ -14,9 +14,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from open_llama.config.language_patterns import expand_languages
 from open_llama.config.schema import Config
-from open_llama.config.training_fields import checked_training_fields, training_field_types
+from open_llama.config.training_fields import Training, training_field_types, unknown_keys
 from open_llama.console import listed
 from open_llama.credentials import keys_with_credentials, masked
 from open_llama.errors import UserError, near_matches, unknown_key
@@ -25,7 +24,6 @@ from open_llama.storage import read_text
 
 SMOKE_RECIPE = Path(__file__).with_name("smoke.yaml")
 Schema = TypeVar("Schema", bound=BaseModel)
-AnyConfig = TypeVar("AnyConfig", bound=Config)
 ConfigInput = str | os.PathLike[str] | Mapping[str, Any] | Config
 _WITHOUT_CREDENTIALS = (
     "a password, token or signature in a URL would be saved and pushed with the run, so take it out. "
@@ -73,37 +71,8 @@ _USUAL_GUESSES = {
 }
 
 
-def load_config(config: ConfigInput, overrides: Sequence[str] = ()) -> Config:
-    """Return the checked config of a run, for `train` or `MixtureLoader`.
-
-    `config` is the path of a YAML file, a dict with the same keys, or a config that was loaded before. It is not
-    changed. A dict may hold any mappings, tuples and paths. `overrides` are applied in order, and are written as on
-    the command line: `["data.seq_length=256", "data.mixture={alpha: 0.5}"]`. A single string is one override.
-
-    A mistake raises a `UserError` that names the key. No data or model is opened yet, but what `{lang}` matches is
-    listed. `training.hub_token` is moved out of the config, into the environment variable HF_TOKEN.
-    """
-    tree = config_tree(config, overrides)
-    if tree.pop("corpus", None) is not None:
-        name = config if isinstance(config, str | os.PathLike) else "this config"
-        raise UserError(
-            f"corpus: {name} is for `open-llama prepare`, which writes a run.yaml to use here. "
-            "To stream the whole text instead, with no budget, add corpus=null"
-        )
-    return config_from(Config, tree)
-
-
-def config_from(schema: type[AnyConfig], tree: ConfigInput, overrides: Sequence[str] = ()) -> AnyConfig:
-    """Return a config as `load_config` does, for a `schema` that may have more sections than `Config`."""
-    config = validated(schema, config_tree(tree, overrides))
-    for key in config.training:
-        if key not in training_field_types():
-            raise UserError(_explain_unknown_key("training", key, list(training_field_types())))
-    return config.model_copy(update={"training": checked_training_fields(config.training)})
-
-
 def config_tree(config: ConfigInput, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """Return a config as plain dicts and lists with the overrides applied, and not yet checked."""
+    """Return a config as plain dicts and lists with the overrides applied. Only credentials are refused yet."""
     if isinstance(config, Config):
         tree = config.model_dump(exclude_unset=True)
     elif isinstance(config, Mapping):
@@ -115,19 +84,21 @@ def config_tree(config: ConfigInput, overrides: Sequence[str] = ()) -> dict[str,
     if isinstance(overrides, Mapping):
         raise UserError("overrides must be a list of strings of the form key.path=value, not a dict")
     overrides = [overrides] if isinstance(overrides, str) else list(overrides or ())
-    return functools.reduce(_overridden, overrides, tree)
+    tree = _plain(functools.reduce(_overridden, overrides, tree))  # a copy, since YAML anchors share nodes
+    _refuse_credentials(tree)
+    return tree
 
 
 def validated(schema: type[Schema], tree: Mapping[str, Any]) -> Schema:
     """Return `tree` as an instance of `schema`. A mistake, or a URL with credentials, raises a `UserError`."""
     plain = _plain(tree)
     _refuse_credentials(plain)
-    if not issubclass(schema, Config):
-        return _validated(schema, plain)
-    matched = expand_languages(plain)
-    config = _validated(schema, plain)
-    config.data.note_matches(matched)
-    return config
+    return _validated(schema, plain)
+
+
+def check_training_keys(training: Training) -> None:
+    for key in unknown_keys(training):
+        raise UserError(_explain_unknown_key("training", key, list(training_field_types())))
 
 
 def stored_config(path: Path) -> Config:
@@ -261,7 +232,7 @@ def _validated(schema: type[Schema], tree: dict[str, Any]) -> Schema:
         raise UserError(max(problems, key=lambda problem: problem[0])[1]) from None
 
 
-def _describe(schema: type[BaseModel], tree: Any, problem: Any) -> tuple[int, str]:
+def _describe(schema: type[BaseModel], tree: Any, problem: Mapping[str, Any]) -> tuple[int, str]:
     """Return how deep in the user's tree a pydantic error lies, and our message for it."""
     keys = []
     for key in problem["loc"]:  # also holds the names of union members, which are no keys of the user's
@@ -321,8 +292,9 @@ def _dotted_keys(annotation: Any, prefix: str = "") -> Iterator[str]:
     """Yield every key of the schema below a type, with NAME for a key that the user chooses."""
     if get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for key, field in annotation.model_fields.items():
-            yield prefix + key
-            yield from _dotted_keys(field.annotation, f"{prefix}{key}.")
+            if not field.exclude:
+                yield prefix + key
+                yield from _dotted_keys(field.annotation, f"{prefix}{key}.")
     below = {dict: "NAME.", list: "0."}.get(get_origin(annotation), "")
     for argument in get_args(annotation):
         yield from _dotted_keys(argument, prefix + below)

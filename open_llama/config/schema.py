@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from open_llama.config.training_fields import Training
 from open_llama.data.order import largest_divisor
 from open_llama.data.source import DATA_VERSION, CommonKeys, SourceConfig, Validation, kind_of, source_kinds
 from open_llama.errors import UserError
@@ -15,14 +16,11 @@ from open_llama.mixture.policies import POLICIES, ConfiguredStage, Mixture
 from open_llama.sections import Count, Duration, Globs, Name, Packing, Section, Step, StepOrFraction, Weight
 from open_llama.tokenizer.delimiters import DocumentTokens
 
-_DEFAULT_DEVICE_BATCH = 8
 _DEFAULT_LANES = 8
 
 
 class SourceKeys(CommonKeys, *(kind.Keys for kind in source_kinds())):  # type: ignore[misc]
     """One entry of `data.sources`: the keys that every source takes, and those of exactly one kind."""
-
-    _matched_by: str | None = None  # the entry whose `{lang}` found this source, unless its `languages` lists it
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -40,24 +38,11 @@ class Stage(Section):
     start_step: StepOrFraction
     weights: dict[Name, Weight] | None = None  # by language
     mixture: Mixture | None = None
-    _fraction: float | None = None  # that `start_step` was given as, once `in_steps` has replaced it
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.require_one_of("weights", "mixture")
         return self
-
-    def in_steps(self, steps: int | None, fixed: Mapping[float, int]) -> Self:
-        """Return the stage with a whole `start_step`. A fraction counts in a run of `steps`, unless it is `fixed`."""
-        if isinstance(fraction := self.start_step, int):
-            return self
-        if not (steps or fraction in fixed):
-            raise UserError(f"training.max_steps: required, because a stage starts at {fraction} of the run")
-        stage = self.model_copy(
-            update={"start_step": fixed.get(fraction) or math.ceil(round(fraction * (steps or 0), 6))}
-        )
-        stage._fraction = fraction
-        return stage
 
 
 class DocumentTokenKeys(Section):
@@ -119,7 +104,7 @@ class Data(Section):
     def configured_stages(self) -> list[ConfiguredStage]:
         """Every stage of the run. The first one is `data.mixture`, unless one of `data.stages` starts at step 0.
 
-        Their steps mean nothing until `in_steps` has replaced any fractions.
+        Their steps mean nothing until `resolve` has replaced any fractions.
         """
         languages = {name: self.language_of(name) for name in self.sources}
         weights = {name: source.weight for name, source in self.sources.items()}
@@ -131,21 +116,6 @@ class Data(Section):
             mixture = stage.mixture or Mixture(weights=stage.weights)
             stages.append(ConfiguredStage(key, math.ceil(stage.start_step), mixture, languages, weights))
         return stages
-
-    @property
-    def fixed_fractions(self) -> dict[float, int]:
-        """The step that `in_steps` has made of each `start_step` that was a fraction."""
-        return {stage._fraction: int(stage.start_step) for stage in self.stages if stage._fraction}
-
-    def note_matches(self, entries: Mapping[str, str]) -> None:
-        """Record which entry's `{lang}` has found each of these sources."""
-        for name, entry in entries.items():
-            self.sources[name]._matched_by = entry
-
-    def late_matches(self, known: Collection[str]) -> list[str]:
-        """Return the sources that are not `known` to a run, but were found by the same entry as one that is."""
-        begun = {source._matched_by for name, source in self.sources.items() if name in known} - {None}
-        return [name for name, source in self.sources.items() if name not in known and source._matched_by in begun]
 
     def policy_of(self, mixture: Mixture) -> str:
         return replace(self.configured_stages[0], mixture=mixture).policy
@@ -226,58 +196,45 @@ class Config(Section):
     attn_implementation: Name | None = None  # as transformers names it
     time_limit: Duration | None = None  # of one launch
     data: Data
-    training: dict[str, Any] = Field(default_factory=dict)  # checked by config.training_fields
+    training: Training = Field(default_factory=Training)
     lora: Lora | None = None
     branch_from: Name | None = None  # a checkpoint of another run
     tasks: dict[Name, Task] | None = None
     samples: dict[Name, Prompts] | None = None  # by language
-    _chosen_settings: tuple[str, ...] = ()
-
-    def note_chosen_settings(self, names: Collection[str]) -> Self:
-        """Record which of the optimizer's settings a launch has given, since the defaults hide that."""
-        self._chosen_settings = tuple(sorted(names))
-        return self
-
-    @property
-    def chosen_settings(self) -> tuple[str, ...]:
-        return self._chosen_settings
+    # For each source that `{lang}` has found by itself, which is without `languages`, the entry that it came from.
+    matched_by: dict[str, str] = Field(default_factory=dict, exclude=True)
 
     @property
     def seed(self) -> int:
-        return self.training.get("seed", 42)
+        return self.training.seed
 
     @property
     def output_dir(self) -> str:
-        return self.training.get("output_dir") or "trainer_output"
+        return self.training.output_dir
+
+    def late_matches(self, known: Collection[str]) -> list[str]:
+        """Return the sources that are not `known` to a run, but were found by the same entry as one that is."""
+        begun = {entry for name, entry in self.matched_by.items() if name in known}
+        return [name for name, entry in self.matched_by.items() if name not in known and entry in begun]
 
 
-def with_data(config: Config, **keys: Any) -> Config:
+AnyConfig = TypeVar("AnyConfig", bound=Config)
+
+
+def with_data(config: AnyConfig, **keys: object) -> AnyConfig:
     """Return the config with these keys of its `data` section replaced, unchecked."""
-    return config.model_copy(update={"data": config.data.model_copy(update=keys)})
+    return config.replaced(data=config.data.replaced(**keys))
+
+
+def with_training(config: AnyConfig, **keys: object) -> AnyConfig:
+    """Return the config with these keys of its `training` section replaced, unchecked."""
+    return config.replaced(training=config.training | keys)
 
 
 def global_batch_size(config: Config, ranks: int) -> int:
     """Return the rows in one step of a new run. Only a config that does not state them makes them depend on ranks."""
-    per_device = config.training.get("per_device_train_batch_size", _DEFAULT_DEVICE_BATCH)
-    return config.data.global_batch_size or per_device * config.training.get("gradient_accumulation_steps", 1) * ranks
-
-
-def in_steps(config: Config, batch_size: int | None = None, fixed: Mapping[float, int] | None = None) -> Config:
-    """Return the config with `max_steps` in place of `max_tokens`, and with a whole `start_step` in every stage.
-
-    Args:
-        batch_size: the rows in a step, by default those of a new run on one rank.
-        fixed: the steps that an earlier launch has made of fractions, to be used whatever the length is now.
-    """
-    training = dict(config.training)
-    if tokens := training.pop("max_tokens", None):
-        training["max_steps"] = -(-tokens // ((batch_size or global_batch_size(config, 1)) * config.data.seq_length))
-    stages = [stage.in_steps(training.get("max_steps"), fixed or {}) for stage in config.data.stages]
-    starts = [stage.start_step for stage in stages]
-    if starts != sorted(set(starts)):
-        raise UserError(f"data.stages: each start_step must be above the one before, and they come to {starts}")
-    data = config.data.model_copy(update={"stages": stages}) if stages else config.data
-    return config.model_copy(update={"training": training, "data": data})
+    per_rank = config.training.per_device_train_batch_size * config.training.gradient_accumulation_steps
+    return config.data.global_batch_size or per_rank * ranks
 
 
 def lane_count(config: Config, batch_size: int) -> int:
@@ -291,8 +248,9 @@ def micro_batches(config: Config, batch_size: int, ranks: int) -> tuple[int, int
     """Return the rows in a micro-batch, and the micro-batches in a step. The configured device batch is a maximum."""
     if batch_size % ranks:
         raise UserError(f"data.global_batch_size: {ranks} ranks cannot share {batch_size} rows equally")
-    rows = batch_size // ranks
-    accumulation = config.training.get("gradient_accumulation_steps")
-    limit = config.training.get("per_device_train_batch_size", rows if accumulation else _DEFAULT_DEVICE_BATCH)
-    per_device = largest_divisor(rows, min(limit, rows // (accumulation or 1)))
+    rows, training = batch_size // ranks, config.training
+    limit = rows // training.gradient_accumulation_steps
+    if "per_device_train_batch_size" in training or "gradient_accumulation_steps" not in training:
+        limit = min(limit, training.per_device_train_batch_size)
+    per_device = largest_divisor(rows, limit)
     return per_device, rows // per_device

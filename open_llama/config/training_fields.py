@@ -1,29 +1,120 @@
-"""The `training` section of a config: which `TrainingArguments` fields it may set, to what, and our defaults."""
+"""The `training` section of a config: the keys that our code reads, and the checks of all that it may have."""
 
 import dataclasses
 import functools
 import math
 import os
 import sys
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, GetCoreSchemaHandler, TypeAdapter, ValidationError
+from pydantic_core import CoreSchema, core_schema
 
-from open_llama.config.optimizer_settings import MUON, SCHEDULE_OPTIONS
-from open_llama.config.schema import Config, in_steps
 from open_llama.errors import UserError
 from open_llama.sections import Count, Weight
 
+NO_EPOCHS = "sources never run out, so a run is measured in steps"
+OWN_FIELDS = ("max_tokens", "hub_keep_tags", "skip_gradient_spikes")  # the others are those of `TrainingArguments`
+SCHEDULE_OPTIONS = "lr_scheduler_kwargs"
+STABLE_THEN_DECAY = "warmup_stable_decay"
 _INEXACT_SCORES = "validation scores would no longer be exact"
-_NO_EPOCHS = "sources never run out, so a run is measured in steps"
 
-# Keys of `training` that are ours and not the Trainer's, with their types.
-OWN_FIELDS: dict[str, Any] = {
-    "hub_keep_tags": Count | None,
-    "max_tokens": Count,
-    "skip_gradient_spikes": Annotated[Weight, Field(gt=1)] | None,
-}
 
+class Training(Mapping[str, Any]):
+    """The `training` section, which may have any field of `TrainingArguments`.
+
+    As a mapping it holds just the keys that were given. Those that our code reads are also attributes, which have the
+    default below where the key is missing or null.
+    """
+
+    max_steps: int = 0  # of a run with no length, which only tools and the loader take
+    max_tokens: Count = 0
+    seed: int = 42
+    per_device_train_batch_size: int = 8  # a maximum: the global batch decides
+    gradient_accumulation_steps: int = 1
+
+    optim: str | None = None
+    optim_args: str | None = None
+    lr_scheduler_type: str | None = None
+    lr_scheduler_kwargs: dict[str, Any] | str | None = None
+    warmup_steps: float = 0  # below 1, a fraction of the run
+    skip_gradient_spikes: Annotated[Weight, Field(gt=1)] | None = None
+
+    use_cpu: bool = False
+    torch_compile: bool | None = None
+    torch_compile_backend: str | None = None
+    torch_compile_mode: str | None = None
+
+    output_dir: str = "trainer_output"
+    resume_from_checkpoint: str | bool | None = None
+    eval_strategy: str | None = None
+    load_best_model_at_end: bool = False
+    metric_for_best_model: str | None = None
+    greater_is_better: bool | None = None
+
+    push_to_hub: bool = False
+    hub_model_id: str | None = None
+    hub_revision: str | None = None
+    hub_private_repo: bool | None = None
+    hub_strategy: str | None = None
+    hub_always_push: bool = False
+    hub_keep_tags: Count | None = None
+
+    def __init__(self, given: Mapping[str, Any] | None = None) -> None:
+        self._given = dict(given or {})
+        vars(self).update({key: self[key] for key in _DECLARED if self.get(key) not in (None, "")})
+
+    def __getitem__(self, key: str) -> Any:
+        return self._given[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._given)
+
+    def __len__(self) -> int:
+        return len(self._given)
+
+    def __or__(self, changes: Mapping[str, Any]) -> "Training":
+        return Training({**self, **changes})
+
+    def __repr__(self) -> str:
+        return f"Training({self._given})"
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _: type, handler: GetCoreSchemaHandler) -> CoreSchema:
+        """Have pydantic read and write the section as a dict."""
+        plain = handler.generate_schema(dict[str, Any])
+        as_dict = core_schema.plain_serializer_function_ser_schema(dict, return_schema=plain)
+        return core_schema.no_info_after_validator_function(cls, plain, serialization=as_dict)
+
+    def without(self, *keys: str) -> "Training":
+        return Training({key: value for key, value in self.items() if key not in keys})
+
+    def in_steps(self, step_tokens: int) -> "Training":
+        """Return the section with `max_steps` in place of `max_tokens`, for steps of so many tokens."""
+        steps = -(-self.max_tokens // step_tokens)
+        return self.without("max_tokens") | {"max_steps": steps} if steps else self
+
+    @property
+    def schedule_options(self) -> dict[str, Any]:
+        return self.lr_scheduler_kwargs if isinstance(self.lr_scheduler_kwargs, dict) else {}
+
+    @property
+    def whole_warmup_steps(self) -> int:
+        return int(self.warmup_steps) if self.warmup_steps >= 1 else math.ceil(self.warmup_steps * self.max_steps)
+
+    @property
+    def decay_start(self) -> int | None:
+        """The step after which a stable learning rate begins to decay, or None under another kind of schedule."""
+        options = self.lr_scheduler_kwargs
+        if self.lr_scheduler_type != STABLE_THEN_DECAY or not isinstance(options, dict):
+            return None
+        if (stable := options.get("num_stable_steps")) is None:
+            return self.max_steps - options.get("num_decay_steps", 0)
+        return stable + self.whole_warmup_steps
+
+
+_DECLARED = Training.__annotations__
 # For each field that we fix, the only value allowed and what would go wrong with another.
 _FIXED: dict[str, tuple[Any, str]] = {
     "ignore_data_skip": (False, "a resumed run would train on the same rows again"),
@@ -32,7 +123,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "dataloader_in_order": (True, "the order of rows would depend on timing"),
     "train_sampling_strategy": ("random", "the mixture decides the order of rows"),
     "data_seed": (None, "training.seed seeds the data too"),
-    "num_train_epochs": (None, f"{_NO_EPOCHS}: set training.max_steps"),
+    "num_train_epochs": (None, f"{NO_EPOCHS}: set training.max_steps"),
     "parallelism_config": (None, "every rank must get rows of its own"),
     "remove_unused_columns": (False, "it would drop lang_code"),
     "label_names": (None, "rows carry shift_labels"),
@@ -62,14 +153,19 @@ _MINIMUM = {
 
 @functools.cache
 def training_field_types() -> dict[str, Any]:
-    """Return the type of every key that `training` may have. This imports transformers, which takes seconds."""
+    """Return the type of every key that `training` may have. This imports torch, which takes seconds."""
     from transformers import TrainingArguments
 
-    return {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init} | OWN_FIELDS
+    own = {key: _DECLARED[key] for key in OWN_FIELDS}
+    return {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init} | own
 
 
-def checked_training_fields(given: dict[str, Any]) -> dict[str, Any]:
-    """Return a `training` section of known keys with each value in its field's type. Harmful values are refused.
+def unknown_keys(given: Training) -> list[str]:
+    return [key for key in given if key not in _DECLARED and key not in training_field_types()]
+
+
+def checked_training(given: Training) -> Training:
+    """Return a section of known keys with each value in its field's type. Harmful values are refused.
 
     `hub_token` moves to the environment, so that it is never written to a file.
     """
@@ -77,7 +173,7 @@ def checked_training_fields(given: dict[str, Any]) -> dict[str, Any]:
     for key, value in given.items():
         if value is None and key in ("max_steps", "max_tokens"):  # cleared by an override, to set the other
             continue
-        fields[key] = _typed(key, value, training_field_types()[key])
+        fields[key] = _typed(key, value)
         _refuse_if_harmful(key, fields[key])
     if "max_steps" in fields and "max_tokens" in fields:
         raise UserError("training.max_tokens: takes the place of max_steps; clear one, as with training.max_steps=null")
@@ -86,46 +182,15 @@ def checked_training_fields(given: dict[str, Any]) -> dict[str, Any]:
         sys.argv[:] = [word.replace(token, "...") for word in sys.argv]  # wandb records the command line
     if fields.get("output_dir"):
         fields["output_dir"] = os.path.expanduser(fields["output_dir"])
-    return fields
+    return Training(fields)
 
 
-def with_training_defaults(config: Config, optimizer: dict[str, Any] | None = None) -> Config:
-    """Return `config` with our defaults for pretraining. training/launch.py adds those that suit the machine.
-
-    `optimizer` has the defaults of the optimizer and its schedule, from `optimizer_settings`.
-    """
-    config = in_steps(config)
-    given = config.training
-    if config.model is None:
-        raise UserError("model: required, as a name, a folder or {config: {model_type: llama, ...}}")
-    if config.lora and not isinstance(config.model, str):
-        raise UserError("lora: needs weights to adapt; give model as a name or a folder")
-    if "max_steps" not in given:
-        raise UserError(f"training.max_steps: required, or max_tokens, because {_NO_EPOCHS}")
-    defaults: dict[str, Any] = {
-        "output_dir": config.output_dir,
-        "seed": config.seed,
-        "eval_strategy": "steps",
-        "eval_steps": math.ceil(given["max_steps"] / 10),
-        "eval_on_start": given.get("eval_strategy") != "no",
-        "logging_steps": min(math.ceil(given["max_steps"] / 50), 100),
-        **(optimizer or {}),
-    }
-    if given.get("load_best_model_at_end"):
-        defaults["save_steps"] = given.get("eval_steps", defaults["eval_steps"])
-    if best := given.get("metric_for_best_model"):  # the Trainer would look for the highest bits per byte
-        defaults["greater_is_better"] = best.endswith(("_acc", "_acc_bytes"))
-    training = defaults | given
-    options = defaults.get(SCHEDULE_OPTIONS), given.get(SCHEDULE_OPTIONS)
-    if training.get("optim") == MUON and isinstance(options[0], dict) and isinstance(options[1], dict):
-        training[SCHEDULE_OPTIONS] = options[0] | options[1]  # so that one option can be given alone
-    return config.model_copy(update={"training": training})
-
-
-def _typed(key: str, value: Any, annotation: Any) -> Any:
+def _typed(key: str, value: Any) -> Any:
     """Return `value` converted to the type of its field, in a form that YAML can store."""
-    if (key in _FIXED and _FIXED[key][0] is None) or (key == "resume_from_checkpoint" and isinstance(value, bool)):
+    if key in _FIXED and _FIXED[key][0] is None:
         return value
+    # The Trainer gets a null as it is, so its own type says whether that is allowed.
+    annotation = _DECLARED[key] if key in _DECLARED and value is not None else training_field_types()[key]
     adapter: TypeAdapter[Any] = TypeAdapter(
         annotation, config={"arbitrary_types_allowed": True, "coerce_numbers_to_str": True}
     )
@@ -143,10 +208,8 @@ def _refuse_if_harmful(key: str, value: Any) -> None:
     if key in _FIXED and value != _FIXED[key][0]:
         raise UserError(f"training.{key}: refused, because {_FIXED[key][1]}")
     if key.endswith("_strategy") and value == "epoch":
-        raise UserError(f"training.{key}: {_NO_EPOCHS}: use steps")
+        raise UserError(f"training.{key}: {NO_EPOCHS}: use steps")
     if key in _MINIMUM and (value is None or not value >= _MINIMUM[key]):
         raise UserError(f"training.{key}: must be at least {_MINIMUM[key]}")
-    if key == "optim" and value != MUON and MUON in str(value).lower():
-        raise UserError(f"training.optim: there is no {value}; write {MUON}")
     if key == "seed" and value >= 2**32:
         raise UserError("training.seed: must be below 2**32")

@@ -2,13 +2,12 @@
 
 import inspect
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from open_llama.base_model import adapter_base
-from open_llama.config.optimizer_settings import ModelSize
 from open_llama.config.schema import Config, FromScratch
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub, unknown_key
 from open_llama.model.frozen import check_quantizer
@@ -22,6 +21,12 @@ _UNLISTED_FIELDS = {
     *("rope_theta", "rope_scaling", "partial_rotary_factor", "head_dim", "torch_dtype", "attn_implementation"),
     *("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id"),
 }
+
+
+class ModelSize(NamedTuple):
+    width: int
+    depth: int
+    parameters: int  # besides the embeddings and the output layer
 
 
 def check_architecture(config: Config) -> None:

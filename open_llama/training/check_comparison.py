@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from open_llama.checkpoints.checkpoint import UnloggedProgress
-from open_llama.config.schema import Config
+from open_llama.config.schema import Config, with_training
 from open_llama.data.cursor import Cursor
 from open_llama.data.rows import IGNORED
 from open_llama.errors import UserError
@@ -115,14 +115,9 @@ def _with_small_batch(config: Config, args: Any, data: RunData) -> tuple[Config,
     rows = min(rows, max(2, _MOST_ROWS // (args.world_size * accumulation)))
     batch, plan = args.world_size * accumulation * rows, data.plan
     sources = tuple(replace(source, lanes=math.gcd(source.lanes, batch)) for source in plan.sources)
-    changes = {
-        "training": config.training
-        | {"per_device_train_batch_size": rows, "gradient_accumulation_steps": accumulation},
-        "lora": config.lora and config.lora.model_copy(update={"rows_only_steps": 0}),
-    }
-    return config.model_copy(update=changes), replace(
-        data, plan=replace(plan, global_batch_size=batch, sources=sources)
-    )
+    config = with_training(config, per_device_train_batch_size=rows, gradient_accumulation_steps=accumulation)
+    config = config.replaced(lora=config.lora and config.lora.model_copy(update={"rows_only_steps": 0}))
+    return config, replace(data, plan=replace(plan, global_batch_size=batch, sources=sources))
 
 
 def _layers_that_fit(parameters: int, layer_parameters: list[int], args: Any) -> int | None:

@@ -14,6 +14,7 @@ from transformers import AttentionInterface, TrainerCallback
 
 from open_llama import compat
 from open_llama.config.schema import Config
+from open_llama.config.training_fields import Training
 from open_llama.errors import UserError, as_user_error, near_matches
 from open_llama.model.attention import (
     BOUNDS,
@@ -27,7 +28,7 @@ from open_llama.model.attention import (
 from open_llama.model.loss import LOSS_KERNELS, chosen_kernel, takes_lang_code
 from open_llama.model.loss_kernels import LogitTransform
 from open_llama.model.probes import check_causal, differ, keeps_documents_apart, leaves_weights_unused, logit_transform
-from open_llama.training.launch import COMPILE_FIELDS, matmul_dtype, wants
+from open_llama.training.launch import matmul_dtype, wants
 
 logger = logging.getLogger(__name__)
 
@@ -161,14 +162,11 @@ def _refuse_unfit_device(name: str, device: torch.device, dtype: torch.dtype) ->
 
 
 class LayerCompiler:
-    """Applies `torch.compile` layer by layer: all layers share one graph, and our hooks and the loss stay outside.
+    """Applies `torch.compile` layer by layer: all layers share one graph, and our hooks and the loss stay outside."""
 
-    The Trainer never sees the config's `torch_compile` fields, or it would compile the whole model.
-    """
-
-    def __init__(self, fields: dict[str, Any]) -> None:
-        asked, backend, mode = map(fields.get, COMPILE_FIELDS)
-        self._asked = True if backend or mode else asked
+    def __init__(self, training: Training) -> None:
+        backend, mode = training.torch_compile_backend, training.torch_compile_mode
+        self._asked = True if backend or mode else training.torch_compile
         self._options: dict[str, Any] = {"backend": backend or _BACKEND, "mode": mode}
         self._by_launcher = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
         self.enabled = False

@@ -25,16 +25,17 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from open_llama import compat
 from open_llama.base_model import model_type
-from open_llama.config.optimizer_settings import MUON
-from open_llama.config.schema import Config, Lora, micro_batches
-from open_llama.config.training_fields import OWN_FIELDS
+from open_llama.config.resolving import check_trainable, with_defaults
+from open_llama.config.schema import Config, Lora, global_batch_size, micro_batches
+from open_llama.config.training_fields import OWN_FIELDS, Training
 from open_llama.errors import UserError, as_user_error
+from open_llama.training.optimizers import own_optimizer
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
-COMPILE_FIELDS = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
-
+# The Trainer is not told of these. It would compile the whole model, where `LayerCompiler` takes layer after layer.
+_WITHHELD = (*OWN_FIELDS, "num_train_epochs", "torch_compile", "torch_compile_backend", "torch_compile_mode")
 # The fields of `accelerator_config` that divide validation among the ranks, with the only values that score it exactly.
 _SHARDING = {"split_batches": False, "dispatch_batches": False, "even_batches": True}
 _TRAINING_ONLY = (
@@ -46,8 +47,8 @@ _BEYOND_FP16 = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss", "qwen3_5")
 _DONE = "done"
 
 
-def training_arguments(fields: dict[str, Any], config: Config | None = None) -> Any:
-    """Return the `TrainingArguments` for the config's `training` fields, with defaults for this machine.
+def training_arguments(training: Training, config: Config | None = None) -> TrainingArguments:
+    """Return the `TrainingArguments` for a `training` section, with defaults for this machine.
 
     Given the `config`, they suit its model too. Building them opens the process group that joins this
     process to the other ranks, unless one is open.
@@ -59,12 +60,8 @@ def training_arguments(fields: dict[str, Any], config: Config | None = None) -> 
         transformers.logging.disable_progress_bar()
     # `HubPush` does the pushing, because the Trainer would upload whatever lies in the run folder.
     fixed = {"remove_unused_columns": False, "push_to_hub": False}
-    given = {
-        key: value for key, value in fields.items() if key not in ("num_train_epochs", *OWN_FIELDS, *COMPILE_FIELDS)
-    }
-    if given.get("optim") == MUON:  # transformers does not know it, and our Trainer builds it
-        del given["optim"]
-    defaults = _machine_defaults(fields)
+    given = training.without(*_WITHHELD, *(["optim"] if own_optimizer(training) else []))  # our Trainer builds that one
+    defaults = _machine_defaults(training)
     if defaults.get("fp16") and config and (family := model_type(config) or "").startswith(_BEYOND_FP16):
         logger.info("computing in fp32: this GPU has no bf16, and a %s model's activations overflow fp16", family)
         del defaults["fp16"]
@@ -85,18 +82,24 @@ def _warn_of_idle_gpus(count: int) -> None:
     logger.warning("one process uses one of the %d GPUs; to use all, launch with --multi_gpu", count)
 
 
-def evaluation_arguments(config: Config) -> Any:
+def provisional_arguments(config: Config) -> TrainingArguments:
+    """Return `TrainingArguments` that serve until the ranks and any saved run are known, on which the steps depend."""
+    check_trainable(config)
+    training = config.training.in_steps(global_batch_size(config, ranks=1) * config.data.seq_length)
+    return training_arguments(with_defaults(config, training))
+
+
+def evaluation_arguments(config: Config) -> TrainingArguments:
     """Return `TrainingArguments` for scoring only. They shard nothing, whatever the launcher asks for."""
-    fields = {key: value for key, value in config.training.items() if key not in _TRAINING_ONLY}
     for name in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"):
         os.environ.pop(name, None)
-    return training_arguments({**fields, "report_to": "none"}, config)
+    return training_arguments(config.training.without(*_TRAINING_ONLY) | {"report_to": "none"}, config)
 
 
-def _machine_defaults(fields: dict[str, Any]) -> dict[str, Any]:
+def _machine_defaults(training: Training) -> dict[str, bool | int]:
     """Return the defaults that depend on the device: the CPU or not, a data loader worker, and mixed precision."""
     if (
-        fields.get("use_cpu")
+        training.use_cpu
         or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
         or not torch.accelerator.is_available()
     ):
@@ -104,8 +107,8 @@ def _machine_defaults(fields: dict[str, Any]) -> dict[str, Any]:
         return {"use_cpu": True}
     if not torch.cuda.is_available():
         return {}
-    defaults: dict[str, Any] = {"dataloader_num_workers": 1}
-    if fields.keys().isdisjoint({"bf16", "fp16"}) and os.environ.get("ACCELERATE_MIXED_PRECISION", "no") == "no":
+    defaults: dict[str, bool | int] = {"dataloader_num_workers": 1}
+    if training.keys().isdisjoint({"bf16", "fp16"}) and os.environ.get("ACCELERATE_MIXED_PRECISION", "no") == "no":
         # torch reports bf16 on a T4 too, where it is emulated and slow.
         defaults["bf16" if torch.cuda.get_device_capability()[0] >= 8 else "fp16"] = True
     return defaults

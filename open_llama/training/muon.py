@@ -1,4 +1,4 @@
-"""Muon for a model's hidden matrices and Adam for its other weights, with the initialisation that suits them.
+"""Muon for a model's hidden matrices and Adam for its other weights, with the rates and initialisation that suit them.
 
 Muon (Jordan et al., 2024) replaces the momentum of a matrix by one with the same singular vectors, and singular
 values of about 1.
@@ -7,6 +7,7 @@ and it computes in bf16, which is slow on a CPU and on a T4.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -14,7 +15,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import PreTrainedModel, TrainingArguments
 from transformers.pytorch_utils import Conv1D
+
+from open_llama.config.resolving import ResolvedConfig
+from open_llama.config.training_fields import SCHEDULE_OPTIONS, STABLE_THEN_DECAY, Training
+from open_llama.errors import UserError
+from open_llama.model.architecture import ModelSize
 
 # Each iteration applies a·s + b·s³ + c·s⁵ to every singular value s. Five bring them between about 0.7 and 1.2.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -26,6 +33,35 @@ _RATE_RATIOS = {"embeddings": 5.0, "tied embeddings": 1.0, "output layer": 0.15,
 _STARTING_STD = {"embeddings": 0.4, "output layer": 0.001}
 # The starting standard deviation of these, times the root of their inputs.
 _HIDDEN_GAIN, _TIED_GAIN = 0.5, 1.0
+
+
+def muon_rate(size: ModelSize, batch_tokens: int, steps: int) -> float:
+    """Return Muon's peak learning rate for a model that starts from scratch, to two digits."""
+    for_model = (size.width / 128) ** -0.4 * (size.depth / 2) ** -0.1
+    for_run = (batch_tokens / 2048) ** 0.1 * (steps / 800) ** (-1 / 3)
+    return float(f"{min(0.03 * for_model * for_run, 0.08):.2g}")
+
+
+def default_settings(config: ResolvedConfig, size: ModelSize | None) -> dict[str, Any]:
+    """Return the rates and the schedule of a new run, which docs/training.md explains with their evidence."""
+    given, steps = config.training, config.training.max_steps
+    rate, decay = 3e-3 if config.lora else 5e-4, 0.02
+    if size and not config.lora:
+        rate = muon_rate(size, config.batch_size * config.data.seq_length, steps)
+        decay = float(f"{min(0.1, size.width / 6400):.2g}")
+    settings: dict[str, Any] = {
+        **{"learning_rate": rate, "weight_decay": decay},
+        **{"adam_beta1": 0.8, "adam_beta2": 0.99, "adam_epsilon": 1e-10, "max_grad_norm": 0.0},
+        # The schedule is in whole steps, so that the warm-up stays as it is in a branch that ends early.
+        **{"lr_scheduler_type": STABLE_THEN_DECAY, "warmup_steps": math.ceil(steps / 50)},
+    }
+    if given.lr_scheduler_type in (None, STABLE_THEN_DECAY):
+        most = max(0, steps - (Training(settings) | given).whole_warmup_steps)
+        if given.schedule_options.get("num_decay_steps", 0) > most:
+            raise UserError(f"training.{SCHEDULE_OPTIONS}.num_decay_steps: only {most} steps follow the warm-up")
+        length = min(round(0.65 * steps), most)
+        settings[SCHEDULE_OPTIONS] = {"num_decay_steps": length, "decay_type": "linear", "min_lr_ratio": 0.02}
+    return settings
 
 
 class Matrix(NamedTuple):
@@ -40,7 +76,7 @@ class Matrix(NamedTuple):
         return self.weight.shape[-2 if self.transposed else -1]
 
 
-def hidden_matrices(model: Any) -> Iterator[Matrix]:
+def hidden_matrices(model: PreTrainedModel) -> Iterator[Matrix]:
     """Yield the weights of the linear layers and the experts, without the output layer."""
     seen = {*model.get_output_embeddings().parameters(), *model.get_input_embeddings().parameters()}
     for name, module in model.named_modules():
@@ -67,7 +103,7 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def initialise(model: Any) -> Any:
+def initialise(model: PreTrainedModel) -> PreTrainedModel:
     """Give a new model the starting weights that the rates in `_RATE_RATIOS` are made for, and return it."""
     for matrix in hidden_matrices(model):
         matrix.weight.normal_(std=_HIDDEN_GAIN * matrix.inputs**-0.5)
@@ -77,7 +113,7 @@ def initialise(model: Any) -> Any:
     return model
 
 
-def _adam_weights(model: Any, pretrained: bool = False) -> dict[str, list[Tensor]]:
+def _adam_weights(model: PreTrainedModel, pretrained: bool = False) -> dict[str, list[Tensor]]:
     """Return the weights that are no hidden matrices, by the keys of `_RATE_RATIOS`.
 
     A model such as Gemma multiplies its embeddings, so it needs small ones like a model that ties them. A pretrained
@@ -107,7 +143,7 @@ class Muon(torch.optim.AdamW):
     _transposed: list[list[bool]]  # for each weight of Muon's groups, which come first
 
     @classmethod
-    def of(cls, model: Any, args: Any, pretrained: bool = False) -> "Muon":
+    def of(cls, model: PreTrainedModel, args: TrainingArguments, pretrained: bool = False) -> "Muon":
         """Return the optimizer of a model, with the settings in its `TrainingArguments`."""
         declared = attrgetter("declared")  # a checkpoint numbers the weights by these groups, so they can never change
         trained = sorted((each for each in hidden_matrices(model) if each.weight.requires_grad), key=declared)

@@ -23,8 +23,9 @@ from transformers import TrainerCallback
 
 from open_llama.checkpoints.folder import RunFolder
 from open_llama.checkpoints.resume import SavedRun
-from open_llama.config.optimizer_settings import decay_start
-from open_llama.config.schema import Config
+from open_llama.config.resolving import ResolvedConfig
+from open_llama.config.schema import Config, with_training
+from open_llama.config.training_fields import Training
 from open_llama.errors import UserError, as_user_error
 from open_llama.run_data import RunData
 from open_llama.training.check_comparison import SGD_STEP, Comparison, Done, compare, free_memory
@@ -34,12 +35,13 @@ from open_llama.training.launch import (
     closing_group_at_exit,
     fit_to_batch,
     from_first_rank,
+    provisional_arguments,
     training_arguments,
     validations_and_saves,
     wants,
 )
 from open_llama.training.logs import Progress
-from open_llama.training.run import launch_config, provisional_fields, ready_trainer, run_data
+from open_llama.training.run import launch_config, ready_trainer, run_data
 from open_llama.training.stops import Stopped, StopRequests, explaining_out_of_memory, local_part
 
 logger = logging.getLogger(__name__)
@@ -77,8 +79,7 @@ def check(config: Config, on_trial: Callable[[Trial], None]) -> Comparison:
     `on_trial` gets the first half of the results at once, so that they are not lost if the second half fails.
     """
     with closing_group_at_exit(), ExitStack() as held:
-        args = training_arguments(provisional_fields(config))
-        config = launch_config(config.model_copy(update={"branch_from": None}), None, args)
+        config = launch_config(config.replaced(branch_from=None), None, provisional_arguments(config))
         args = training_arguments(config.training, config)
         check_reporting(args)
         from_first_rank(args, RunFolder(Path(args.output_dir)).check_writable)
@@ -117,18 +118,18 @@ def _temporary_folder(args: Any) -> Iterator[Path]:
         yield folder
 
 
-def _trial_config(config: Config, folder: Path, **training: Any) -> Config:
+def _trial_config(config: ResolvedConfig, folder: Path, **training: object) -> ResolvedConfig:
     """Return the config with another run folder. It reports nowhere, and saves and validates only on request."""
-    steps = max(config.training["max_steps"], _WARM_UP_STEPS + _TIMED_STEPS.stop + _REPEATED_STEPS)
+    steps = max(config.training.max_steps, _WARM_UP_STEPS + _TIMED_STEPS.stop + _REPEATED_STEPS)
     fields = {
         **{"output_dir": str(folder), "max_steps": steps, "resume_from_checkpoint": None, "report_to": "none"},
         **{"eval_on_start": False, "eval_steps": steps, "save_strategy": "no", "load_best_model_at_end": False},
         **{"logging_strategy": "steps", "logging_steps": 1, "push_to_hub": False},
     }
-    return config.model_copy(update={"training": config.training | fields | training})
+    return with_training(config, **fields | training)
 
 
-def _two_launches(config: Config, data: RunData, requests: StopRequests) -> tuple["_Launch", "_Launch", Path]:
+def _two_launches(config: ResolvedConfig, data: RunData, requests: StopRequests) -> tuple["_Launch", "_Launch", Path]:
     """Return a launch that saves and goes on, a second one that resumes from that checkpoint, and the checkpoint."""
     first, second = _Launch(), _Launch()
     args = training_arguments(config.training, config)
@@ -161,7 +162,7 @@ def _projected(first: "_Launch", second: "_Launch", checkpoint: Path, args: Any,
     final_model = sum(size for path, size in sizes.items() if path.suffix == ".safetensors")
     # An old checkpoint is removed only once the new one is in place, and the best one is kept beside the newest.
     limit = max(args.save_total_limit, 1 + bool(args.metric_for_best_model)) if args.save_total_limit else saves
-    if saves and decay_start(vars(args)):  # that step's checkpoint comes on top, and stays
+    if saves and Training(vars(args)).decay_start:  # that step's checkpoint comes on top, and stays
         saves, limit = saves + 1, limit + 1
 
     on_gpu = args.device.type == "cuda"

@@ -21,10 +21,8 @@ from open_llama.checkpoints.hub_restore import check_own_repository, restore
 from open_llama.checkpoints.lock import only_launch
 from open_llama.checkpoints.origin import files_kept_in, inherited_files
 from open_llama.checkpoints.resume import SavedRun, check_same_corpus, resumed_run_data
-from open_llama.config.optimizer_settings import MUON, chosen_settings, kept_settings, longer_settings, new_settings
-from open_llama.config.schema import Config, global_batch_size, in_steps, with_data
-from open_llama.config.task_languages import check_asked_languages
-from open_llama.config.training_fields import with_training_defaults
+from open_llama.config.resolving import ResolvedConfig, resolve, with_defaults
+from open_llama.config.schema import Config, with_training
 from open_llama.console import listed, progress_on_stderr
 from open_llama.data.batches import warn_of_repeated_work
 from open_llama.data.cursor import Cursor
@@ -32,12 +30,12 @@ from open_llama.errors import UserError
 from open_llama.evaluation.metrics import SCORES, score_keys
 from open_llama.evaluation.metrics_file import last_with
 from open_llama.evaluation.score_tables import run_table
+from open_llama.evaluation.task_languages import check_asked_languages
 from open_llama.evaluation.tasks import TaskSet, task_items
 from open_llama.fingerprint import kept_fingerprint
-from open_llama.model.architecture import check_architecture, model_size
+from open_llama.model.architecture import check_architecture
 from open_llama.model.building import initial_model, resumed_model
 from open_llama.run_data import RunData, new_run_data
-from open_llama.training import muon
 from open_llama.training.fast_path import check_attention_name
 from open_llama.training.launch import (
     check_lora,
@@ -47,10 +45,12 @@ from open_llama.training.launch import (
     flattens_weights,
     from_first_rank,
     frozen_base_device,
+    provisional_arguments,
     training_arguments,
     wants,
 )
-from open_llama.training.optimizer import OptimizerFactory, check_resumable
+from open_llama.training.optimizer_state import OptimizerFactory, check_resumable
+from open_llama.training.optimizers import chosen_settings, new_settings, own_optimizer, resumed_settings, with_settings
 from open_llama.training.standalone_scoring import scores_of_unextended_base
 from open_llama.training.stops import Stopped, StopRequests, explaining_out_of_memory
 from open_llama.training.trainer import MixtureTrainer
@@ -91,20 +91,19 @@ def train(
     with progress_on_stderr(), closing_group_at_exit(), ExitStack() as held:
         callbacks = tuple(callbacks) if isinstance(callbacks, Iterable) else (callbacks,)
         _check_arguments(config, callbacks, optimizer)
-        provisional = provisional_fields(config)
         requests = StopRequests(config.time_limit, started or time.time())
         held.enter_context(requests.listening())
-        args = training_arguments(provisional)
+        args = provisional_arguments(config)
         if optimizer and flattens_weights(args):
             raise UserError(f"optimizer: DeepSpeed and FSDP 1 take only training.optim; {_OTHER_LAUNCHERS}")
         folder = RunFolder(Path(args.output_dir))
         hubs: list[HubPush] = []  # rank 0 may have one
         saved = from_first_rank(args, lambda: _open(config, folder, held, hubs))
-        config = launch_config(config, saved, args, user_optimizer=optimizer is not None)
-        args = training_arguments(config.training, config)
+        resolved = launch_config(config, saved, args, user_optimizer=optimizer is not None)
+        args = training_arguments(resolved.training, resolved)
         finished = True
         try:
-            _continue(config, args, saved, requests, hubs, callbacks, optimizer)
+            _continue(resolved, args, saved, requests, hubs, callbacks, optimizer)
         except Stopped as stop:
             finished = False
             logger.info("%s; the same command continues the run", stop)
@@ -112,7 +111,7 @@ def train(
         # Not by `from_first_rank`, which needs the store of a launcher whose end may have stopped the run.
         [scores] = broadcast_object_list([_last_scores(folder) if args.process_index == 0 else {}])
         if args.process_index == 0 and finished:
-            _report_end(config, folder)
+            _report_end(resolved, folder)
         for hub in hubs:
             hub.finish(final_model=finished)
     if args.device.type != "cpu":
@@ -130,9 +129,10 @@ def _check_arguments(config: object, callbacks: Sequence[object], optimizer: obj
         return
     if not callable(optimizer) or (isinstance(optimizer, type) and optimizer.__module__.startswith("torch.optim")):
         raise UserError("optimizer: expected a function, such as lambda model: torch.optim.SGD(model.parameters())")
-    if config.training.get("optim") == MUON:
+    if (own := own_optimizer(config.training)) and own.initialise:
         raise UserError(
-            "training.optim: muon sets the starting weights too; remove it to train with your own optimizer"
+            f"training.optim: {config.training.optim} sets the starting weights too; "
+            "remove it to train with your own optimizer"
         )
     for key in config.training.keys() & {"optim", "optim_args"}:
         logger.warning("training.%s is ignored, because train was given an optimizer", key)
@@ -143,8 +143,8 @@ def _open(config: Config, folder: RunFolder, held: ExitStack, hubs: list[HubPush
     folder.check_writable()
     held.enter_context(only_launch(folder.path))
     saved = folder.saved_run(config)
-    afresh = config.training.get("resume_from_checkpoint") is False
-    if config.training.get("push_to_hub"):
+    afresh = config.training.resume_from_checkpoint is False
+    if config.training.push_to_hub:
         if config.branch_from and saved is None:
             check_own_repository(config, folder.path)
         hubs.append(HubPush(config.training, folder.path, begun=saved is not None))
@@ -155,34 +155,24 @@ def _open(config: Config, folder: RunFolder, held: ExitStack, hubs: list[HubPush
     if config.branch_from and saved is None:
         folder.branch(config)
         # A branch that starts afresh goes on from the checkpoint that it has just copied.
-        training = config.training | {"resume_from_checkpoint": None} if afresh else config.training
-        return folder.saved_run(config.model_copy(update={"training": training}))
+        return folder.saved_run(with_training(config, resume_from_checkpoint=None) if afresh else config)
     return saved
 
 
-def provisional_fields(config: Config) -> dict[str, Any]:
-    """Return `training` fields that serve until the ranks and any saved run are known, on which the steps depend."""
-    return with_training_defaults(with_data(config, stages=[])).training
-
-
-def launch_config(config: Config, saved: SavedRun | None, args: Any, user_optimizer: bool = False) -> Config:
-    """Return the config with its length in steps and with all defaults. A saved run has those of its last launch."""
+def launch_config(config: Config, saved: SavedRun | None, args: Any, user_optimizer: bool = False) -> ResolvedConfig:
+    """Return the config of this launch, in steps and with all defaults. A saved run has those of its last launch."""
     chosen = chosen_settings(config.training).union(saved.plan.chosen_settings if saved else ())
-    if saved is None:
-        config = in_steps(config, batch_size := global_batch_size(config, args.world_size))
-        without_muon = "it does not run under DeepSpeed or FSDP 1" if flattens_weights(args) else None
-        without_muon = "train was given an optimizer" if user_optimizer else without_muon
-        settings = new_settings(config, model_size(config), batch_size, without_muon)
+    config = saved.now.replaced(branch_from=saved.config.branch_from) if saved else resolve(config, args.world_size)
+    config = config.replaced(chosen_settings=tuple(sorted(chosen)))
+    if saved:
+        settings = resumed_settings(config, saved.config.training, saved.cursor.step)
     else:
-        config = saved.ahead(config).model_copy(update={"branch_from": saved.config.branch_from})
-        settings = kept_settings(saved.config.training, config.training, saved.cursor.step)
-        if saved.grows_to(config) and settings.get("optim") == MUON:
-            settings = longer_settings(settings, chosen, config, model_size(config), saved.plan.global_batch_size)
-    return with_training_defaults(config, settings).note_chosen_settings(chosen)
+        settings = new_settings(config, flattens_weights(args), user_optimizer)
+    return config.replaced(training=with_defaults(config, with_settings(config.training, settings)))
 
 
 def _continue(
-    config: Config,
+    config: ResolvedConfig,
     args: Any,
     saved: SavedRun | None,
     requests: StopRequests,
@@ -192,7 +182,7 @@ def _continue(
 ) -> None:
     """Do what is left of the run: nothing, only the final save, or training and then that."""
     if saved and saved.cursor.step >= args.max_steps:
-        from_first_rank(args, lambda: check_same_corpus(config, saved))
+        from_first_rank(args, lambda: check_same_corpus(saved))
     if saved and saved.finished:
         logger.info("the run in %s is finished, at step %d: nothing to train", args.output_dir, saved.cursor.step)
         return
@@ -214,13 +204,14 @@ def _continue(
         logger.info("a callback ended the run after step %d of %d", step, args.max_steps)
 
 
-def run_data(config: Config, args: Any, saved: SavedRun | None) -> RunData:
+def run_data(config: ResolvedConfig, args: Any, saved: SavedRun | None) -> RunData:
     """Return the data of a new or a saved run, after the checks that take no time. `args` is fitted to its batch."""
-    fit_to_batch(args, config, saved.plan.global_batch_size if saved else global_batch_size(config, args.world_size))
+    fit_to_batch(args, config, config.batch_size)
     check_attention_name(config.attn_implementation)
-    if config.training.get("optim") == MUON and flattens_weights(args):
-        raise UserError(f"training.optim: muon does not run under DeepSpeed or FSDP 1; {_OTHER_LAUNCHERS}")
-    if config.training.get("skip_gradient_spikes") and wants("deepspeed", args):
+    if (own := own_optimizer(config.training)) and not own.takes_flat_weights and flattens_weights(args):
+        name = config.training.optim
+        raise UserError(f"training.optim: {name} does not run under DeepSpeed or FSDP 1; {_OTHER_LAUNCHERS}")
+    if config.training.skip_gradient_spikes and wants("deepspeed", args):
         raise UserError("training.skip_gradient_spikes: DeepSpeed updates the weights before their gradient is known")
     if config.lora:
         check_lora(args, config.lora)
@@ -231,10 +222,10 @@ def run_data(config: Config, args: Any, saved: SavedRun | None) -> RunData:
     return from_first_rank(args, lambda: _data_and_tasks(config, args.world_size, saved))
 
 
-def _data_and_tasks(config: Config, ranks: int, saved: SavedRun | None) -> RunData:
+def _data_and_tasks(config: ResolvedConfig, ranks: int, saved: SavedRun | None) -> RunData:
     check_asked_languages(config, saved.config if saved else None)
     items = task_items(config)  # first, since a mistake in them is found sooner than the sources are measured
-    data = resumed_run_data(config, saved) if saved else new_run_data(config, ranks)
+    data = resumed_run_data(saved) if saved else new_run_data(config, ranks)
     if not saved and (kind := model_type(config)):
         data.tokenizer.check_stock_loading(kind, config.trust_remote_code)
     tasks = TaskSet.build(config, items, data.plan.languages, data.tokenizer)
@@ -290,15 +281,16 @@ def ready_trainer(
     )
     start = saved.cursor if saved else Cursor()
     trainer = MixtureTrainer(loaded, config, args, data, start, requests, unlogged, callbacks, optimizer)
-    if saved and len({each.training.get("metric_for_best_model") for each in (saved.config, config)}) > 1:
+    if saved and saved.config.training.metric_for_best_model != config.training.metric_for_best_model:
         trainer.add_callback(ForgetBest())
     return trainer
 
 
 def _new_model(config: Config, data: RunData, device: Any) -> Any:
-    model = initial_model(config, data, device)
-    from_scratch = not isinstance(config.model, str)
-    return muon.initialise(model) if from_scratch and config.training.get("optim") == MUON else model
+    model, own = initial_model(config, data, device), own_optimizer(config.training)
+    if own and own.initialise and not isinstance(config.model, str):
+        own.initialise(model)
+    return model
 
 
 def _fit_to_validation(args: Any, data: RunData) -> None:

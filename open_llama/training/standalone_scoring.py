@@ -21,13 +21,13 @@ from open_llama.base_model import (
 from open_llama.checkpoints.checkpoint import newest_checkpoint
 from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder, as_stored
 from open_llama.config.schema import Config, with_data
-from open_llama.config.task_languages import asked_languages, check_asked_languages
 from open_llama.console import listed
 from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import DataPlan
 from open_llama.errors import UserError
 from open_llama.evaluation.results import RESULTS_FILE, SAMPLES_FILE, Sample, ScoredModel, save_results
 from open_llama.evaluation.score_tables import score_table
+from open_llama.evaluation.task_languages import asked_languages, check_asked_languages
 from open_llama.evaluation.tasks import TaskSet, task_items
 from open_llama.evaluation.validation import ValidationSet, validation_documents
 from open_llama.fingerprint import base_difference, is_local

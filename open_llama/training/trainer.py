@@ -16,7 +16,6 @@ from transformers.trainer_callback import ExportableState
 
 from open_llama.checkpoints.checkpoint import STAGING, STATE_FILE, UnloggedProgress, commit, rotate
 from open_llama.compat import TrainerHooks
-from open_llama.config.optimizer_settings import MUON, decay_start
 from open_llama.config.schema import Config
 from open_llama.console import MANY
 from open_llama.data.cursor import Cursor
@@ -40,8 +39,7 @@ from open_llama.training.logs import (
     token_counts,
     tokens_and_pairs,
 )
-from open_llama.training.muon import Muon
-from open_llama.training.optimizer import (
+from open_llama.training.optimizer_state import (
     ConfiguredSettings,
     OptimizerFactory,
     UserOptimizer,
@@ -49,6 +47,7 @@ from open_llama.training.optimizer import (
     load_whole_state,
     save_whole_state,
 )
+from open_llama.training.optimizers import own_optimizer
 from open_llama.training.rank_loader import RankLoader
 from open_llama.training.scoring import ScoringTrainer
 from open_llama.training.spikes import GradientSpikes
@@ -97,12 +96,12 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         self._held_back = weights_besides_embeddings(model) if self._rows_only_steps else []
         self._loader = RankLoader(data.batches, start, args)
         starts = {stage.start_step for stage in data.plan.stages}
-        self._spikes = GradientSpikes(config.training.get("skip_gradient_spikes"), starts)
-        self._decay_start = decay_start(config.training)
+        self._spikes = GradientSpikes(config.training.skip_gradient_spikes, starts)
+        self._decay_start = config.training.decay_start
         if self._decay_start and args.save_strategy != "no":
             self.add_callback(SaveAt(self._decay_start))
-        self._muon, self._pretrained = config.training.get("optim") == MUON, isinstance(config.model, str)
-        self._settings = ConfiguredSettings()
+        self._own_optimizer, self._pretrained = own_optimizer(config.training), isinstance(config.model, str)
+        self._settings = ConfiguredSettings(self._own_optimizer.title if self._own_optimizer else args.optim.value)
         self._watch = StepWatch(self._loader, requests, unlogged, Divergence(data.tokenizer.size, self._loss_on))
         # The watch waits for the device, so the clock is read after it.
         for callback in (self._settings, MetricsFile(self._run), self._watch, self._throughput):
@@ -145,8 +144,8 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         """Return the config's optimizer, or an empty stand-in for a user's, which needs the weights to be sharded."""
         if self._user_optimizer:
             self.optimizer: Any = torch.optim.SGD([{"params": []}])
-        elif self._muon:
-            self.optimizer = Muon.of(self.model, self.args, self._pretrained)
+        elif self._own_optimizer:
+            self.optimizer = self._own_optimizer.build(self.model, self.args, self._pretrained)
         return super().create_optimizer(model)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:

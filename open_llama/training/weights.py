@@ -3,7 +3,7 @@
 import logging
 import shlex
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,8 +23,8 @@ from open_llama.checkpoints.hub import Repository, Uploads, checkpoint_snapshot,
 from open_llama.checkpoints.hub_storage import FREE_PRIVATE_BYTES, ExpectedSize
 from open_llama.checkpoints.model_card import CARD_FILE, is_users_card, run_card
 from open_llama.checkpoints.origin import INHERITED_FILES, ORIGIN_FILE
-from open_llama.config.optimizer_settings import decay_start
 from open_llama.config.schema import Config
+from open_llama.config.training_fields import Training
 from open_llama.data.cursor import Cursor
 from open_llama.errors import UserError, as_user_error, is_transient
 from open_llama.model.frozen import release_free_memory
@@ -206,7 +206,7 @@ class ForgetBest(TrainerCallback):
 class HubPush(TrainerCallback):
     """Pushes each checkpoint and the final model to the Hub in the background. Only rank 0 has one."""
 
-    def __init__(self, training: Mapping[str, Any], run: Path, begun: bool) -> None:
+    def __init__(self, training: Training, run: Path, begun: bool) -> None:
         """Fail early on bad credentials. A run that has `begun` must own the repository, and outlasts an outage."""
         self.repository, self._training, self._run = Repository.of(training, run), training, run
         self._snapshots = run / "_uploads"
@@ -223,10 +223,10 @@ class HubPush(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         """Say how much of the Hub's storage the whole run will take."""
-        saves, decay = validations_and_saves(args)[1], decay_start(vars(args))
+        saves, decay = validations_and_saves(args)[1], Training(vars(args)).decay_start
         saves += bool(saves and decay and decay % (state.save_steps or args.max_steps))  # the save before the decay
         spared = bool(decay) + bool(args.metric_for_best_model)
-        strategy, repository = self._training.get("hub_strategy"), self.repository
+        strategy, repository = self._training.hub_strategy, self.repository
         size = ExpectedSize.of(strategy, repository.keep_tags, saves, *_checkpoint_bytes(model, args), spared)
         logger.info("on the Hub, %s will take %s", repository.name, size)
         if size.peak > FREE_PRIVATE_BYTES and repository.private is not False:
@@ -242,7 +242,7 @@ class HubPush(TrainerCallback):
 
     def push_checkpoint(self, checkpoint: Path) -> None:
         """Queue as much of the checkpoint as `hub_strategy` asks for. A failure is only a warning."""
-        strategy = self._training.get("hub_strategy")
+        strategy = self._training.hub_strategy
         if strategy == "end" or is_spoilt(checkpoint):
             return
         whole_at = whole_checkpoint_folder(strategy, checkpoint)
@@ -254,7 +254,7 @@ class HubPush(TrainerCallback):
         except UserError as error:
             logger.warning("%s", error)
         else:
-            self._uploads.add(snapshot, not (self._training.get("hub_always_push") or strategy == "all_checkpoints"))
+            self._uploads.add(snapshot, not (self._training.hub_always_push or strategy == "all_checkpoints"))
 
     def finish(self, final_model: bool) -> None:
         """Push the final model if there is one, and wait for all uploads. Only a missing final model is an error."""

@@ -13,6 +13,7 @@ from open_llama import errors
 from open_llama.checkpoints.checkpoint import Spared
 from open_llama.checkpoints.hub import Repository, Snapshot, Uploads
 from open_llama.checkpoints.hub_storage import ExpectedSize
+from open_llama.config.training_fields import Training
 from open_llama.errors import UserError
 from tests.support import ROOT, weights
 from tests.support.hub_repo import LARGE, Repo
@@ -82,7 +83,7 @@ def push(hub, tmp_path):
 
     def launch(*steps, state=OPTIMIZER, spared=(), **training):
         """Returns the titles of what did not arrive."""
-        repository = Repository.of({"hub_model_id": NAME, **training}, tmp_path)
+        repository = Repository.of(Training({"hub_model_id": NAME, **training}), tmp_path)
         repository.create()
         repository.start_afresh(replacing=True)
         uploads = Uploads(repository)

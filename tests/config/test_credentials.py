@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.faults import outcome
-from open_llama import UserError
-from open_llama.config.loading import load_config
+from open_llama import UserError, load_config
 from tests.support import documents, jsonl, tool
 from tests.support.hub_server import TOKEN
 

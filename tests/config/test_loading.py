@@ -5,8 +5,8 @@ from types import MappingProxyType
 import numpy as np
 import pytest
 
-from open_llama import UserError
-from open_llama.config.loading import load_config, stored_config
+from open_llama import UserError, load_config
+from open_llama.config.loading import stored_config
 from open_llama.config.schema import global_batch_size, lane_count, micro_batches
 
 BASE = """

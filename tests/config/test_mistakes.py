@@ -7,8 +7,7 @@ import datasets
 import pytest
 from huggingface_hub import constants
 
-from open_llama import UserError, evaluate, pretrain
-from open_llama.config.loading import load_config
+from open_llama import UserError, evaluate, load_config, pretrain
 from tests.support import documents, jsonl, tool
 from tests.support.hub_server import TOKEN, Hub
 

@@ -1,6 +1,6 @@
 import pytest
 
-from open_llama.config.loading import load_config
+from open_llama import load_config
 from tests.support import ROOT, documents, jsonl, zstd
 
 RECIPES = ROOT / "recipes" / "configs"
@@ -11,12 +11,12 @@ def test_every_recipe_gives_training_arguments_and_a_model(path, tmp_path):
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    from open_llama.training.launch import training_arguments
-    from open_llama.training.run import launch_config, provisional_fields
+    from open_llama.training.launch import provisional_arguments, training_arguments
+    from open_llama.training.run import launch_config
 
     LlamaConfig(num_hidden_layers=1).save_pretrained(tmp_path)  # in place of a base on the Hub
     config = load_config(path, [f"model={tmp_path}"] if load_config(path).lora else [])
-    config = launch_config(config, None, training_arguments(provisional_fields(config)))
+    config = launch_config(config, None, provisional_arguments(config))
     assert training_arguments(config.training).max_steps == config.training["max_steps"]
     if config.lora:  # tests/tools/vocabulary runs that recipe
         return

@@ -123,7 +123,7 @@ class Project:
         return self.file("run.yaml", json.dumps(self.config).encode())
 
     def resolve(self, *overrides):
-        from open_llama.config.loading import load_config
+        from open_llama import load_config
         from open_llama.run_data import new_run_data
 
         return new_run_data(load_config(self.path, overrides), ranks=1)

@@ -6,8 +6,7 @@ import pytest
 
 from data_tools.__main__ import main
 from data_tools.folders import checked_output, new_output
-from open_llama import UserError
-from open_llama.config.loading import load_config
+from open_llama import UserError, load_config
 from tests.support import documents, python, tool
 
 

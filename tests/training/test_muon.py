@@ -141,7 +141,7 @@ def test_a_resume_is_exact_whatever_the_defaults_have_become(run, monkeypatch, p
     go_back("resumed", 4)
     monkeypatch.setattr(muon, "_RATE_RATIOS", dict.fromkeys(muon._RATE_RATIOS, 1.0))
     monkeypatch.setattr(muon, "_MOMENTUM", 0.5)
-    monkeypatch.setattr("open_llama.config.optimizer_settings.muon_rate", lambda *_: 0.5)
+    monkeypatch.setattr("open_llama.training.muon.muon_rate", lambda *_: 0.5)
     run.train(precision, "training.output_dir=resumed")
     assert weights("resumed") == weights("out") and history(run, "resumed") == history(run, "out")
     assert load_config("resumed/run_config.yaml").training["optim"] == "muon"

@@ -173,7 +173,7 @@ def test_a_mistake_raises_a_user_error_before_anything_is_saved(run, arguments, 
 
 def test_deepspeed_refuses_a_users_optimizer(run, monkeypatch):
     launched = SimpleNamespace(deepspeed="ds.json")  # real arguments would need the package
-    monkeypatch.setattr("open_llama.training.run.training_arguments", lambda _: launched)
+    monkeypatch.setattr("open_llama.training.run.provisional_arguments", lambda _: launched)
     with pytest.raises(UserError, match=r"DeepSpeed and FSDP 1 take only training\.optim"):
         train(config(run), optimizer=lambda model: torch.optim.SGD(model.parameters()))
 

@@ -6,7 +6,7 @@ from datatrove.utils.dataset import DatatroveFolderDataset
 from transformers import AutoTokenizer
 
 from data_tools.preparation import tokenizing
-from open_llama.config.loading import load_config
+from open_llama import load_config
 from open_llama.pretrain import main as pretrain
 from tests.support import EOS, documents, ids, jsonl, naive_rows, parquet, rows_of, save_tokenizer, texts_in, tool, zstd
 from tests.support.corpora import sentencepiece_folder, with_template

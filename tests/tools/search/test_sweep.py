@@ -113,7 +113,7 @@ def test_a_design_of_format_1_is_followed_with_the_optimizer_of_that_release(tri
 def test_a_sweep_takes_the_default_optimizer_and_keeps_it(trilingual, monkeypatch):
     del trilingual.training["learning_rate"]
     tool("sweep", trilingual.path, "--runs=3", "--write-only")
-    monkeypatch.setattr("open_llama.config.optimizer_settings.muon_rate", lambda *_: 0.5)
+    monkeypatch.setattr("open_llama.training.muon.muon_rate", lambda *_: 0.5)
     tool("sweep", trilingual.path, "--runs=3")
     training = load_config("out-sweep/run-02/run_config.yaml").training
     assert (training["optim"], training["learning_rate"]) == ("muon", 0.08)

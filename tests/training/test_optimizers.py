@@ -6,8 +6,9 @@ import pytest
 from transformers import LlamaConfig
 
 from open_llama import UserError, load_config
-from open_llama.config.optimizer_settings import ModelSize, adamw_rate, muon_rate
-from open_llama.model.architecture import model_size
+from open_llama.model.architecture import ModelSize, model_size
+from open_llama.training.muon import muon_rate
+from open_llama.training.optimizers import adamw_rate
 from open_llama.training.run import launch_config
 
 LLAMA_7B = "model.config={hidden_size: 4096, intermediate_size: 11008, num_hidden_layers: 32}"

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from open_llama import UserError, load_config
-from open_llama.config.task_languages import check_asked_languages
+from open_llama.evaluation.task_languages import check_asked_languages
 
 
 def check(name, trained, model=None, **data):

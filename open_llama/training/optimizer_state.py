@@ -178,7 +178,8 @@ def load_whole_state(optimizer: Any, scheduler: Any, checkpoint: Path, layouts: 
 class ConfiguredSettings(TrainerCallback):
     """Makes the config's intervals and optimizer settings hold after a resume. The Trainer keeps the checkpoint's."""
 
-    def __init__(self) -> None:
+    def __init__(self, title: str) -> None:
+        self._title = title  # of the optimizer
         self._groups: list[dict[str, Any]] = []
 
     def remember(self, optimizer: Any) -> None:
@@ -191,17 +192,15 @@ class ConfiguredSettings(TrainerCallback):
         if self._groups:
             groups = optimizer.param_groups
             rates = {group.get("part", "all weights"): group.get("initial_lr", group["lr"]) for group in groups}
-            name = "Muon, and Adam beside it" if "rate_ratio" in groups[0] else args.optim.value
-            logger.info(
-                "optimizer %s; peak learning rates: %s", name, ", ".join(f"{k} {v:.3g}" for k, v in rates.items())
-            )
+            listed = ", ".join(f"{part} {rate:.3g}" for part, rate in rates.items())
+            logger.info("optimizer %s; peak learning rates: %s", self._title, listed)
 
     def _apply(self, args: Any, state: Any, optimizer: Any, lr_scheduler: Any) -> None:
         state.compute_steps(args, state.max_steps)
         groups = optimizer.param_groups
         for group, settings in zip(groups, self._groups, strict=False):
             group.update(settings)
-            if "rate_ratio" in group:  # Muon's, as the checkpoint has it
+            if "rate_ratio" in group:  # as the checkpoint has it
                 group["initial_lr"] = args.learning_rate * group["rate_ratio"]
         if not isinstance(lr_scheduler, LambdaLR):
             logger.warning("this scheduler goes on from the checkpoint's rate, whatever training.learning_rate is")
