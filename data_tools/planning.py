@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from open_llama.data.rows import IGNORED, Row
 from open_llama.mixture.plan import MixturePlan, planned_stages
 from open_llama.mixture.policies import Size
 from open_llama.run_data import new_run_data
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _ESCAPED = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
 
@@ -67,7 +70,7 @@ class Preview:
     def mixture_plan(self) -> MixturePlan:
         return self._data.plan.mixture_plan(self._data.steps)
 
-    def load_tokenizer(self) -> Any:
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
         return self._data.tokenizer.load(self._config.trust_remote_code)
 
     def rows(self, start_step: int, steps: int) -> Iterator[PlacedRow]:
@@ -78,7 +81,7 @@ class Preview:
                 yield PlacedRow(part.step, slot, name, language, plan.languages.index(language), row)
 
 
-def row_text(row: Row, tokenizer: Any) -> str:
+def row_text(row: Row, tokenizer: "PreTrainedTokenizerBase") -> str:
     """Return the targets of each document in a row as text.
 
     Control characters are escaped, so that no document can drive the terminal.

@@ -58,13 +58,18 @@ class AdapterBase:
             return cls(*(saved[key] for key in _STORED_KEYS))
 
 
+def given_model(config: Config) -> str | dict[str, Any] | None:
+    """Return the name of the config's model or, for one from scratch, the name or the fields of its config."""
+    return config.model.config if isinstance(config.model, FromScratch) else config.model
+
+
 def tokenizer_choice(config: Config) -> tuple[str, str | TrainedTokenizer]:
     """Return the config key that decides the tokenizer, and the tokenizer's name or how to train it."""
     if isinstance(config.model, str) and isinstance(config.tokenizer, TrainedTokenizer):
         logger.warning("tokenizer.train is ignored: the weights of %s need their own tokenizer", config.model)
     elif config.tokenizer is not None:
         return "tokenizer", config.tokenizer
-    name = config.model.config if isinstance(config.model, FromScratch) else config.model
+    name = given_model(config)
     if not isinstance(name, str):
         raise UserError("tokenizer: required, as a name, a folder or {train: {vocab_size: N}}")
     return "model", name
@@ -72,7 +77,7 @@ def tokenizer_choice(config: Config) -> tuple[str, str | TrainedTokenizer]:
 
 def model_type(config: Config) -> str | None:
     """Return the `model_type` of the config's model, or of an adapter's base, if it has a model."""
-    given = config.model.config if isinstance(config.model, FromScratch) else config.model
+    given = given_model(config)
     if not isinstance(given, str):
         return None if given is None else str(given.get("model_type", "llama"))
     if given.endswith(".json"):

@@ -9,7 +9,7 @@ from functools import lru_cache
 import xxhash
 from safetensors import safe_open
 
-from open_llama.base_model import config_text, weight_files
+from open_llama.base_model import config_text, given_model, weight_files
 from open_llama.config.model_fields import field_differences
 from open_llama.config.schema import Config, FromScratch
 from open_llama.errors import as_user_error
@@ -56,7 +56,7 @@ class Fingerprint:
 
 def model_name(config: Config) -> str | None:
     """Return the name of the config's base model, or of the config that its model from scratch is built from."""
-    name = config.model.config if isinstance(config.model, FromScratch) else config.model
+    name = given_model(config)
     return os.path.expanduser(name) if isinstance(name, str) else None
 
 
@@ -64,17 +64,15 @@ def is_local(config: Config) -> bool:
     return os.path.exists(model_name(config) or "")
 
 
-def base_difference(before: Config, now: Config, recorded: Fingerprint | None) -> str | None:
-    """Return why the local model that `now` names is not the one that the run of `before` began with, or None.
+def has_moved(before: Config, now: Config) -> bool:
+    return os.path.realpath(model_name(now) or "") != os.path.realpath(model_name(before) or "")
 
-    An earlier release recorded nothing. Then the model at the former place stands for it, if that is still there.
-    """
-    name, former = model_name(now), model_name(before)
-    if not (name and former and is_local(now)):
+
+def base_difference(before: Config, now: Config, recorded: Fingerprint | None) -> str | None:
+    """Return why the local model that `now` names is not the one that the run of `before` began with, or None."""
+    name, former, moved = model_name(now), model_name(before), has_moved(before, now)
+    if not (former and is_local(now)):
         return None
-    moved = os.path.realpath(name) != os.path.realpath(former)
-    if recorded is None and moved and is_local(before):
-        recorded = Fingerprint.of(before)
     if (found := Fingerprint.of(now, recorded) if recorded or moved else None) is None:
         return f"model: is {name}, which holds no model, and was {former}" if moved else None
     if not (difference := recorded and found.difference(recorded)):

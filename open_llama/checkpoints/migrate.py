@@ -1,10 +1,17 @@
 """Converting what earlier releases stored into today's forms. No other file knows an earlier format."""
 
 import json
+import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from open_llama.config.loading import read_yaml
+from open_llama.config.schema import Config
+from open_llama.console import listed
+from open_llama.fingerprint import Fingerprint, has_moved, is_local
 from open_llama.storage import finite
+
+logger = logging.getLogger(__name__)
 
 # Final models
 
@@ -32,3 +39,18 @@ def checkpoint_of_final_model(run: Path) -> Path | None:
 def metrics_line(text: str) -> str:
     """Return a line of `metrics.jsonl` with null for NaN and Infinity, which earlier releases wrote."""
     return json.dumps(finite(json.loads(text))) if "NaN" in text or "Infinity" in text else text
+
+
+# A run's base model and tokenizer
+
+
+def unrecorded_base(before: Config, now: Config) -> Fingerprint | None:
+    """Return what stands for the base of a run that recorded none: the model at its former place, if it has moved."""
+    return Fingerprint.of(before) if is_local(before) and is_local(now) and has_moved(before, now) else None
+
+
+def warn_of_lost_symbols(run: Path, symbols: Sequence[str]) -> None:
+    """Warn if the run has no id: the release that began it dropped these symbols from the text that it trained."""
+    if symbols and not (run / "run_id.json").exists():
+        lost = listed(list(map(repr, symbols)))
+        logger.warning("an earlier release began this run without %s, which are trained from now on", lost)

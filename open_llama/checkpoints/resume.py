@@ -9,9 +9,10 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from open_llama.base_model import tokenizer_choice
+from open_llama.checkpoints.migrate import unrecorded_base
 from open_llama.config.resolving import ResolvedConfig, resolve
 from open_llama.config.schema import Config, Data, with_data
 from open_llama.console import with_progress
@@ -30,6 +31,9 @@ from open_llama.run_data import RunData, checked_against, planned_sources
 from open_llama.tokenizer.encoding import Encoder
 from open_llama.tokenizer.fidelity import FidelityCheck
 from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +100,7 @@ def differences(before: Config, now: ResolvedConfig, plan: DataPlan, step: int) 
         if old.get(key) != new.get(key) and not has_credentials(old.get(key)):
             hint = f" (only steps from {step} on can change)" if key.startswith(("data.stages", "data.mixture")) else ""
             yield f"{key}: is {new.get(key, 'not set')}{hint}, and was {old.get(key, 'not set')}"
-    if difference := base_difference(before, now, plan.base):
+    if difference := base_difference(before, now, plan.base or unrecorded_base(before, now)):
         yield difference
 
 
@@ -252,7 +256,7 @@ def _saved_tokenizer(saved: SavedRun, languages: Sequence[str]) -> RunTokenizer:
     return tokenizer
 
 
-def _identity(tokenizer: Any, default_eos: int) -> tuple[str, int | None]:
+def _identity(tokenizer: "PreTrainedTokenizerBase", default_eos: int) -> tuple[str, int | None]:
     eos = default_eos if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     return Encoder(tokenizer).checksum(eos), tokenizer.bos_token_id
 

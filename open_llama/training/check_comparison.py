@@ -7,20 +7,26 @@ after accumulation, the loss scale and the ranks' averaging, under DDP, FSDP and
 import gc
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor, nn
-from transformers import TrainerCallback
+from transformers import (
+    PreTrainedModel,
+    TrainerCallback,
+    TrainerState,
+    TrainingArguments,
+)
 
 from open_llama.checkpoints.checkpoint import UnloggedProgress
-from open_llama.config.schema import Config, with_training
+from open_llama.config.resolving import ResolvedConfig
+from open_llama.config.schema import with_training
 from open_llama.data.cursor import Cursor
 from open_llama.data.rows import IGNORED
 from open_llama.errors import UserError
@@ -41,10 +47,11 @@ from open_llama.training.trainer import MixtureTrainer
 from open_llama.training.weights import load_for_training
 
 _RATE = 1024.0  # so large that the update dwarfs the rounding of the weights
-SGD_STEP: dict[str, Any] = {
+SGD_STEP: dict[str, object] = {
     **{"optim": "sgd", "optim_args": None, "learning_rate": _RATE, "weight_decay": 0, "max_grad_norm": 0},
     **{"lr_scheduler_type": "constant", "lr_scheduler_kwargs": {}, "warmup_steps": 0, "neftune_noise_alpha": None},
 }
+_Load = Callable[[], PreTrainedModel]
 _MOST_ROWS = 128  # the most that rank 0 gives to the stock model, unless there are more than 32 ranks
 
 
@@ -85,17 +92,17 @@ def free_memory() -> None:
 
 
 def compare(
-    config: Config, data: RunData, requests: StopRequests, parameters: int, layer_parameters: list[int]
+    config: ResolvedConfig, data: RunData, requests: StopRequests, parameters: int, layer_parameters: list[int]
 ) -> Comparison:
     """Compare the first step of a `config` that has the settings in `SGD_STEP`.
 
     If the stock model does not fit, both get fewer layers. The counts of parameters tell how many to begin with.
     """
-    args = training_arguments(config.training, config)
+    args = training_arguments(config)
     config, data = _with_small_batch(config, args, data)
     layers = from_first_rank(args, lambda: _layers_that_fit(parameters, layer_parameters, args))
     while True:
-        args, step = training_arguments(config.training, config), _OwnStep()
+        args, step = training_arguments(config), _OwnStep()
         load = partial(_comparable_model, config, data, layers, frozen_base_device(args))
         step.take(load, config, args, data, requests)
         if found := from_first_rank(args, partial(_errors_if_it_fits, load, step, args, data)):
@@ -105,22 +112,23 @@ def compare(
             raise UserError("out of memory for the stock model with one layer: check with a lower data.seq_length")
 
 
-def _with_small_batch(config: Config, args: Any, data: RunData) -> tuple[Config, RunData]:
+def _with_small_batch(config: ResolvedConfig, args: TrainingArguments, data: RunData) -> tuple[ResolvedConfig, RunData]:
     """Return the config and the data with a global batch that is small enough for the stock model.
 
     It keeps every rank, the size of a micro-batch if that is affordable, and two micro-batches of any accumulation.
     """
-    fit_to_batch(args, config, data.plan.global_batch_size)
+    fit_to_batch(args, config)
     accumulation, rows = min(2, args.gradient_accumulation_steps), args.per_device_train_batch_size
     rows = min(rows, max(2, _MOST_ROWS // (args.world_size * accumulation)))
     batch, plan = args.world_size * accumulation * rows, data.plan
     sources = tuple(replace(source, lanes=math.gcd(source.lanes, batch)) for source in plan.sources)
     config = with_training(config, per_device_train_batch_size=rows, gradient_accumulation_steps=accumulation)
-    config = config.replaced(lora=config.lora and config.lora.model_copy(update={"rows_only_steps": 0}))
-    return config, replace(data, plan=replace(plan, global_batch_size=batch, sources=sources))
+    lora = config.lora and config.lora.model_copy(update={"rows_only_steps": 0})
+    plan = replace(plan, global_batch_size=batch, sources=sources)
+    return config.replaced(batch_size=batch, lora=lora), replace(data, plan=plan)
 
 
-def _layers_that_fit(parameters: int, layer_parameters: list[int], args: Any) -> int | None:
+def _layers_that_fit(parameters: int, layer_parameters: list[int], args: TrainingArguments) -> int | None:
     """Return how many layers fit in half of the free memory, or None if all do.
 
     That memory holds the stock model's fp32 weights and gradients, and a copy of our weights.
@@ -134,7 +142,9 @@ def _layers_that_fit(parameters: int, layer_parameters: list[int], args: Any) ->
     return max(1, sum(total <= room for total in itertools.accumulate(layer_parameters)))
 
 
-def _comparable_model(config: Config, data: RunData, layers: int | None, device: torch.device | None) -> Any:
+def _comparable_model(
+    config: ResolvedConfig, data: RunData, layers: int | None, device: torch.device | None
+) -> PreTrainedModel:
     """Return the run's first model, cut to so many layers, and with no loss that depends on a whole micro-batch."""
     model = initial_model(config, data, device)
     text = model.config.get_text_config()
@@ -149,7 +159,7 @@ def _comparable_model(config: Config, data: RunData, layers: int | None, device:
     return model
 
 
-def _turn_off_dropout(model: Any) -> None:
+def _turn_off_dropout(model: PreTrainedModel) -> None:
     """Turn dropout off, though the model stays in training mode, which compiling and checkpointing depend on."""
     for holder in (*model.modules(), model.config.get_text_config()):
         for key, value in list(vars(holder).items()):
@@ -166,8 +176,10 @@ class _OwnStep(TrainerCallback):
     def __init__(self) -> None:
         self.weights: dict[str, Tensor] = {}  # after the step, on rank 0
 
-    def take(self, load: Any, config: Config, args: Any, data: RunData, requests: StopRequests) -> None:
-        fit_to_batch(args, config, data.plan.global_batch_size)
+    def take(
+        self, load: _Load, config: ResolvedConfig, args: TrainingArguments, data: RunData, requests: StopRequests
+    ) -> None:
+        fit_to_batch(args, config)
         with explaining_out_of_memory(config, args):
             loaded = load_for_training(load, config, args)
             _turn_off_dropout(loaded.model)  # only now, since the probes choose another path for dropout
@@ -183,10 +195,12 @@ class _OwnStep(TrainerCallback):
         del self._trainer, loaded, weights
         free_memory()
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
         self.leaks = self._trainer.fast.packed and documents_leak(self._trainer, self._plan.seq_length)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, *_: object, logs: dict[str, float], **__: object
+    ) -> None:
         if "loss" in logs and not self._trainer.accelerator.optimizer_step_was_skipped:
             self.number, self.loss = state.global_step - 1, logs["loss"]
             raise Done
@@ -196,7 +210,9 @@ class _OwnStep(TrainerCallback):
             )
 
 
-def _errors_if_it_fits(load: Any, own: _OwnStep, args: Any, data: RunData) -> tuple[Errors, Errors] | None:
+def _errors_if_it_fits(
+    load: _Load, own: _OwnStep, args: TrainingArguments, data: RunData
+) -> tuple[Errors, Errors] | None:
     """Return the step's errors and those that rounding explains, or None if the stock model does not fit."""
     try:
         return _errors(load(), own, args, data)
@@ -207,7 +223,7 @@ def _errors_if_it_fits(load: Any, own: _OwnStep, args: Any, data: RunData) -> tu
     return None
 
 
-def _errors(model: Any, own: _OwnStep, args: Any, data: RunData) -> tuple[Errors, Errors]:
+def _errors(model: PreTrainedModel, own: _OwnStep, args: TrainingArguments, data: RunData) -> tuple[Errors, Errors]:
     """Return how far our step is from this stock model's in fp32, and how far it may be."""
     _turn_off_dropout(model)
     model.get_input_embeddings().padding_idx = None  # as in a run, where the start token may have that id
@@ -251,7 +267,7 @@ def _documents(data: RunData, step: int) -> Iterator[tuple[dict[str, Tensor], Te
             )
 
 
-def _stock_step(model: Any, documents: list[tuple[dict[str, Tensor], Tensor]], dtype: torch.dtype) -> float:
+def _stock_step(model: PreTrainedModel, documents: list[tuple[dict[str, Tensor], Tensor]], dtype: torch.dtype) -> float:
     """Return the mean loss over all targets, and leave its gradient in the model."""
     count, total, device = sum(len(targets) for _, targets in documents), 0.0, model.device
     keys = ["input_ids", "lang_code"] if takes_lang_code(model) else ["input_ids"]

@@ -6,11 +6,16 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, TrainerCallback
+from transformers import (
+    AttentionInterface,
+    PreTrainedModel,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 from open_llama import compat
 from open_llama.config.schema import Config
@@ -29,6 +34,9 @@ from open_llama.model.loss import LOSS_KERNELS, chosen_kernel, takes_lang_code
 from open_llama.model.loss_kernels import LogitTransform
 from open_llama.model.probes import check_causal, differ, keeps_documents_apart, leaves_weights_unused, logit_transform
 from open_llama.training.launch import matmul_dtype, wants
+
+if TYPE_CHECKING:
+    from open_llama.training.trainer import MixtureTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +61,7 @@ class ModelTraits:
     unpacks: bool  # whether the documents of packed rows have to be given to it in rows of their own
 
     @classmethod
-    def of(cls, model: Any, length: int, packed: bool) -> "ModelTraits":
+    def of(cls, model: PreTrainedModel, length: int, packed: bool) -> "ModelTraits":
         """Probe the model, and refuse it if it is not causal. A `packed` row may hold several documents."""
         check_causal(model, length)
         unpacks = packed and not keeps_documents_apart(model, length)
@@ -66,7 +74,9 @@ class FastPath:
     `packed` says whether a row may hold several documents.
     """
 
-    def __init__(self, model: Any, traits: ModelTraits, config: Config, args: Any, packed: bool) -> None:
+    def __init__(
+        self, model: PreTrainedModel, traits: ModelTraits, config: Config, args: TrainingArguments, packed: bool
+    ) -> None:
         self._model, self._device, self._dtype = model, args.device, matmul_dtype(args)
         self.unpacks, self.packed = traits.unpacks, packed and not traits.unpacks  # as the model gets its rows
         self._pinned = args.device.type == "cuda" and args.dataloader_pin_memory
@@ -104,7 +114,7 @@ class FastPath:
             inputs |= lengths if flash else {BOUNDS: bounds}
         return inputs
 
-    def running(self) -> AbstractContextManager[Any]:
+    def running(self) -> AbstractContextManager[object]:
         """Return the context for a forward pass and its backward pass, on a batch from `on_device`."""
         return by_document(self._model, self._attention) if self._attention else nullcontext()
 
@@ -138,7 +148,7 @@ def check_attention_name(name: str | None) -> None:
         raise UserError(f"attn_implementation: {name} is none of {', '.join(known)}{guess}")
 
 
-def _set_attention(model: Any, name: str, device: torch.device, dtype: torch.dtype) -> str:
+def _set_attention(model: PreTrainedModel, name: str, device: torch.device, dtype: torch.dtype) -> str:
     """Give the model the attention that the config names, and return words for the log.
 
     This has to wait until the probes are done, because they run on the CPU.
@@ -172,7 +182,7 @@ class LayerCompiler:
         self.enabled = False
         self._layers: set[int] = set()  # the ids of those that have really run as compiled code
 
-    def apply(self, model: Any, args: Any, by_document: bool) -> None:
+    def apply(self, model: PreTrainedModel, args: TrainingArguments, by_document: bool) -> None:
         """Compile the layers if that was asked for, or by default in a long run that attends by document on CUDA."""
         suits = by_document and not self._by_launcher and suits_by_default(args)
         self.enabled = suits if self._asked is None else self._asked
@@ -187,7 +197,7 @@ class LayerCompiler:
             "the model compiled by Accelerate" if self._by_launcher else f"{len(self._layers) or 'no'} layers compiled"
         )
 
-    def _subclass(self, kind: Any) -> type:
+    def _subclass(self, kind: type[nn.Module]) -> type:
         """Return a layer class whose `forward` is compiled.
 
         transformers puts activation checkpointing around the `forward` of a layer's outermost class, and FSDP2 adds a
@@ -195,10 +205,10 @@ class LayerCompiler:
         """
 
         @torch.compile(**self._options)
-        def compiled(layer: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
+        def compiled(layer: nn.Module, *args: object, **kwargs: object) -> tuple[object, bool]:
             return kind.forward(layer, *args, **kwargs), torch.compiler.is_compiling()
 
-        def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def forward(layer: nn.Module, *args: object, **kwargs: object) -> object:
             if self.enabled and layer.training:  # validation batches differ in length, and would each be compiled
                 try:
                     output, was_compiled = compiled(layer, *args, **kwargs)
@@ -220,7 +230,7 @@ class LayerCompiler:
         self._layers.clear()
 
 
-def suits_by_default(args: Any) -> bool:
+def suits_by_default(args: TrainingArguments) -> bool:
     """Return whether compiling is likely to work and to pay off, for a config that does not say."""
     if wants("deepspeed", args) or args.use_liger_kernel:
         return False
@@ -238,7 +248,7 @@ def layers_of(module: nn.Module) -> Iterator[nn.Module]:
 
 
 @torch.no_grad()
-def documents_leak(trainer: Any, length: int) -> bool:
+def documents_leak(trainer: "MixtureTrainer", length: int) -> bool:
     """Return whether the second document of a row changes with the first, in the run's own precision and kernels.
 
     Every rank must call this, once training has begun.
@@ -262,10 +272,10 @@ def documents_leak(trainer: Any, length: int) -> bool:
 class NamedAttentionProbe(TrainerCallback):
     """Refuses an `attn_implementation` that attends across documents. The probes on the CPU could not run it."""
 
-    def __init__(self, trainer: Any, length: int, name: str) -> None:
+    def __init__(self, trainer: "MixtureTrainer", length: int, name: str) -> None:
         self._trainer, self._length, self._name = trainer, length, name
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
         with as_user_error(f"attn_implementation: {self._name} does not run here"):
             leaks = documents_leak(self._trainer, self._length)
         if leaks:

@@ -18,15 +18,20 @@ import torch.distributed
 import transformers
 from accelerate import FullyShardedDataParallelPlugin
 from accelerate.utils import DistributedType, broadcast_object_list
-from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers import (
+    PreTrainedModel,
+    Trainer,
+    TrainingArguments,
+    get_scheduler,
+)
 from transformers.dynamic_module_utils import init_hf_modules
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from open_llama import compat
 from open_llama.base_model import model_type
-from open_llama.config.resolving import check_trainable, with_defaults
-from open_llama.config.schema import Config, Lora, global_batch_size, micro_batches
+from open_llama.config.resolving import ResolvedConfig, check_trainable, with_defaults
+from open_llama.config.schema import Config, global_batch_size, micro_batches
 from open_llama.config.training_fields import OWN_FIELDS, Training
 from open_llama.errors import UserError, as_user_error
 from open_llama.training.optimizers import own_optimizer
@@ -34,6 +39,7 @@ from open_llama.training.optimizers import own_optimizer
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
+OTHER_LAUNCHERS = "launch with multi_gpu.yaml or fsdp2.yaml"
 # The Trainer is not told of these. It would compile the whole model, where `LayerCompiler` takes layer after layer.
 _WITHHELD = (*OWN_FIELDS, "num_train_epochs", "torch_compile", "torch_compile_backend", "torch_compile_mode")
 # The fields of `accelerator_config` that divide validation among the ranks, with the only values that score it exactly.
@@ -47,11 +53,10 @@ _BEYOND_FP16 = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss", "qwen3_5")
 _DONE = "done"
 
 
-def training_arguments(training: Training, config: Config | None = None) -> TrainingArguments:
-    """Return the `TrainingArguments` for a `training` section, with defaults for this machine.
+def training_arguments(config: Config) -> TrainingArguments:
+    """Return the `TrainingArguments` of a config, with defaults for this machine and for its model.
 
-    Given the `config`, they suit its model too. Building them opens the process group that joins this
-    process to the other ranks, unless one is open.
+    Building them opens the process group that joins this process to the other ranks, unless one is open.
     """
     # Keep transformers from loading an empty or sharded model, on which the probes could not run.
     os.environ.update(FSDP_CPU_RAM_EFFICIENT_LOADING="false", ACCELERATE_DEEPSPEED_ZERO3_INIT="false")
@@ -60,9 +65,10 @@ def training_arguments(training: Training, config: Config | None = None) -> Trai
         transformers.logging.disable_progress_bar()
     # `HubPush` does the pushing, because the Trainer would upload whatever lies in the run folder.
     fixed = {"remove_unused_columns": False, "push_to_hub": False}
+    training = config.training
     given = training.without(*_WITHHELD, *(["optim"] if own_optimizer(training) else []))  # our Trainer builds that one
     defaults = _machine_defaults(training)
-    if defaults.get("fp16") and config and (family := model_type(config) or "").startswith(_BEYOND_FP16):
+    if defaults.get("fp16") and (family := model_type(config) or "").startswith(_BEYOND_FP16):
         logger.info("computing in fp32: this GPU has no bf16, and a %s model's activations overflow fp16", family)
         del defaults["fp16"]
     with as_user_error("training"):
@@ -86,14 +92,16 @@ def provisional_arguments(config: Config) -> TrainingArguments:
     """Return `TrainingArguments` that serve until the ranks and any saved run are known, on which the steps depend."""
     check_trainable(config)
     training = config.training.in_steps(global_batch_size(config, ranks=1) * config.data.seq_length)
-    return training_arguments(with_defaults(config, training))
+    return training_arguments(config.replaced(model=None, training=with_defaults(config, training)))  # opens no model
 
 
 def evaluation_arguments(config: Config) -> TrainingArguments:
     """Return `TrainingArguments` for scoring only. They shard nothing, whatever the launcher asks for."""
     for name in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"):
         os.environ.pop(name, None)
-    return training_arguments(config.training.without(*_TRAINING_ONLY) | {"report_to": "none"}, config)
+    return training_arguments(
+        config.replaced(training=config.training.without(*_TRAINING_ONLY) | {"report_to": "none"})
+    )
 
 
 def _machine_defaults(training: Training) -> dict[str, bool | int]:
@@ -119,15 +127,15 @@ def _is_not_about_intervals(record: logging.LogRecord) -> bool:
     return "do not match the ones in the `trainer_state.json`" not in record.getMessage()
 
 
-def matmul_dtype(args: Any) -> torch.dtype:
+def matmul_dtype(args: TrainingArguments) -> torch.dtype:
     """Return the dtype of the model's matmuls. Mixed precision may come from the config or from the launcher."""
     name = "bf16" if args.bf16 else "fp16" if args.fp16 else os.environ.get("ACCELERATE_MIXED_PRECISION")
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(name or "", torch.float32)
 
 
-def fit_to_batch(args: Any, config: Config, batch_size: int) -> None:
-    """Set the size and the number of micro-batches in `args`, so that a step has `batch_size` rows in all."""
-    per_device, accumulation = micro_batches(config, batch_size, args.world_size)
+def fit_to_batch(args: TrainingArguments, config: ResolvedConfig) -> None:
+    """Set the size and the number of micro-batches in `args`, so that a step has the rows of the global batch."""
+    per_device, accumulation = micro_batches(config, config.batch_size, args.world_size)
     if config.training.get("gradient_accumulation_steps", accumulation) != accumulation:
         logger.warning("training.gradient_accumulation_steps is %d: it follows from the global batch", accumulation)
     args.per_device_train_batch_size, args.gradient_accumulation_steps = per_device, accumulation
@@ -135,7 +143,7 @@ def fit_to_batch(args: Any, config: Config, batch_size: int) -> None:
         args.per_device_eval_batch_size = min(args.per_device_eval_batch_size, 4 * per_device)
 
 
-def validations_and_saves(args: Any) -> tuple[int, int]:
+def validations_and_saves(args: TrainingArguments) -> tuple[int, int]:
     """Return how many validations and saves follow a run's first step. An interval below 1 is a fraction of it."""
 
     def times(strategy: str, interval: float) -> int:
@@ -149,14 +157,14 @@ def validations_and_saves(args: Any) -> tuple[int, int]:
     return validations, times(args.save_strategy, args.save_steps or args.max_steps)
 
 
-def check_reporting(args: Any) -> None:
+def check_reporting(args: TrainingArguments) -> None:
     """Refuse a service in `report_to` that is unknown or not installed."""
     with as_user_error("training.report_to"):
         for callback in get_reporting_integration_callbacks(args.report_to):
             callback()
 
 
-def dry_run_settings(args: Any, model: Any) -> None:
+def dry_run_settings(args: TrainingArguments, model: PreTrainedModel) -> None:
     """Try the reporting, optimizer and scheduler settings, which the Trainer would use only once it has begun."""
     check_reporting(args)
     with as_user_error("training.optim"):
@@ -167,24 +175,24 @@ def dry_run_settings(args: Any, model: Any) -> None:
         get_scheduler(args.lr_scheduler_type, optimizer, warmup, args.max_steps, args.lr_scheduler_kwargs)
 
 
-def wants(kind: str, args: Any) -> bool:
+def wants(kind: str, args: TrainingArguments) -> bool:
     """Return whether the config or the launcher asks for `kind`, which is "fsdp" or "deepspeed"."""
     return bool(getattr(args, kind)) or os.environ.get(f"ACCELERATE_USE_{kind.upper()}", "").lower() == "true"
 
 
-def shards_by_fsdp2(args: Any) -> bool:
+def shards_by_fsdp2(args: TrainingArguments) -> bool:
     """Return whether FSDP2 will shard the model over several ranks."""
     if not (wants("fsdp", args) and args.world_size > 1):
         return False
     return FullyShardedDataParallelPlugin(**args.fsdp_plugin_args or {}).fsdp_version == 2
 
 
-def flattens_weights(args: Any) -> bool:
+def flattens_weights(args: TrainingArguments) -> bool:
     """Return whether DeepSpeed or FSDP 1 will flatten the weights, which only their own optimizers can work on."""
     return wants("deepspeed", args) or (wants("fsdp", args) and args.world_size > 1 and not shards_by_fsdp2(args))
 
 
-def set_wrapper_defaults(args: Any, unused_weights: bool) -> None:
+def set_wrapper_defaults(args: TrainingArguments, unused_weights: bool) -> None:
     """Choose how DDP and FSDP behave where the config is silent. Call this before the Accelerator is made."""
     if args.ddp_find_unused_parameters is None:
         args.ddp_find_unused_parameters = unused_weights
@@ -197,7 +205,7 @@ def set_wrapper_defaults(args: Any, unused_weights: bool) -> None:
         args.distributed_state.distributed_type = DistributedType.MULTI_GPU
 
 
-def configure_fsdp(plugin: Any) -> None:
+def configure_fsdp(plugin: FullyShardedDataParallelPlugin) -> None:
     """Set FSDP up so that the loss is that of one device, and a checkpoint holds a plain model."""
     if plugin.fsdp_version != 2:
         plugin.set_state_dict_type("FULL_STATE_DICT")
@@ -212,22 +220,27 @@ def configure_fsdp(plugin: Any) -> None:
         )
 
 
-def frozen_base_device(args: Any) -> torch.device | None:
+def frozen_base_device(args: TrainingArguments) -> torch.device | None:
     """Return where the base of an adapter is loaded in its own precision, or None since DeepSpeed converts it."""
     return None if wants("deepspeed", args) else args.device
 
 
-def check_lora(args: Any, lora: Lora) -> None:
-    """Refuse what LoRA cannot do under FSDP or DeepSpeed."""
-    if wants("fsdp", args):
+def check_launcher(args: TrainingArguments, config: Config) -> None:
+    """Refuse the settings that do not run under FSDP or DeepSpeed, if this launch has one of those."""
+    training, lora, deepspeed = config.training, config.lora, wants("deepspeed", args)
+    if (own := own_optimizer(training)) and not own.takes_flat_weights and flattens_weights(args):
+        raise UserError(f"training.optim: {training.optim} does not run under DeepSpeed or FSDP 1; {OTHER_LAUNCHERS}")
+    if training.skip_gradient_spikes and deepspeed:
+        raise UserError("training.skip_gradient_spikes: DeepSpeed updates the weights before their gradient is known")
+    if lora and wants("fsdp", args):
         raise UserError("lora: does not run under FSDP; launch with multi_gpu.yaml")
-    if lora.rows_only_steps and wants("deepspeed", args):
+    if lora and lora.rows_only_steps and deepspeed:
         raise UserError("lora.rows_only_steps: DeepSpeed cannot hold weights back; launch with multi_gpu.yaml")
-    if lora.quantize and wants("deepspeed", args):
+    if lora and lora.quantize and deepspeed:
         raise UserError("lora.quantize: does not run under DeepSpeed; launch with multi_gpu.yaml")
 
 
-def from_first_rank(args: Any, work: Callable[[], Result]) -> Result:
+def from_first_rank(args: TrainingArguments, work: Callable[[], Result]) -> Result:
     """Do `work`, which may use no collective, on rank 0. Every rank gets its result, or its `UserError`."""
     if args.world_size == 1:
         return work()
@@ -246,7 +259,7 @@ def from_first_rank(args: Any, work: Callable[[], Result]) -> Result:
 
 
 @contextmanager
-def _others_waiting(args: Any) -> Iterator[None]:
+def _others_waiting(args: TrainingArguments) -> Iterator[None]:
     """Hold the other ranks until rank 0 has left the block, however long that takes, and raise in them if it raised.
 
     They watch a key in the process group's store. A collective would time out and keep a GPU busy, and a second

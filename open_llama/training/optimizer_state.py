@@ -8,12 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import gather_object
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
-from transformers import TrainerCallback
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from transformers import (
+    PreTrainedModel,
+    TrainerCallback,
+    TrainerState,
+    TrainingArguments,
+)
 
 from open_llama.checkpoints.checkpoint import CheckpointRecord
 from open_llama.errors import UserError
@@ -22,10 +28,11 @@ from open_llama.training.launch import wants
 
 logger = logging.getLogger(__name__)
 
-OptimizerFactory = Callable[[Any], Optimizer]
+OptimizerFactory = Callable[[PreTrainedModel], Optimizer]
 # For each tensor of a sharded optimizer's state, by its path: the dimension that is split along each axis of the device
 # mesh, or None where it is replicated. A plain tensor has an empty list.
 Layouts = dict[str, list[int | None]]
+_Path = tuple[Any, ...]  # the keys and indices that lead to a value in a state dict
 
 _STATE_FILE, _SCHEDULER_FILE = "optimizer.pt", "scheduler.pt"  # as the Trainer names them
 _RECORD_FILE, _RECORD_VERSION = "optimizer.json", 1  # only a user's optimizer has this file
@@ -40,7 +47,7 @@ class UserOptimizer(TrainerCallback):
         self._record: dict[str, Any] = {}
         self._state_checked = False
 
-    def build(self, model: Any) -> Optimizer:
+    def build(self, model: PreTrainedModel) -> Optimizer:
         """Return the user's optimizer for the model, which must already be on its device and sharded."""
         optimizer = self._factory(model)
         if not isinstance(optimizer, Optimizer):
@@ -63,7 +70,7 @@ class UserOptimizer(TrainerCallback):
         logger.info("the optimizer is %s, given to train; the config's schedule scales its own learning rates", name)
         return optimizer
 
-    def on_step_end(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
+    def on_step_end(self, *_: object, optimizer: AcceleratedOptimizer, **__: object) -> None:
         """Refuse a state that could not be resumed after the first update, and not hours later at a checkpoint."""
         if self._state_checked or optimizer.step_was_skipped:
             return
@@ -83,13 +90,13 @@ class UserOptimizer(TrainerCallback):
                 "every rank or, under FSDP2, in DTensors such as torch.zeros_like(weight)"
             )
 
-    def save(self, optimizer: Any, scheduler: Any, folder: Path, args: Any) -> None:
+    def save(self, optimizer: Optimizer, scheduler: LRScheduler, folder: Path, args: TrainingArguments) -> None:
         """Write the state and the record into a checkpoint. Every rank must call this."""
         layouts = save_whole_state(optimizer, scheduler, folder, args)
         if args.should_save:
             write_versioned(folder / _RECORD_FILE, _RECORD_VERSION, self._record | {"layouts": layouts})
 
-    def load(self, optimizer: Any, scheduler: Any, checkpoint: Path) -> None:
+    def load(self, optimizer: Optimizer, scheduler: LRScheduler, checkpoint: Path) -> None:
         """Load a checkpoint's state, or refuse it if another class or other parameter groups wrote it.
 
         Of the settings, only those that the user has changed since then replace the checkpoint's. The optimizer or a
@@ -112,7 +119,7 @@ class UserOptimizer(TrainerCallback):
             group.update(changed)
 
 
-def check_resumable(checkpoint: Path, args: Any, user_optimizer: bool) -> None:
+def check_resumable(checkpoint: Path, args: TrainingArguments, user_optimizer: bool) -> None:
     """Refuse a checkpoint whose optimizer state this launch cannot use. DeepSpeed keeps one part for each rank."""
     made_by_deepspeed, ranks = any(checkpoint.glob("global_step*")), CheckpointRecord.load(checkpoint).ranks
     if made_by_deepspeed != wants("deepspeed", args) or (made_by_deepspeed and ranks not in (None, args.world_size)):
@@ -126,14 +133,14 @@ def check_resumable(checkpoint: Path, args: Any, user_optimizer: bool) -> None:
         raise _cannot_resume(checkpoint, "with the config's own optimizer, so give train none")
 
 
-def save_whole_state(optimizer: Any, scheduler: Any, folder: Path, args: Any) -> Layouts:
+def save_whole_state(optimizer: Optimizer, scheduler: LRScheduler, folder: Path, args: TrainingArguments) -> Layouts:
     """Save the state as if it were not sharded, so that the run can go on under DDP or on one device.
 
     Every rank must call this. Return how the state was sharded, which is empty if it was not.
     """
     layouts: Layouts = {}
 
-    def gathered(path: tuple[Any, ...], tensor: Tensor) -> Tensor | None:
+    def gathered(path: _Path, tensor: Tensor) -> Tensor | None:
         layouts[str(path)] = [getattr(each, "dim", None) for each in getattr(tensor, "placements", ())]
         whole = tensor.full_tensor().cpu() if isinstance(tensor, DTensor) else tensor
         return whole if args.should_save else None
@@ -152,7 +159,9 @@ def has_whole_state(checkpoint: Path) -> bool:
     return (checkpoint / _STATE_FILE).exists()
 
 
-def load_whole_state(optimizer: Any, scheduler: Any, checkpoint: Path, layouts: Layouts) -> dict[str, Any]:
+def load_whole_state(
+    optimizer: Optimizer, scheduler: LRScheduler, checkpoint: Path, layouts: Layouts
+) -> dict[str, Any]:
     """Load an unsharded state into an optimizer that may be sharded, and return this rank's part of it.
 
     A tensor that `layouts` does not list is sharded like its weight if it has that weight's shape.
@@ -160,7 +169,7 @@ def load_whole_state(optimizer: Any, scheduler: Any, checkpoint: Path, layouts: 
     weights = dict(enumerate(_weights_of(optimizer)))
     mesh = next((weight.device_mesh for weight in weights.values() if isinstance(weight, DTensor)), None)
 
-    def own_part(path: tuple[Any, ...], tensor: Tensor) -> Tensor:
+    def own_part(path: _Path, tensor: Tensor) -> Tensor:
         weight, layout = weights.get(path[1]) if path[0] == "state" else None, layouts.get(str(path))
         if mesh is not None and layout and len(layout) == mesh.ndim:
             placements = [Replicate() if dim is None else Shard(dim) for dim in layout]
@@ -182,11 +191,19 @@ class ConfiguredSettings(TrainerCallback):
         self._title = title  # of the optimizer
         self._groups: list[dict[str, Any]] = []
 
-    def remember(self, optimizer: Any) -> None:
+    def remember(self, optimizer: Optimizer) -> None:
         """Note the settings of the config's own optimizer, before a checkpoint is loaded into it."""
         self._groups = [{key: group[key] for key in _CONFIGURED if key in group} for group in optimizer.param_groups]
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, lr_scheduler: Any, **_: Any) -> None:
+    def on_train_begin(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        *_: object,
+        optimizer: Optimizer,
+        lr_scheduler: LRScheduler,
+        **__: object,
+    ) -> None:
         if state.global_step:
             self._apply(args, state, optimizer, lr_scheduler)
         if self._groups:
@@ -195,7 +212,9 @@ class ConfiguredSettings(TrainerCallback):
             listed = ", ".join(f"{part} {rate:.3g}" for part, rate in rates.items())
             logger.info("optimizer %s; peak learning rates: %s", self._title, listed)
 
-    def _apply(self, args: Any, state: Any, optimizer: Any, lr_scheduler: Any) -> None:
+    def _apply(
+        self, args: TrainingArguments, state: TrainerState, optimizer: Optimizer, lr_scheduler: LRScheduler
+    ) -> None:
         state.compute_steps(args, state.max_steps)
         groups = optimizer.param_groups
         for group, settings in zip(groups, self._groups, strict=False):
@@ -216,7 +235,7 @@ class ConfiguredSettings(TrainerCallback):
             logger.warning("the learning rate jumps from %.2e to %.2e at step %d", before[0], now[0], state.global_step)
 
 
-def _weights_of(optimizer: Any) -> list[Tensor]:
+def _weights_of(optimizer: Optimizer) -> list[Tensor]:
     """Return the optimizer's weights in the order in which its state dict numbers them."""
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
@@ -227,7 +246,7 @@ def _settings(group: dict[str, Any]) -> dict[str, str]:
     return {"initial_lr" if key == "lr" else key: repr(group[key]) for key in keys}
 
 
-def _map_tensors(value: Any, change: Callable[[tuple[Any, ...], Tensor], Any], path: tuple[Any, ...] = ()) -> Any:
+def _map_tensors(value: Any, change: Callable[[_Path, Tensor], object], path: _Path = ()) -> Any:
     """Return a copy of nested dicts, lists and tuples with `change(path, tensor)` in place of each tensor."""
     if isinstance(value, dict):
         return {key: _map_tensors(item, change, (*path, key)) for key, item in value.items()}

@@ -14,12 +14,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 from accelerate.utils import gather_object
-from transformers import TrainerCallback
+from transformers import (
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from open_llama.checkpoints.folder import RunFolder
 from open_llama.checkpoints.resume import SavedRun
@@ -80,7 +84,7 @@ def check(config: Config, on_trial: Callable[[Trial], None]) -> Comparison:
     """
     with closing_group_at_exit(), ExitStack() as held:
         config = launch_config(config.replaced(branch_from=None), None, provisional_arguments(config))
-        args = training_arguments(config.training, config)
+        args = training_arguments(config)
         check_reporting(args)
         from_first_rank(args, RunFolder(Path(args.output_dir)).check_writable)
         folder = held.enter_context(_temporary_folder(args))
@@ -100,7 +104,7 @@ def check(config: Config, on_trial: Callable[[Trial], None]) -> Comparison:
 
 
 @contextmanager
-def _temporary_folder(args: Any) -> Iterator[Path]:
+def _temporary_folder(args: TrainingArguments) -> Iterator[Path]:
     """Yield a folder under TMPDIR. Several nodes need one that they share, and get it beside `output_dir`."""
     several_nodes = args.world_size > int(os.environ.get("LOCAL_WORLD_SIZE", args.world_size))
     parent = _nearest_folder(Path(args.output_dir).absolute().parent) if several_nodes else None
@@ -132,8 +136,8 @@ def _trial_config(config: ResolvedConfig, folder: Path, **training: object) -> R
 def _two_launches(config: ResolvedConfig, data: RunData, requests: StopRequests) -> tuple["_Launch", "_Launch", Path]:
     """Return a launch that saves and goes on, a second one that resumes from that checkpoint, and the checkpoint."""
     first, second = _Launch(), _Launch()
-    args = training_arguments(config.training, config)
-    fit_to_batch(args, config, data.plan.global_batch_size)
+    args = training_arguments(config)
+    fit_to_batch(args, config)
     # The longest windows come first, and one whole batch of them shows the memory. The others are spread evenly.
     windows, batch = data.validation.windows, args.per_device_eval_batch_size * args.world_size
     sample = windows[:batch] + windows[batch :: max(1, math.ceil(len(windows) / (batch * _VALIDATION_BATCHES)))]
@@ -143,7 +147,7 @@ def _two_launches(config: ResolvedConfig, data: RunData, requests: StopRequests)
     first.validation_seconds = of_documents + first.task_seconds
     first.peak_memory = max(gather_object([_peak_memory(args.device)]))
 
-    args, folder = training_arguments(config.training, config), RunFolder(Path(args.output_dir))
+    args, folder = training_arguments(config), RunFolder(Path(args.output_dir))
     saved = from_first_rank(args, lambda: folder.saved_run(config))
     assert saved is not None
     second.saved_step = first.saved_step
@@ -151,7 +155,9 @@ def _two_launches(config: ResolvedConfig, data: RunData, requests: StopRequests)
     return first, second, saved.folder
 
 
-def _projected(first: "_Launch", second: "_Launch", checkpoint: Path, args: Any, validates: bool) -> Trial:
+def _projected(
+    first: "_Launch", second: "_Launch", checkpoint: Path, args: TrainingArguments, validates: bool
+) -> Trial:
     """Return what the two launches mean for the whole run, whose arguments are `args`."""
     rate = statistics.median(line["tokens_per_second"] for line in first.logs[_WARM_UP_STEPS : first.saved_step])
     step_seconds = first.logs[-1]["tokens_seen"] / len(first.logs) / rate
@@ -207,7 +213,9 @@ class _Launch(TrainerCallback):
     _timing_since: float = 0
     _logged_at: float = 0
 
-    def run(self, config: Config, args: Any, data: RunData, saved: SavedRun | None, requests: StopRequests) -> None:
+    def run(
+        self, config: Config, args: TrainingArguments, data: RunData, saved: SavedRun | None, requests: StopRequests
+    ) -> None:
         with explaining_out_of_memory(config, args):
             trainer = ready_trainer(config, args, data, saved, requests)
             self.parameters = _parameter_count(trainer.model)
@@ -221,7 +229,7 @@ class _Launch(TrainerCallback):
         del trainer
         free_memory()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         timed = state.global_step - _WARM_UP_STEPS
         if timed == 0:
             self._timing_since = time.perf_counter()
@@ -231,7 +239,9 @@ class _Launch(TrainerCallback):
             if any(gather_object([enough])):
                 self.saved_step, control.should_save, control.should_evaluate = state.global_step, True, self.validates
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, *_: object, logs: dict[str, float], **__: object
+    ) -> None:
         self._logged_at = time.perf_counter()
         self.validation_seconds = logs.get("eval_runtime", self.validation_seconds)
         self.task_seconds = logs.get("eval_tasks_runtime", self.task_seconds)
@@ -243,20 +253,22 @@ class _Launch(TrainerCallback):
             if self.saved_step and state.global_step >= self.saved_step + _REPEATED_STEPS:
                 raise Done
 
-    def on_save(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
+    def on_save(self, *_: object, optimizer: torch.optim.Optimizer, **__: object) -> None:
         self.save_seconds = time.perf_counter() - self._logged_at
         self._at_checkpoint(optimizer)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, *_: object, optimizer: torch.optim.Optimizer, **__: object
+    ) -> None:
         if state.global_step:
             self._at_checkpoint(optimizer)
 
-    def _at_checkpoint(self, optimizer: Any) -> None:
+    def _at_checkpoint(self, optimizer: torch.optim.Optimizer) -> None:
         """Note the optimizer's state, whose loss would hardly show in the next losses during the warm-up."""
         tensors = (each for values in optimizer.state.values() for each in values.values() if torch.is_tensor(each))
         self.optimizer_state, self._recording = sorted(local_part(each).float().norm().item() for each in tensors), True
 
-    def _note_rows(self, model: Any, args: Any, inputs: dict[str, Any]) -> None:
+    def _note_rows(self, model: torch.nn.Module, _: object, inputs: dict[str, torch.Tensor]) -> None:
         if self._recording and model.training:
             self.rows += [row for key in _ROW_KEYS if key in inputs for row in inputs[key].tolist()]
 
@@ -281,7 +293,7 @@ def _resume_faults(unbroken: _Launch, resumed: _Launch) -> list[str]:
     return [name for name, holds in same.items() if not holds]
 
 
-def _parameter_count(module: Any) -> int:
+def _parameter_count(module: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 

@@ -3,11 +3,13 @@
 import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from transformers import (
+    TrainingArguments,
+)
 
 from open_llama import compat
 from open_llama.data.batches import Batches, BatchPart, PlacedRow
@@ -36,20 +38,20 @@ class _Parts(IterableDataset[BatchPart | UserError]):
             yield error  # raised, it would reach the main process with a traceback in its message
 
 
-def _unchanged(part: Any) -> Any:
+def _unchanged(part: object) -> object:
     return part
 
 
 class RankLoader:
     """An endless iterable of this rank's micro-batches. It is not given to Accelerate, which would shard it again."""
 
-    def __init__(self, batches: Batches, start: Cursor, args: Any) -> None:
+    def __init__(self, batches: Batches, start: Cursor, args: TrainingArguments) -> None:
         self.plan = batches.plan
         self._start, self._cursor = start, Cursor(start.step)  # the second holds the lanes that this rank has moved
         # With one document a row the default positions are right, and not every model takes others.
         self._packed = self.plan.packs_documents
         self.sources_of_step: list[list[str]] = []  # of each micro-batch
-        self._running: Any = None
+        self._running: Iterator[BatchPart | UserError] | None = None
         self._accumulation = args.gradient_accumulation_steps
         self._parts = DataLoader(
             _Parts(batches, start, args.process_index, args.world_size),

@@ -9,12 +9,17 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+import torch
 from accelerate.utils import broadcast_object_list
-from transformers import TrainerCallback
+from transformers import (
+    PreTrainedModel,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 from open_llama.base_model import model_type
+from open_llama.checkpoints import migrate
 from open_llama.checkpoints.checkpoint import CheckpointRecord, UnloggedProgress
 from open_llama.checkpoints.folder import RunFolder
 from open_llama.checkpoints.hub_restore import check_own_repository, restore
@@ -38,7 +43,8 @@ from open_llama.model.building import initial_model, resumed_model
 from open_llama.run_data import RunData, new_run_data
 from open_llama.training.fast_path import check_attention_name
 from open_llama.training.launch import (
-    check_lora,
+    OTHER_LAUNCHERS,
+    check_launcher,
     closing_group_at_exit,
     dry_run_settings,
     fit_to_batch,
@@ -47,7 +53,6 @@ from open_llama.training.launch import (
     frozen_base_device,
     provisional_arguments,
     training_arguments,
-    wants,
 )
 from open_llama.training.optimizer_state import OptimizerFactory, check_resumable
 from open_llama.training.optimizers import chosen_settings, new_settings, own_optimizer, resumed_settings, with_settings
@@ -57,8 +62,6 @@ from open_llama.training.trainer import MixtureTrainer
 from open_llama.training.weights import ForgetBest, HubPush, load_for_training, save_final_model
 
 logger = logging.getLogger(__name__)
-
-_OTHER_LAUNCHERS = "launch with multi_gpu.yaml or fsdp2.yaml"
 
 
 def train(
@@ -95,12 +98,12 @@ def train(
         held.enter_context(requests.listening())
         args = provisional_arguments(config)
         if optimizer and flattens_weights(args):
-            raise UserError(f"optimizer: DeepSpeed and FSDP 1 take only training.optim; {_OTHER_LAUNCHERS}")
+            raise UserError(f"optimizer: DeepSpeed and FSDP 1 take only training.optim; {OTHER_LAUNCHERS}")
         folder = RunFolder(Path(args.output_dir))
         hubs: list[HubPush] = []  # rank 0 may have one
         saved = from_first_rank(args, lambda: _open(config, folder, held, hubs))
         resolved = launch_config(config, saved, args, user_optimizer=optimizer is not None)
-        args = training_arguments(resolved.training, resolved)
+        args = training_arguments(resolved)
         finished = True
         try:
             _continue(resolved, args, saved, requests, hubs, callbacks, optimizer)
@@ -159,7 +162,9 @@ def _open(config: Config, folder: RunFolder, held: ExitStack, hubs: list[HubPush
     return saved
 
 
-def launch_config(config: Config, saved: SavedRun | None, args: Any, user_optimizer: bool = False) -> ResolvedConfig:
+def launch_config(
+    config: Config, saved: SavedRun | None, args: TrainingArguments, user_optimizer: bool = False
+) -> ResolvedConfig:
     """Return the config of this launch, in steps and with all defaults. A saved run has those of its last launch."""
     chosen = chosen_settings(config.training).union(saved.plan.chosen_settings if saved else ())
     config = saved.now.replaced(branch_from=saved.config.branch_from) if saved else resolve(config, args.world_size)
@@ -173,7 +178,7 @@ def launch_config(config: Config, saved: SavedRun | None, args: Any, user_optimi
 
 def _continue(
     config: ResolvedConfig,
-    args: Any,
+    args: TrainingArguments,
     saved: SavedRun | None,
     requests: StopRequests,
     hubs: list[HubPush],
@@ -204,19 +209,13 @@ def _continue(
         logger.info("a callback ended the run after step %d of %d", step, args.max_steps)
 
 
-def run_data(config: ResolvedConfig, args: Any, saved: SavedRun | None) -> RunData:
+def run_data(config: ResolvedConfig, args: TrainingArguments, saved: SavedRun | None) -> RunData:
     """Return the data of a new or a saved run, after the checks that take no time. `args` is fitted to its batch."""
-    fit_to_batch(args, config, config.batch_size)
+    fit_to_batch(args, config)
     check_attention_name(config.attn_implementation)
-    if (own := own_optimizer(config.training)) and not own.takes_flat_weights and flattens_weights(args):
-        name = config.training.optim
-        raise UserError(f"training.optim: {name} does not run under DeepSpeed or FSDP 1; {_OTHER_LAUNCHERS}")
-    if config.training.skip_gradient_spikes and wants("deepspeed", args):
-        raise UserError("training.skip_gradient_spikes: DeepSpeed updates the weights before their gradient is known")
-    if config.lora:
-        check_lora(args, config.lora)
-        if config.lora.rows_only_steps >= args.max_steps and args.process_index == 0:
-            logger.warning("lora.rows_only_steps: covers the whole run, so only new tokens are trained")
+    check_launcher(args, config)
+    if config.lora and config.lora.rows_only_steps >= args.max_steps and args.process_index == 0:
+        logger.warning("lora.rows_only_steps: covers the whole run, so only new tokens are trained")
     if not saved:
         check_architecture(config)
     return from_first_rank(args, lambda: _data_and_tasks(config, args.world_size, saved))
@@ -241,7 +240,7 @@ def _data_and_tasks(config: ResolvedConfig, ranks: int, saved: SavedRun | None) 
 
 def ready_trainer(
     config: Config,
-    args: Any,
+    args: TrainingArguments,
     data: RunData,
     saved: SavedRun | None,
     requests: StopRequests,
@@ -259,9 +258,8 @@ def ready_trainer(
     if saved:
         logger.info("resuming from %s", saved.folder)
         args.eval_on_start = unlogged.evaluation
-        if (symbols := data.tokenizer.encode.symbols) and args.process_index == 0 and not folder.id():
-            lost = listed(list(map(repr, symbols)))
-            logger.warning("an earlier release began this run without %s, which are trained from now on", lost)
+        if args.process_index == 0:
+            migrate.warn_of_lost_symbols(folder.path, data.tokenizer.encode.symbols)
     _fit_to_validation(args, data)
 
     if args.process_index == 0:
@@ -286,14 +284,14 @@ def ready_trainer(
     return trainer
 
 
-def _new_model(config: Config, data: RunData, device: Any) -> Any:
+def _new_model(config: Config, data: RunData, device: torch.device | None) -> PreTrainedModel:
     model, own = initial_model(config, data, device), own_optimizer(config.training)
     if own and own.initialise and not isinstance(config.model, str):
         own.initialise(model)
     return model
 
 
-def _fit_to_validation(args: Any, data: RunData) -> None:
+def _fit_to_validation(args: TrainingArguments, data: RunData) -> None:
     """Refuse settings that need a score which this run lacks, and turn validation off if it has nothing to do."""
     text_bytes = dict(zip(data.plan.languages, data.validation.text_bytes, strict=True))
     names = [

@@ -20,6 +20,7 @@ from open_llama.base_model import (
 )
 from open_llama.checkpoints.checkpoint import newest_checkpoint
 from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder, as_stored
+from open_llama.checkpoints.migrate import unrecorded_base
 from open_llama.config.schema import Config, with_data
 from open_llama.console import listed
 from open_llama.data.cursor import Cursor
@@ -97,7 +98,8 @@ def _began_from(run: RunFolder, config: Config) -> bool:
     base, model = base_location(before.model), base_location(str(config.model))
     if model == base or (os.path.isdir(base) and model == saved_fields(base).get(EXTENSION_FIELD, {}).get("base")):
         return True
-    return is_local(config) and not base_difference(before, config, DataPlan.load(run.path).base)
+    recorded = DataPlan.load(run.path).base or unrecorded_base(before, config)
+    return is_local(config) and not base_difference(before, config, recorded)
 
 
 def _warn_of_trained_holdouts(config: Config, model: Path) -> None:

@@ -11,13 +11,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from transformers import TrainerCallback
+from transformers import (
+    PreTrainedModel,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from open_llama.checkpoints.checkpoint import UnloggedProgress, whole_checkpoints
 from open_llama.checkpoints.slurm import JobEnd
@@ -73,7 +79,7 @@ class StopRequests:
         main = threading.current_thread() is threading.main_thread()
         before = {number: signal.getsignal(number) for number in SIGNALS if main}
 
-        def handle(number: int, frame: Any) -> None:
+        def handle(number: int, _: object) -> None:
             # One Ctrl-C can arrive twice, from the terminal and from a launcher. A later one is the user's.
             insists = number == signal.SIGINT and self._signal and time.monotonic() > self._signalled_at + 2
             if insists or not (self.training or signal.Signals(number).name == "SIGUSR1"):
@@ -121,11 +127,11 @@ class StepWatch(TrainerCallback):
         unlogged, self.unlogged = self.unlogged, replace(self.unlogged, loss=0, steps=0)
         return unlogged.loss / unlogged.steps
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         self._saved_step = state.global_step
         self._requests.training = True
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         losses, self._losses = torch.stack(self._losses).float(), []
         loss = self._agree(args, losses.sum(), may_stop=state.global_step < state.max_steps) / args.world_size
         if not math.isfinite(loss):
@@ -136,7 +142,7 @@ class StepWatch(TrainerCallback):
         if self._reason:
             control.should_evaluate, control.should_training_stop = False, True
 
-    def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_prediction_step(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         # Nothing kills a launch at its `time_limit`, so once all steps are done it may as well finish the run.
         may_stop = state.global_step < state.max_steps or REASONS[self._requests.reason] != "time_limit"
         self._agree(args, torch.zeros((), device=args.device), may_stop)
@@ -146,21 +152,21 @@ class StepWatch(TrainerCallback):
             self.unlogged = replace(self.unlogged, evaluation=True)
             raise EvaluationInterrupted
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         """Save a run that leaves the loop early, so that it can go on. If a callback ended it, log its end too."""
         if state.global_step < state.max_steps:
             control.should_log = not self._reason and self.unlogged.steps > 0
             control.should_save = control.should_log or self._saved_step != state.global_step
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         self._saved_step = state.global_step
 
-    def raise_if_stopped(self, state: Any) -> None:
+    def raise_if_stopped(self, state: TrainerState) -> None:
         if self._reason:
             raise self._stopped(state)
 
     @torch.no_grad()
-    def check_weights(self, args: Any, state: Any, model: Any) -> None:
+    def check_weights(self, args: TrainingArguments, state: TrainerState, model: PreTrainedModel) -> None:
         """Raise on every rank if any trained weight is not finite. A gradient can overflow where the loss did not."""
         local = (
             local_part(getattr(weight, "ds_tensor", weight)) for weight in model.parameters() if weight.requires_grad
@@ -171,20 +177,20 @@ class StepWatch(TrainerCallback):
         if damaged.item():
             raise self._not_finite(args, state, "the weights are no longer finite", [])
 
-    def is_spoilt(self, state: Any) -> bool:
+    def is_spoilt(self, state: TrainerState) -> bool:
         """Return on every rank whether the weights that are being saved, though finite, are no good to go on from."""
         rise = self._divergence.rise(after_update=state.global_step < state.max_steps)
         if rise and state.is_world_process_zero:
             logger.warning("the run has diverged by step %d, and will not resume there: %s", state.global_step, rise)
         return rise is not None
 
-    def check_final_model(self, args: Any, state: Any, model: Any) -> None:
+    def check_final_model(self, args: TrainingArguments, state: TrainerState, model: PreTrainedModel) -> None:
         """Raise on every rank if the run has ended in a divergence, unless it has a best model to fall back on."""
         self.check_weights(args, state, model)
         if not args.load_best_model_at_end and (rise := self._divergence.rise(after_update=False)):
             raise UserError(f"the run has diverged, so it has no final model: {rise}; {_after_divergence(args)}")
 
-    def _agree(self, args: Any, value: Tensor, may_stop: bool) -> float:
+    def _agree(self, args: TrainingArguments, value: Tensor, may_stop: bool) -> float:
         """Return the sum of `value` over the ranks. The same exchange tells all of any one's request to stop."""
         asked = torch.zeros(len(REASONS))
         asked[self._requests.reason] = may_stop
@@ -195,10 +201,10 @@ class StepWatch(TrainerCallback):
         self._reason = max((index for index, ranks in enumerate(reasons, 1) if ranks), default=self._reason)
         return total
 
-    def _stopped(self, state: Any) -> Stopped:
+    def _stopped(self, state: TrainerState) -> Stopped:
         return Stopped(f"stopped by {REASONS[self._reason]} after step {state.global_step} of {state.max_steps}")
 
-    def _not_finite(self, args: Any, state: Any, fault: str, finite: list[bool]) -> UserError:
+    def _not_finite(self, args: TrainingArguments, state: TrainerState, fault: str, finite: list[bool]) -> UserError:
         """Return the error for a step that diverged. `finite` says which micro-batches had a finite loss, if known."""
         batches = self._loader.sources_of_step
         suspects = [
@@ -215,7 +221,7 @@ class StepWatch(TrainerCallback):
         )
 
 
-def _after_divergence(args: Any) -> str:
+def _after_divergence(args: TrainingArguments) -> str:
     start = next(iter(whole_checkpoints(Path(args.output_dir))), "step 0")
     return f"the same command goes on from {start}, so lower training.learning_rate or mend the cause"
 
@@ -237,10 +243,12 @@ class CallbackRequests(TrainerCallback):
     def __init__(self, can_validate: bool) -> None:
         self._can_validate, self._stop = can_validate, False
 
-    def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_substep_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         self._hold_stop(control)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._hold_stop(control)
         control.should_training_stop = self._stop
         flags = torch.tensor([float(getattr(control, flag)) for flag in self._FLAGS], device=args.device)
@@ -253,14 +261,14 @@ class CallbackRequests(TrainerCallback):
 
     on_log = on_evaluate = on_save = on_step_end
 
-    def _hold_stop(self, control: Any) -> None:
+    def _hold_stop(self, control: TrainerControl) -> None:
         """Take a request to stop out of `control`. To the Trainer the whole run is one epoch, so either flag counts."""
         self._stop = self._stop or control.should_training_stop or control.should_epoch_stop
         control.should_training_stop = control.should_epoch_stop = False
 
 
 @contextmanager
-def explaining_out_of_memory(config: Config, args: Any) -> Iterator[None]:
+def explaining_out_of_memory(config: Config, args: TrainingArguments) -> Iterator[None]:
     """Turn running out of memory into a `UserError` that names the settings to change, the most harmless first."""
     try:
         yield
@@ -285,7 +293,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return False
 
 
-def _memory_advice(config: Config, args: Any, functions: set[str]) -> str:
+def _memory_advice(config: Config, args: TrainingArguments, functions: set[str]) -> str:
     """Return the message for running out of memory. The `functions` that were running tell in which phase it was."""
     steps = []
     if "evaluation_loop" in functions:

@@ -10,7 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import TrainerCallback
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from transformers import (
+    TrainerCallback,
+    TrainingArguments,
+)
 from transformers.integrations import WandbCallback
 from transformers.trainer_callback import ExportableState
 
@@ -67,7 +72,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         self,
         loaded: LoadedModel,
         config: Config,
-        args: Any,
+        args: TrainingArguments,
         data: RunData,
         start: Cursor,
         requests: StopRequests,
@@ -140,15 +145,15 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
                 self._watch.raise_if_stopped(self.state)
             save_final_model(self.args, self._loader.gather_cursor(), self.save_model)
 
-    def create_optimizer(self, model: Any = None) -> Any:
+    def create_optimizer(self, model: torch.nn.Module | None = None) -> Optimizer:
         """Return the config's optimizer, or an empty stand-in for a user's, which needs the weights to be sharded."""
         if self._user_optimizer:
-            self.optimizer: Any = torch.optim.SGD([{"params": []}])
+            self.optimizer: Optimizer = torch.optim.SGD([{"params": []}])
         elif self._own_optimizer:
             self.optimizer = self._own_optimizer.build(self.model, self.args, self._pretrained)
         return super().create_optimizer(model)
 
-    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+    def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> LRScheduler:
         """Finish the set-up. The Trainer calls this once it has sharded the model and restored the callbacks."""
         self._loaded.fill_shards(self.accelerator)
         if self._user_callbacks:
@@ -171,8 +176,8 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         return dataloader  # it begins at the cursor, so there is nothing to replay
 
     def get_batch_samples(
-        self, epoch_iterator: Iterator[Batch], num_batches: int, device: Any
-    ) -> tuple[list[dict[str, Any]], Any]:
+        self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
+    ) -> tuple[list[dict[str, Any]], Tensor]:
         """Return this rank's micro-batches of a step, and the number of targets in the whole global batch.
 
         If the model needs its documents unpacked, each also has the inputs of several forward `passes`.
@@ -192,7 +197,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
                 self._balance.begin_step(self.model_wrapped, step.passes[1:])
         return inputs, targets
 
-    def _unpacked(self, batches: list[Batch], device: Any) -> list[list[Batch]]:
+    def _unpacked(self, batches: list[Batch], device: torch.device) -> list[list[Batch]]:
         passes = list(map(documents_by_length, batches))
         counts = self.accelerator.gather(torch.tensor([list(map(len, passes))], device=device)).amax(0).tolist()
         return [each + [empty_group()] * (count - len(each)) for each, count in zip(passes, counts, strict=True)]
@@ -220,7 +225,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
             nll = sum(model(**each)["nll"].sum() for each in step.passes)
         return float(self.accelerator.reduce(nll, reduction="sum") / step.targets)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+    def training_step(self, *args: object, **kwargs: object) -> Tensor:
         with self.fast.running():
             loss = super().training_step(*args, **kwargs)
         if not self._described:
@@ -232,7 +237,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
                 weight.grad = None
         return loss
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+    def evaluate(self, *args: object, **kwargs: object) -> dict[str, float]:
         """Evaluate without advancing the random state, so that a resumed run gets the same dropout masks."""
         with torch.random.fork_rng(devices=[]):
             return super().evaluate(*args, **kwargs)
@@ -254,7 +259,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         entry = finite(self.state.log_history[-1])
         self.state.log_history[-1] = {key: value for key, value in entry.items() if key not in self._unsaved_keys}
 
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+    def save_model(self, output_dir: str | None = None, *args: object, **kwargs: object) -> None:
         """Save the model with the cursor and, for an adapter, the record of its base."""
         cursor = self._loader.gather_cursor()
         super().save_model(output_dir, *args, **kwargs)
@@ -264,7 +269,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
 
     # The Trainer has no public hooks for what follows, so `TrainerHooks` calls these from its private methods.
 
-    def before_update(self, gradient_norm: Any) -> None:
+    def before_update(self, gradient_norm: Tensor | float) -> None:
         """Drop the gradient if it is a spike. An optimizer passes over weights that have none."""
         if self._spikes.enabled and self._spikes.is_spike(self.state.global_step, float(gradient_norm)):
             self.model.zero_grad()

@@ -7,14 +7,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed
+from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import TrainerCallback
+from transformers import (
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from open_llama.checkpoints.checkpoint import STAGING, clear_staging, commit_final, copy_model, is_spoilt
 from open_llama.checkpoints.damage import damaged_model_files, verify_model
@@ -44,11 +52,11 @@ class LoadedModel:
     Under FSDP2 its parameters are on the meta device, and rank 0 keeps their values in `weights` until `fill_shards`.
     """
 
-    model: Any
+    model: PreTrainedModel
     traits: ModelTraits
     weights: list[Tensor] = field(default_factory=list)
 
-    def fill_shards(self, accelerator: Any) -> None:
+    def fill_shards(self, accelerator: Accelerator) -> None:
         """Give every rank its part of each weight, once the model is sharded. Rank 0 frees them as it goes.
 
         Accelerate's `cpu_ram_efficient_loading` would keep the whole copy to the end, and send all of it to each rank.
@@ -68,7 +76,7 @@ class LoadedModel:
             torch.utils.swap_tensors(parameter, nn.Parameter(part, parameter.requires_grad))
 
 
-def load_for_training(load: Callable[[], Any], config: Config, args: Any) -> LoadedModel:
+def load_for_training(load: Callable[[], PreTrainedModel], config: Config, args: TrainingArguments) -> LoadedModel:
     """Call `load` and probe the model on every rank or, under FSDP2, on rank 0, so that no other holds it whole."""
 
     def probed() -> LoadedModel:
@@ -100,31 +108,31 @@ def load_for_training(load: Callable[[], Any], config: Config, args: Any) -> Loa
 class _Outline:
     """A model without the values of its parameters. Tied parameters stay one object, also after pickling."""
 
-    config: Any
-    generation_config: Any
+    config: PreTrainedConfig
+    generation_config: GenerationConfig
     tensors: dict[str, Tensor]  # parameters on the meta device, and real buffers
 
     @classmethod
-    def of(cls, model: Any) -> "_Outline":
+    def of(cls, model: PreTrainedModel) -> "_Outline":
         empty = {each: nn.Parameter(each.to("meta"), each.requires_grad) for each in model.parameters()}
         parameters = {name: empty[each] for name, each in model.named_parameters(remove_duplicate=False)}
         return cls(
             model.config, model.generation_config, parameters | dict(model.named_buffers(remove_duplicate=False))
         )
 
-    def build(self, trust_remote_code: bool) -> Any:
+    def build(self, trust_remote_code: bool) -> PreTrainedModel:
         with torch.device("meta"):
             model = auto_class(self.config, whole=True).from_config(self.config, trust_remote_code=trust_remote_code)
         model.generation_config = self.generation_config
         return model
 
-    def put_into(self, model: Any) -> None:
+    def put_into(self, model: PreTrainedModel) -> None:
         for name, tensor in self.tensors.items():
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, tensor)
 
 
-def save_final_model(args: Any, cursor: Cursor, save: Callable[[str], None] | None) -> None:
+def save_final_model(args: TrainingArguments, cursor: Cursor, save: Callable[[str], None] | None) -> None:
     """Put the final model into the run folder, as a copy of the last checkpoint's model or of the best one's.
 
     Where there is no such checkpoint, `save` writes the model. Every rank must call this.
@@ -156,7 +164,7 @@ def save_final_model(args: Any, cursor: Cursor, save: Callable[[str], None] | No
 
 
 @contextmanager
-def staging(args: Any, what: str) -> Iterator[Path]:
+def staging(args: TrainingArguments, what: str) -> Iterator[Path]:
     """Yield an empty folder to write in. A failure, such as a full disk, empties it and touches nothing else."""
     run = Path(args.output_dir)
     on_saving_ranks(args, lambda: clear_staging(run))
@@ -170,7 +178,7 @@ def staging(args: Any, what: str) -> Iterator[Path]:
     on_saving_ranks(args, lambda: clear_staging(run))
 
 
-def on_saving_ranks(args: Any, work: Callable[[], object]) -> None:
+def on_saving_ranks(args: TrainingArguments, work: Callable[[], object]) -> None:
     """Wait for all ranks, then do `work` on rank 0 and, with `save_on_each_node`, on each other node after it."""
     for first in (True, False):
         if args.world_size > 1:
@@ -192,14 +200,14 @@ class SaveAt(TrainerCallback):
     def __init__(self, step: int) -> None:
         self._step = step
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         control.should_save = control.should_save or state.global_step == self._step
 
 
 class ForgetBest(TrainerCallback):
     """Starts the search for the best checkpoint anew, in a run that resumes with another metric for it."""
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         state.best_metric = state.best_global_step = state.best_model_checkpoint = None
 
 
@@ -221,7 +229,9 @@ class HubPush(TrainerCallback):
             logger.warning("%s; training goes on", error)
         self._uploads = Uploads(self.repository)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, *_: object, model: PreTrainedModel, **__: object
+    ) -> None:
         """Say how much of the Hub's storage the whole run will take."""
         saves, decay = validations_and_saves(args)[1], Training(vars(args)).decay_start
         saves += bool(saves and decay and decay % (state.save_steps or args.max_steps))  # the save before the decay
@@ -237,7 +247,7 @@ class HubPush(TrainerCallback):
                 else "training.hub_keep_tags keeps fewer models, and hub_strategy=every_save no optimizer state",
             )
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         self.push_checkpoint(self._run / f"checkpoint-{state.global_step}")
 
     def push_checkpoint(self, checkpoint: Path) -> None:
@@ -274,7 +284,7 @@ class HubPush(TrainerCallback):
             logger.warning("not on the Hub: %s. To try again: %s", ", ".join(missing), later)
 
 
-def _checkpoint_bytes(model: Any, args: Any) -> tuple[int, int]:
+def _checkpoint_bytes(model: PreTrainedModel, args: TrainingArguments) -> tuple[int, int]:
     """Return the size of the saved weights, and of Adam's state. Of a LoRA model only what is trained is saved."""
     weights = trained = 0
     for weight in model.parameters():

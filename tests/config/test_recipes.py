@@ -17,7 +17,7 @@ def test_every_recipe_gives_training_arguments_and_a_model(path, tmp_path):
     LlamaConfig(num_hidden_layers=1).save_pretrained(tmp_path)  # in place of a base on the Hub
     config = load_config(path, [f"model={tmp_path}"] if load_config(path).lora else [])
     config = launch_config(config, None, provisional_arguments(config))
-    assert training_arguments(config.training).max_steps == config.training["max_steps"]
+    assert training_arguments(config).max_steps == config.training["max_steps"]
     if config.lora:  # tests/tools/vocabulary runs that recipe
         return
     with torch.device("meta"):
