@@ -21,6 +21,7 @@ def demo_arguments(parser: argparse.ArgumentParser) -> None:
 
 def demo(args: argparse.Namespace) -> None:
     """Write the demo corpus, 14 languages of real text, and a config that trains on it."""
+    from open_llama.checkpoints import migrate
     from open_llama.config.loading import SMOKE_RECIPE, dump_yaml, read_yaml
     from open_llama.demo import LANGUAGES, TASK_FILE, demo_files, write_new
 
@@ -28,15 +29,12 @@ def demo(args: argparse.Namespace) -> None:
     files, recipe = demo_files(folder), read_yaml(SMOKE_RECIPE)
     recipe["data"]["sources"] = {language: {"files": str(folder / f"{language}.jsonl")} for language in LANGUAGES}
     recipe["training"]["output_dir"] = str(folder / "run")
-    without_tasks = dump_yaml({key: value for key, value in recipe.items() if key not in ("tasks", "samples")})
     recipe["tasks"]["word_order"]["files"] = str(folder / TASK_FILE)
-    from_earlier_release = (folder / "run.yaml").is_file() and (
-        folder / "run.yaml"
-    ).read_bytes() == without_tasks.encode()
-    write_new(files if from_earlier_release else {**files, folder / "run.yaml": dump_yaml(recipe)})
+    config = folder / "run.yaml"
+    write_new(files if migrate.is_demo_config(config, recipe) else {**files, config: dump_yaml(recipe)})
     documents = sum(files[folder / f"{language}.jsonl"].count("\n") for language in LANGUAGES)
     print(f"{documents:,} documents in {len(LANGUAGES)} languages are in {folder}. To train on them:")
-    print(f"accelerate launch -m open_llama.pretrain {shlex.quote(str(folder / 'run.yaml'))}")
+    print(f"accelerate launch -m open_llama.pretrain {shlex.quote(str(config))}")
 
 
 def preview_arguments(parser: argparse.ArgumentParser) -> None:

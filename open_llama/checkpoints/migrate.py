@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from open_llama.config.loading import read_yaml
+from open_llama.config.loading import dump_yaml, read_yaml
 from open_llama.config.schema import Config
 from open_llama.console import listed
 from open_llama.fingerprint import Fingerprint, has_moved, is_local
@@ -54,3 +54,12 @@ def warn_of_lost_symbols(run: Path, symbols: Sequence[str]) -> None:
     if symbols and not (run / "run_id.json").exists():
         lost = listed(list(map(repr, symbols)))
         logger.warning("an earlier release began this run without %s, which are trained from now on", lost)
+
+
+# The folder of `open-llama demo`
+
+
+def is_demo_config(path: Path, recipe: dict[str, object]) -> bool:
+    """Return whether the file is today's `recipe` as an earlier release wrote it, which had no tasks or samples."""
+    earlier = dump_yaml({key: value for key, value in recipe.items() if key not in ("tasks", "samples")})
+    return path.is_file() and path.read_bytes() == earlier.encode()

@@ -97,9 +97,7 @@ def trained_start(source: str, tokenizer: "PreTrainedTokenizerBase") -> Document
     plan = stored_plan(Path(source).expanduser())
     by_language = plan.language_tokens if plan else not missing_language_tokens(tokenizer, languages)
     language = plan.sources[0].language if plan and by_language else languages[0]
-    token = language_token(language) if by_language else DocumentTokens.as_trained(tokenizer).start
-    default, index = tokenizer.convert_tokens_to_ids([DocumentTokens.own(tokenizer).start or token, token])
-    return DocumentStart(language, token, index, default, tuple(tokenizer("")["input_ids"]))
+    return DocumentStart.of(tokenizer, language, DocumentTokens.as_trained(tokenizer), by_language)
 
 
 def is_users_card(folder: Path) -> bool:

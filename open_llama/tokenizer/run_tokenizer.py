@@ -47,6 +47,12 @@ class DocumentStart:
     default_id: int  # the tokenizer's BOS, or else its EOS
     added: tuple[int, ...]  # the ids that the tokenizer puts around a text unasked
 
+    @classmethod
+    def of(cls, tokenizer: Any, language: str, tokens: DocumentTokens, language_tokens: bool) -> "DocumentStart":
+        token = language_token(language) if language_tokens else tokens.start
+        default, index = tokenizer.convert_tokens_to_ids([DocumentTokens.own(tokenizer).start or tokens.end, token])
+        return cls(language, token, index, default, tuple(tokenizer("")["input_ids"]))
+
 
 def load_tokenizer(name: str, trust_remote_code: bool = False, key: str = "tokenizer", stock: bool = False) -> Any:
     """Return the tokenizer at `name`. Unless `stock` is set, a class that would misread its files is passed over."""
@@ -159,7 +165,7 @@ class RunTokenizer:
     document_tokens: DocumentTokens
     plain: Delimiters  # their ids, which hold where there are no language tokens
     endings: tuple[int, ...]  # the ids that a token folder of ours may end its documents with
-    added_ids: tuple[int, ...]  # what the transformers object puts around a text
+    starts: dict[str, DocumentStart]  # by language
 
     @classmethod
     def of(
@@ -197,13 +203,11 @@ class RunTokenizer:
             document_tokens=tokens,
             plain=plain,
             endings=tuple(dict.fromkeys([plain.eos, eos, tokenizer.convert_tokens_to_ids(usual_end)])),
-            added_ids=tuple(tokenizer("")["input_ids"]),
+            starts={name: DocumentStart.of(tokenizer, name, tokens, language_tokens) for name in languages},
         )
 
     def document_start(self, language: str) -> DocumentStart:
-        found, bos = self.delimiters[language], self.special_ids["bos_token_id"]
-        token = language_token(language) if found.start_opens_rows else self.document_tokens.start
-        return DocumentStart(language, token, found.start, self.eos if bos is None else bos, self.added_ids)
+        return self.starts[language]
 
     def check_stock_loading(self, model_type: str, trust_remote_code: bool) -> None:
         """Refuse a tokenizer that transformers would load with other ids, once it is saved with this type of model."""
