@@ -8,7 +8,7 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from data_tools.commands.arguments import SIZES_HELP, add_config, add_overrides, non_negative, positive, read_sizes
 from data_tools.preparation.budget import RULES, Amounts
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("open_llama.prepare")
 
 _COUNTS = ("documents", "text_bytes", "tokens", "disk_bytes")
+_Figures = Mapping[str, int | None]  # of a folder, with None for what is not known
 
 
 def stage_arguments(parser: argparse.ArgumentParser) -> None:
@@ -153,19 +154,19 @@ def stats(args: argparse.Namespace) -> None:
     print(json.dumps({str(folder): each for folder, each in figures.items()}) if args.json else _stats_tables(figures))
 
 
-def _stats_tables(figures: Mapping[Path, dict[str, Any]]) -> str:
+def _stats_tables(figures: Mapping[Path, _Figures]) -> str:
     """Return a table for each kind of folder, since a corpus may hold one text as a download, a sample and tokens."""
     base = Path(os.path.commonpath([folder.absolute().parent for folder in figures]))
-    kinds: dict[str, dict[str, dict[str, Any]]] = {}
+    kinds: dict[str, dict[str, _Figures]] = {}
     for folder, each in figures.items():
         kind = "tokens" if each["tokens"] else folder.absolute().parent.parent.name
         kinds.setdefault(kind, {})[str(folder.absolute().relative_to(base))] = each
     return "\n\n".join(map(_stats_table, kinds.values()))
 
 
-def _stats_table(figures: dict[str, dict[str, Any]]) -> str:
+def _stats_table(figures: dict[str, _Figures]) -> str:
     columns = {key: [each[key] for each in figures.values()] for key in _COUNTS}
-    total = {key: None if None in column else sum(column) for key, column in columns.items()}
+    total = {key: None if None in column else sum(filter(None, column)) for key, column in columns.items()}
     lines = [
         (
             name,
@@ -178,9 +179,11 @@ def _stats_table(figures: dict[str, dict[str, Any]]) -> str:
     text = table(("folder", "documents", "text bytes", "tokens", "bytes on disk", "bytes/token", "disk/text"), lines)
     if not total["tokens"]:
         return text
-    ids = sum(each["tokens"] * each["token_size"] for each in figures.values())
+    ids = sum((each["tokens"] or 0) * (each["token_size"] or 0) for each in figures.values())
     sizes = {2: "2 bytes, for a vocabulary of up to 65,536", 4: "4 bytes, for a vocabulary over 65,536"}
-    why = " or ".join(sizes[size] for size in sorted({each["token_size"] for each in figures.values()}))
+    why = " or ".join(
+        reason for size, reason in sizes.items() if size in {each["token_size"] for each in figures.values()}
+    )
     return (
         f"{text}\nOn disk, ids take {ids:,} bytes: a token is {why}, with no compression.\n"
         f"The other {(total['disk_bytes'] or 0) - ids:,} are the ends of documents, and metadata."

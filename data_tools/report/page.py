@@ -20,6 +20,7 @@ from open_llama.evaluation.metrics import (
     LOSS,
     MACRO,
     TASK_METRICS,
+    ItemScores,
     language_scores,
     parsed_key,
     task_names,
@@ -182,21 +183,15 @@ def _comparison(runs: Sequence[History]) -> Iterator[str]:
         return
     first, lines, unpaired = runs[0], [], []
     for number, run in enumerate(runs[1:], 1):
-        pairs = {
-            key: each.minus(first.item_scores[key]) for key, each in run.item_scores.items() if key in first.item_scores
-        }
+        shared = [key for key in run.item_scores if key in first.item_scores]
+        pairs = {key: pair for key in shared if (pair := run.item_scores[key].minus(first.item_scores[key]))}
         for key, difference in pairs.items():
-            if difference is None or not (found := parsed_key(key)):
-                continue
-            (metric, subject), value, error = found, float(difference), difference.error
-            verdict = "<b>better</b>" if (value > 0) == (metric.better == "higher") else "<b>worse</b>"
-            cells = (
-                f"{value:+{metric.style}}",
-                _cell(error, metric.style),
-                verdict if abs(value) > _ERRORS * error else "within the noise",
-            )
-            lines.append([escape(f"{subject}, {metric.label}"), _colour_mark(number) + escape(run.name), *cells])
-        if not (pairs and all(pairs.values())):
+            if found := parsed_key(key):
+                metric, subject = found
+                names = escape(f"{subject}, {metric.label}"), _colour_mark(number) + escape(run.name)
+                figures = f"{float(difference):+{metric.style}}", _cell(difference.error, metric.style)
+                lines.append([*names, *figures, _verdict(difference, metric.better == "higher")])
+        if not pairs or len(pairs) < len(shared):
             unpaired.append(run.name)
     yield f"<h2>Differences from {escape(first.name)}</h2>"
     if lines:
@@ -211,6 +206,12 @@ def _comparison(runs: Sequence[History]) -> Iterator[str]:
             f"<p>Some or all scores of {escape(', '.join(unpaired))} cannot be paired: the runs have other documents "
             "or items, or one lacks its item_scores.json.</p>"
         )
+
+
+def _verdict(difference: ItemScores, higher_is_better: bool) -> str:
+    if abs(float(difference)) > _ERRORS * difference.error:
+        return "<b>better</b>" if (float(difference) > 0) == higher_is_better else "<b>worse</b>"
+    return "within the noise"
 
 
 def _sample_sections(runs: Sequence[History]) -> Iterator[str]:

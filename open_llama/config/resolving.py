@@ -76,6 +76,4 @@ def with_defaults(config: Config, given: Training) -> Training:
     }
     if given.load_best_model_at_end:
         defaults["save_steps"] = given.get("eval_steps", defaults["eval_steps"])
-    if best := given.metric_for_best_model:  # the Trainer would look for the highest bits per byte
-        defaults["greater_is_better"] = best.endswith(("_acc", "_acc_bytes"))
     return Training(defaults) | given

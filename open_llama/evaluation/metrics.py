@@ -135,10 +135,6 @@ def _truncated(items: Sequence[ScoredItem]) -> int:
     return sum(item.truncated for item in items)
 
 
-def _tokens(documents: Documents) -> int:
-    return int(documents.tokens.sum())
-
-
 def _loss(documents: Documents) -> float:
     return float(documents.nll.sum() / documents.tokens.sum())
 
@@ -149,7 +145,7 @@ def _bits_per_byte(documents: Documents) -> ItemScores:
 
 # The lists are in the order of the tables' columns. A metric has a name here if some code is about that very metric.
 LANGUAGE_METRICS = [
-    TOKENS := LanguageMetric("tokens", "tokens scored", _tokens, None, ","),
+    TOKENS := LanguageMetric("tokens", "tokens scored", lambda documents: int(documents.tokens.sum()), None, ","),
     LOSS := LanguageMetric("loss", "validation loss", _loss, "lower", is_pooled=True),
     BPB := LanguageMetric("bpb", "bits per byte", _bits_per_byte, "lower", is_main=True, needs_bytes=True),
 ]

@@ -32,7 +32,7 @@ from open_llama.console import listed, progress_on_stderr
 from open_llama.data.batches import warn_of_repeated_work
 from open_llama.data.cursor import Cursor
 from open_llama.errors import UserError
-from open_llama.evaluation.metrics import SCORES, score_keys
+from open_llama.evaluation.metrics import SCORES, is_higher_better, score_keys
 from open_llama.evaluation.metrics_file import last_with
 from open_llama.evaluation.score_tables import run_table
 from open_llama.evaluation.task_languages import check_asked_languages
@@ -173,7 +173,10 @@ def launch_config(
         settings = resumed_settings(config, saved.config.training, saved.cursor.step)
     else:
         settings = new_settings(config, flattens_weights(args), user_optimizer)
-    return config.replaced(training=with_defaults(config, with_settings(config.training, settings)))
+    training = with_defaults(config, with_settings(config.training, settings))
+    if (best := training.metric_for_best_model) and "greater_is_better" not in training:
+        training |= {"greater_is_better": is_higher_better(best)}  # the Trainer would seek the highest bits per byte
+    return config.replaced(training=training)
 
 
 def _continue(
