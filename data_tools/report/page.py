@@ -53,13 +53,6 @@ _SPEED_COLUMNS = {
     "MFU": ("mfu_over_runtime", ".0%"),
     "waiting for data": ("data_wait_over_runtime", ".1%"),
 }
-_LANGUAGE_COLUMNS = {
-    "asked": ("asked", ".2%"),
-    "realised": ("realised", ".2%"),
-    "tokens": ("tokens", ",.0f"),
-    "epochs": ("epochs", ".2f"),
-    **{metric.heading or metric.label: (metric.name, metric.style) for metric in language_scores()},
-}
 _CHARTED_AT_EACH_END = 4  # of many languages, by their tokens
 _CHARTED_TASKS = 24
 _SAMPLED_STEPS = 4
@@ -128,7 +121,7 @@ def _run_cells(run: History) -> list[str]:
 
 def _section(runs: Sequence[History], number: int, language: str) -> str:
     base = {"of the base model": ("base", BPB.style)} if any(run.base_scores for run in runs) else {}
-    columns = _LANGUAGE_COLUMNS | base
+    columns = _language_columns() | base
     lines = (_language_cells(run, language, columns) for run in runs)
     body = charts.language_chart(runs, language) + _run_table(runs, columns, lines)
     return f'<section id="language-{number}"><h3>{escape(language)}</h3>{body}</section>'
@@ -140,9 +133,16 @@ def _all_languages(runs: Sequence[History], languages: Sequence[str]) -> str:
     for language, (number, run) in itertools.product(languages, enumerate(runs)):
         name = (_colour_mark(number) if len(runs) > 1 else "") + escape(language)
         curve = charts.sparkline(*run.series(LOSS.key(language)), charts.colour(number))
-        lines.append([name, *_language_cells(run, language, _LANGUAGE_COLUMNS), curve])
-    body = _table(("language", *_LANGUAGE_COLUMNS, "loss over the run"), lines, "all-languages")
+        lines.append([name, *_language_cells(run, language, _language_columns()), curve])
+    body = _table(("language", *_language_columns(), "loss over the run"), lines, "all-languages")
     return f"<h2>All {len(languages):,} languages</h2><p><code>--languages</code> draws charts for any.</p>{body}"
+
+
+def _language_columns() -> dict[str, tuple[str, str]]:
+    """Return by its heading the key of each of a language's figures, and its format."""
+    mixture = {"asked": ".2%", "realised": ".2%", "tokens": ",.0f", "epochs": ".2f"}
+    scores = {metric.heading or metric.label: (metric.name, metric.style) for metric in language_scores()}
+    return {key: (key, style) for key, style in mixture.items()} | scores
 
 
 def _language_cells(run: History, language: str, columns: Mapping[str, tuple[str, str]]) -> list[str]:
