@@ -3,9 +3,12 @@
 import json
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
+
+from safetensors import safe_open
 
 from open_llama import compat
 from open_llama.config.schema import Config, FromScratch, TrainedTokenizer
@@ -119,22 +122,39 @@ def config_text(model: str, revision: str | None = None) -> str:
     return json.dumps({key: fields[key] for key in sorted(fields.keys() - {"_name_or_path", "_commit_hash"})})
 
 
-def model_file(model: str, name: str, key: str = "model") -> str | None:
+def model_file(model: str, name: str, key: str = "model", revision: str | None = None) -> str | None:
     """Return the local path of a file in a model's folder or repository, or None if there is no such file."""
     with from_folder_or_hub(key, model) as path:
-        return compat.optional_model_file(path, name)
+        return compat.optional_model_file(path, name, revision)
 
 
-def weight_files(model: str, stem: str = "model") -> tuple[str, ...]:
-    """Return the files that hold a model's weights, or with the stem `adapter_model` an adapter's."""
+def weight_files(model: str, stem: str = "model", key: str = "model", revision: str | None = None) -> tuple[str, ...]:
+    """Return the files that hold a model's weights, or with the stem `adapter_model` an adapter's.
+
+    A model may have none. One that has only some of its shards is refused.
+    """
     for name in (f"{stem}.safetensors", "pytorch_model.bin" if stem == "model" else f"{stem}.bin"):
-        if single := model_file(model, name):
+        if single := model_file(model, name, key, revision):
             return (single,)
-        if index := model_file(model, f"{name}.index.json"):
+        if index := model_file(model, f"{name}.index.json", key, revision):
             with as_user_error(f"{index} is damaged"):
                 shards = sorted(set(json.loads(read_text(Path(index)))["weight_map"].values()))
-            return tuple(filter(None, (model_file(model, shard) for shard in shards)))
+            paths = [model_file(model, shard, key, revision) for shard in shards]
+            if any(paths) and not all(paths):
+                raise UserError(f"{key}: {model} lacks its file {shards[paths.index(None)]}")
+            return tuple(filter(None, paths))
     return ()
+
+
+def tensors_in(path: str) -> Iterator[tuple[str, str, tuple[int, ...], range]]:
+    """Yield the name, the dtype's code, the shape and the place in bytes of each tensor in a safetensors file."""
+    safe_open(path, framework="numpy", backend="pread")  # which refuses a damaged file
+    with open(path, "rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(start - 8))
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        yield name, entry["dtype"], tuple(entry["shape"]), range(*(start + each for each in entry["data_offsets"]))
 
 
 def adapter_base(model: str, key: str = "model") -> AdapterBase | None:
@@ -151,3 +171,9 @@ def adapter_base(model: str, key: str = "model") -> AdapterBase | None:
 
 def has_tokenizer(model: str) -> bool:
     return any(model_file(model, name) for name in _VOCABULARY_FILES)
+
+
+def base_location(name: str) -> str:
+    """Return a name for the base that holds in any working directory: an absolute path, or its name on the Hub."""
+    folder = os.path.expanduser(name)
+    return os.path.abspath(folder) if os.path.isdir(folder) else name

@@ -2,14 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 import xxhash
-from safetensors import safe_open
 
-from open_llama.base_model import config_text, given_model, weight_files
+from open_llama.base_model import config_text, given_model, tensors_in, weight_files
 from open_llama.config.model_fields import field_differences
 from open_llama.config.schema import Config, FromScratch
 from open_llama.errors import as_user_error
@@ -89,28 +88,28 @@ def kept_fingerprint(config: Config, recorded: Fingerprint | None, begun: bool) 
 
 @lru_cache(4)  # a launch compares it, and then stores it
 def _checksum(files: tuple[str, ...], stamp: str) -> str:
-    """Return a checksum of weights. In safetensors files it does not depend on how they are sharded."""
-    digests = []
-    for path in files:
+    """Return a checksum of the names and the bytes of the weights in these files. A pickle counts as one weight."""
+
+    def blocks(path: str, name: str, place: range) -> Iterator[bytes]:
+        yield name.encode()
         with open(path, "rb") as file:
-            for name, start, end in _spans(path):
-                digest = xxhash.xxh3_128(name.encode())
-                file.seek(start)
-                for position in range(start, end, _BLOCK):
-                    digest.update(file.read(min(_BLOCK, end - position)))
-                digests.append(digest.digest())
+            file.seek(place.start)
+            yield from (file.read(min(_BLOCK, place.stop - position)) for position in place[::_BLOCK])
+
+    pickles = [path for path in files if not path.endswith(".safetensors")]
+    weights = [blocks(path, "", range(os.path.getsize(path))) for path in pickles]
+    weights += [
+        blocks(path, name, place) for path in files if path not in pickles for name, *_, place in tensors_in(path)
+    ]
+    return weights_checksum(weights)
+
+
+def weights_checksum(weights: Iterable[Iterable[bytes | memoryview]]) -> str:
+    """Return a checksum of weights that each come in blocks. It depends neither on their order nor on their shards."""
+    digests = []
+    for blocks in weights:
+        digest = xxhash.xxh3_128()
+        for block in blocks:
+            digest.update(block)
+        digests.append(digest.digest())
     return xxhash.xxh3_128_hexdigest(b"".join(sorted(digests)))
-
-
-def _spans(path: str) -> Iterator[tuple[str, int, int]]:
-    """Yield the name, the start and the end of each tensor in a file. A pickle counts as one."""
-    if not path.endswith(".safetensors"):
-        yield "", 0, os.path.getsize(path)
-        return
-    safe_open(path, framework="numpy")  # which refuses a damaged file
-    with open(path, "rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(start - 8))
-    header.pop("__metadata__", None)
-    for name, entry in header.items():
-        yield name, start + entry["data_offsets"][0], start + entry["data_offsets"][1]

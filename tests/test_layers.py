@@ -34,7 +34,7 @@ def test_a_layer_imports_only_from_those_below_it():
 
 def test_the_lower_layers_import_no_torch_and_the_loader_no_trainer():
     loaded = "import sys, open_llama.{}; assert {!r} not in sys.modules"
-    python("-c", loaded.format("checkpoints.folder, open_llama.checkpoints.hub", "torch"), cwd=ROOT)
+    python("-c", loaded.format("checkpoints.folder, open_llama.checkpoints.hub.uploads", "torch"), cwd=ROOT)
     python("-c", loaded.format("loader", "transformers.trainer"), cwd=ROOT)
 
 

@@ -5,7 +5,6 @@ import logging
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
@@ -14,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from data_tools.folders import checked_output, new_output
 from data_tools.shipping.gguf_file import check_portable, write_gguf
 from open_llama.base_model import adapter_base, has_tokenizer, model_file, saved_languages
+from open_llama.checkpoints import migrate
 from open_llama.checkpoints.checkpoint import checkpoints_in
 from open_llama.checkpoints.folder import RunFolder, stored_plan
 from open_llama.checkpoints.model_card import CARD_FILE, derived_card, is_users_card, run_card, trained_start
@@ -23,7 +23,6 @@ from open_llama.data.data_plan import PLAN_FILE
 from open_llama.errors import UserError, from_folder_or_hub
 from open_llama.model.building import plain_model, saved_base
 from open_llama.model.saved import SavedModel
-from open_llama.model.stop_tokens import stopping_at
 from open_llama.storage import read_text
 from open_llama.tokenizer.delimiters import DocumentTokens
 from open_llama.tokenizer.run_tokenizer import load_tokenizer
@@ -42,18 +41,18 @@ def export_model(
     check_finished(folder)
     if folder.resolve() == output.expanduser().resolve():
         raise UserError(f"--output: {output} is the input, which is never changed; name a new folder")
-    tokenizer, base = trained_tokenizer(run, trust_remote_code, "RUN_DIR", moved_base), adapter_base(run)
+    tokenizer, base = saved_tokenizer(run, trust_remote_code, "RUN_DIR", moved_base), adapter_base(run)
     output = checked_output(output, moved_base or (base and base.model))
     if gguf:
         unmerged = saved_base(run, base, trust_remote_code, moved_base) if base else None
         check_portable(unmerged or SavedModel.open(run, trust_remote_code, key="RUN_DIR"), tokenizer)
-    elif base is None:
-        logger.warning("%s holds no adapter, so its model is written as it is", run)
     model = plain_model(run, trust_remote_code, moved_base, "RUN_DIR")
     *_, source = sources = lineage(run, model)
-    model = stopping_at(model, end_tokens(sources, tokenizer))
+    model = model.stopping_at(end_tokens(sources, tokenizer))
     if base:
         logger.info("the merged model gives the logits of the adapter")
+    elif not gguf:
+        logger.warning("%s holds no adapter, so its model is written as it is", run)
     inherited = _inherited(sources, model.name if base else None)
     with new_output(output) as staged:
         model.save(staged, None if model.is_quantized else getattr(torch, dtype))
@@ -68,20 +67,19 @@ def export_model(
     return output
 
 
-def trained_tokenizer(model: str, trust_remote_code: bool, key: str, moved_base: str | None = None) -> Any:
-    """Return a model's tokenizer with the record of its delimiters, which a run of an earlier release lacks.
-
-    An adapter without a tokenizer has that of its base.
-    """
+def saved_tokenizer(
+    model: str, trust_remote_code: bool, key: str, moved_base: str | None = None
+) -> PreTrainedTokenizerBase:
+    """Return a model's tokenizer, with the record of its delimiters. An adapter without one has that of its base."""
     if (base := adapter_base(model, key)) and base.is_plain and not has_tokenizer(model):
         name = _at_revision(saved_base(model, base, trust_remote_code, moved_base))
-        tokenizer = trained_tokenizer(name, trust_remote_code, key)
+        tokenizer = saved_tokenizer(name, trust_remote_code, key)
         if template := model_file(model, "chat_template.jinja"):
             tokenizer.chat_template = read_text(Path(template))
         return tokenizer
     tokenizer = load_tokenizer(model, trust_remote_code, key)
     if plan := stored_plan(Path(model).expanduser()):
-        (plan.document_tokens or DocumentTokens.own(tokenizer)).record_in(tokenizer)
+        migrate.record_delimiters(tokenizer, plan.document_tokens)
     return tokenizer
 
 
@@ -115,13 +113,13 @@ def check_finished(folder: Path) -> None:
 
 
 def _inherited(sources: Sequence[str], base: str | None) -> dict[Path, bytes]:
-    """Return the files that the export takes over. A run from scratch has none, nor has an earlier release's."""
+    """Return the files that the export takes over. A run that names no origin has at most its base's."""
     if model_file(sources[0], ORIGIN_FILE) or not saved_languages(sources[0]):
         return inherited_files(sources, "RUN_DIR")
     return inherited_files([base], "--base") if base else {}
 
 
-def _write_card(run: str, source: str, staged: Path, tokenizer: Any) -> None:
+def _write_card(run: str, source: str, staged: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     """Write the card of the run or its checkpoint. Any other model keeps its own, unless it is a plain adapter."""
     folder = Path(run).expanduser()
     if (folder / PLAN_FILE).exists():

@@ -4,14 +4,15 @@ import json
 import logging
 import re
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as TensorType
+from transformers import PreTrainedTokenizerBase
 
 from data_tools.shipping.gguf_layouts import layout_of
-from data_tools.vocabulary.portability import KnownTokenizer, known_tokenizer
-from data_tools.vocabulary.spec import BYTE_TOKEN, Spec
+from data_tools.vocabulary.portability import KnownTokenizer, known_tokenizer, unwritable_token
+from data_tools.vocabulary.spec import BYTE_TOKEN, Spec, spec_of
 from open_llama.checkpoints.origin import Origin
 from open_llama.errors import UserError, under_key
 from open_llama.model.saved import SavedModel, Weight
@@ -20,14 +21,17 @@ from open_llama.tokenizer.run_tokenizer import DocumentStart
 
 logger = logging.getLogger("open_llama.export")
 
-_Type = gguf.GGMLQuantizationType
 _FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0}
 _IN_FP32 = ("ffn_gate_inp.weight", "ssm_conv1d.weight", "shortconv.conv.weight")  # as llama.cpp's kernels need them
 _STOP_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # llama.cpp stops at each of these, besides EOS
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_ANOTHER_TOKENIZER = (
+    "If `tokenizer extend` made it, extend the base again with --portable, and train that. "
+    "If an earlier release trained it, train a new one. "
+)
 
 
-def check_portable(model: SavedModel, tokenizer: Any) -> None:
+def check_portable(model: SavedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     """Refuse a model that llama.cpp would not run as transformers does, or would give other ids."""
     with under_key("--gguf"):
         context = layout_of(model).settings["context_length"]
@@ -39,7 +43,12 @@ def check_portable(model: SavedModel, tokenizer: Any) -> None:
 
 
 def write_gguf(
-    path: Path, model: SavedModel, tokenizer: Any, start: DocumentStart | None, precision: str, name: str
+    path: Path,
+    model: SavedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    start: DocumentStart | None,
+    precision: str,
+    name: str,
 ) -> None:
     """Write the language model of a plain folder, without any vision tower. `precision` is f16 or q8_0.
 
@@ -72,45 +81,40 @@ def write_gguf(
         writer.close()
 
 
-def _tensor_type(name: str, weight: Weight, precision: str) -> Any:
+def _tensor_type(name: str, weight: Weight, precision: str) -> TensorType:
     if len(weight.shape) < 2 or name.endswith(_IN_FP32):
-        return _Type.F32
-    return (
-        _Type.Q8_0
-        if precision == "q8_0" and weight.shape[-1] % gguf.GGML_QUANT_SIZES[_Type.Q8_0][0] == 0
-        else _Type.F16
-    )
+        return TensorType.F32
+    whole_blocks = weight.shape[-1] % gguf.GGML_QUANT_SIZES[TensorType.Q8_0][0] == 0
+    return TensorType.Q8_0 if precision == "q8_0" and whole_blocks else TensorType.F16
 
 
-def _stored(name: str, weight: Weight, kind: Any) -> Any:
+def _stored(name: str, weight: Weight, kind: TensorType) -> np.ndarray:
     """Return the bytes of a tensor, which is converted part by part."""
     stored = np.empty(gguf.quant_shape_to_byte_shape(weight.shape, kind), np.uint8)
     for span in weight.spans():
         part = weight.rows(span).float()
-        if kind == _Type.F16 and not part.abs().max() <= np.finfo(np.float16).max:
+        if kind == TensorType.F16 and not part.abs().max() <= np.finfo(np.float16).max:
             raise UserError(f"--gguf: {name} has values that do not fit f16")
         stored.reshape(len(weight), -1)[span] = gguf.quantize(part.numpy(), kind).view(np.uint8).reshape(len(part), -1)
     return stored
 
 
-def _as_known(tokenizer: Any) -> tuple[Spec, KnownTokenizer]:
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    spec: Spec = json.loads(backend.to_str()) if backend else {"model": {"type": type(tokenizer).__name__}}
+def _as_known(tokenizer: PreTrainedTokenizerBase) -> tuple[Spec, KnownTokenizer]:
+    """Return the tokenizer's spec and its counterpart in llama.cpp, or refuse one that has none."""
+    spec = spec_of(tokenizer)
     known = known_tokenizer(spec, adds_bos=tokenizer("")["input_ids"][:1] == [tokenizer.bos_token_id])
     if isinstance(known, str):
-        of_ours = (
-            "If `tokenizer extend` made it, extend the base again with --portable, and train that. "
-            "If an earlier release trained it, train a new one. "
-        )
+        remedy = "" if unwritable_token(spec) else _ANOTHER_TOKENIZER  # a new one would keep that token
         raise UserError(
-            f"llama.cpp would give other ids than this model's tokenizer: {known}. "
-            f"{'' if known.startswith('its token ') else of_ours}"
+            f"llama.cpp would give other ids than this model's tokenizer: {known}. {remedy}"
             "To export the model for transformers alone, leave out --gguf"
         )
     return spec, known
 
 
-def _add_tokenizer(writer: Any, tokenizer: Any, start: DocumentStart | None, rows: int) -> None:
+def _add_tokenizer(
+    writer: gguf.GGUFWriter, tokenizer: PreTrainedTokenizerBase, start: DocumentStart | None, rows: int
+) -> None:
     """Add a token for each of the model's rows, spare ones too."""
     spec, known = _as_known(tokenizer)
     pieces = {index: piece for piece, index in tokenizer.get_vocab().items()}
@@ -137,12 +141,9 @@ def _add_tokenizer(writer: Any, tokenizer: Any, start: DocumentStart | None, row
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
     else:
         writer.add_token_merges([" ".join(pair) for pair in merges])
-    # Without a BOS of its own, llama.cpp would take token 11 for one.
-    ids = {"bos": tokenizer.eos_token_id} | {
-        name: index
-        for name in ("bos", "eos", "unk", "pad")
-        if (index := getattr(tokenizer, f"{name}_token_id")) is not None
-    }
+    ids = {name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "unk", "pad")}
+    if ids["bos"] is None:  # llama.cpp would take token 11 for it
+        ids["bos"] = ids["eos"]
     for name, index in ids.items():
         if index is not None and index < rows:
             getattr(writer, f"add_{name}_token_id")(index)
@@ -160,7 +161,7 @@ def _add_tokenizer(writer: Any, tokenizer: Any, start: DocumentStart | None, row
         writer.add_chat_template(template)
 
 
-def _add_generation(writer: Any, model: SavedModel, tokenizer: Any) -> None:
+def _add_generation(writer: gguf.GGUFWriter, model: SavedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     """Add the other tokens that end a reply, and the defaults for sampling."""
     settings = model.generation_config.to_diff_dict() if model.generation_config else {}
     stops = [index for index in np.ravel(settings.get("eos_token_id", [])).tolist() if index != tokenizer.eos_token_id]

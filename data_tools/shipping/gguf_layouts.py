@@ -12,14 +12,16 @@ from typing import Any
 import gguf
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from open_llama.errors import UserError
 from open_llama.model.saved import SavedModel, Weight
 
 _Settings = dict[str, Any]  # by the name of the `GGUFWriter`'s method, without `add_`
-_NOT_OF_SCALING = ("mrope_section", "mrope_interleaved", "partial_rotary_factor")  # among the rope_parameters
 _Tensors = dict[str, Weight]
+_OF_PLAIN_YARN = ("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings")
+_NOT_OF_SCALING = ("mrope_section", "mrope_interleaved", "partial_rotary_factor")  # among the rope_parameters
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def layout_of(model: SavedModel) -> Layout:
     return Layout(architecture, settings, _renamed(tensors, architecture, config.num_hidden_layers))
 
 
-def _require(config: Any, **allowed: Any) -> None:
+def _require(config: PreTrainedConfig, **allowed: object) -> None:
     for key, values in allowed.items():
         values = values if isinstance(values, tuple) else (values,)
         if getattr(config, key, values[0]) not in values:
@@ -130,20 +132,12 @@ def _rename(tensors: _Tensors, pattern: str, replacement: str) -> None:
         tensors[re.sub(pattern, replacement, name)] = tensors.pop(name)
 
 
-def _rope(config: Any, architecture: str) -> _Settings:
+def _rope(config: PreTrainedConfig, architecture: str) -> _Settings:
     rope = config.rope_parameters.get("full_attention") or config.rope_parameters
     local = config.rope_parameters.get("sliding_attention") or {}
     kind, settings = rope["rope_type"], {"rope_freq_base": rope["rope_theta"]}
     settings |= {"rope_freq_base_swa": local["rope_theta"]} if local else {}
-    plain_yarn = rope.keys() <= {
-        "rope_type",
-        "type",
-        "rope_theta",
-        "factor",
-        "original_max_position_embeddings",
-        *_NOT_OF_SCALING,
-    }
-    if kind == "linear" or (kind == "yarn" and plain_yarn):
+    if kind == "linear" or (kind == "yarn" and rope.keys() <= {*_OF_PLAIN_YARN, *_NOT_OF_SCALING}):
         settings |= {"rope_scaling_type": gguf.RopeScalingType(kind), "rope_scaling_factor": rope["factor"]}
         if kind == "yarn":
             settings["rope_scaling_orig_ctx_len"] = rope["original_max_position_embeddings"]
@@ -160,7 +154,7 @@ def _tiled(tensor: Tensor, groups: int, each: int, first: int = 0) -> Tensor:
     return torch.cat([tensor[:first], blocks.transpose(0, 1).flatten(0, 2)])
 
 
-def _qwen(config: Any, settings: _Settings, tensors: _Tensors) -> None:
+def _qwen(config: PreTrainedConfig, settings: _Settings, tensors: _Tensors) -> None:
     """llama.cpp has no sliding window for these, so the context ends where the window would begin to matter."""
     if getattr(config, "sliding_window", None):
         settings["context_length"] = min(settings["context_length"], config.sliding_window)
@@ -170,7 +164,7 @@ def _qwen(config: Any, settings: _Settings, tensors: _Tensors) -> None:
         settings["expert_feed_forward_length"] = getattr(config, "moe_intermediate_size", config.intermediate_size)
 
 
-def _llama(config: Any, settings: _Settings, tensors: _Tensors) -> None:
+def _llama(config: PreTrainedConfig, settings: _Settings, tensors: _Tensors) -> None:
     """It rotates neighbouring entries of a head, where transformers pairs the head's two halves."""
     _qwen(config, settings, tensors)
     size = settings["key_length"]
@@ -183,12 +177,12 @@ def _llama(config: Any, settings: _Settings, tensors: _Tensors) -> None:
         tensors["rope_freqs.weight"] = Weight.of(usual / ROPE_INIT_FUNCTIONS["llama3"](config)[0])  # the divisors
 
 
-def _require_two_kinds_of_layer(config: Any) -> None:
+def _require_two_kinds_of_layer(config: PreTrainedConfig) -> None:
     if len(set(config.layer_types)) == 1:
         raise UserError(f"llama.cpp cannot run a {config.model_type} model whose layer_types are all alike")
 
 
-def _period(config: Any) -> int:
+def _period(config: PreTrainedConfig) -> int:
     """Return how many layers there are for each one with full attention. llama.cpp knows only a regular mix."""
     _require_two_kinds_of_layer(config)
     full = [kind == "full_attention" for kind in config.layer_types]
@@ -198,7 +192,7 @@ def _period(config: Any) -> int:
     return period
 
 
-def _qwen_3_5(config: Any, settings: _Settings, tensors: _Tensors) -> None:
+def _qwen_3_5(config: PreTrainedConfig, settings: _Settings, tensors: _Tensors) -> None:
     keys, values, size = config.linear_num_key_heads, config.linear_num_value_heads, config.linear_key_head_dim
     _require(config, linear_value_head_dim=size)
     settings |= {"ssm_conv_kernel": config.linear_conv_kernel_dim, "ssm_state_size": size, "ssm_group_count": keys}
@@ -216,7 +210,7 @@ def _qwen_3_5(config: Any, settings: _Settings, tensors: _Tensors) -> None:
     _rename(tensors, "dt_bias$", "dt_proj.bias")
 
 
-def _gemma_3(config: Any, settings: _Settings, tensors: _Tensors) -> None:
+def _gemma_3(config: PreTrainedConfig, settings: _Settings, tensors: _Tensors) -> None:
     _require(config, attn_logit_softcapping=None)
     if set(config.layer_types) == {"sliding_attention"}:  # which llama.cpp can run only as far as the window reaches
         rope = config.rope_parameters["sliding_attention"]
@@ -231,7 +225,7 @@ def _gemma_3(config: Any, settings: _Settings, tensors: _Tensors) -> None:
     _change(tensors, r"q_norm\.weight", lambda each: each * (assumed / config.query_pre_attn_scalar) ** 0.5)
 
 
-def _gemma_4(config: Any, settings: _Settings, tensors: _Tensors) -> None:
+def _gemma_4(config: PreTrainedConfig, settings: _Settings, tensors: _Tensors) -> None:
     _require(config, enable_moe_block=False)
     _require_two_kinds_of_layer(config)
     layers, local = range(config.num_hidden_layers), [kind == "sliding_attention" for kind in config.layer_types]
@@ -244,17 +238,13 @@ def _gemma_4(config: Any, settings: _Settings, tensors: _Tensors) -> None:
     settings["embedding_length_per_layer_input"] = config.hidden_size_per_layer_input or 0
     settings["final_logit_softcapping"] = config.final_logit_softcapping or 0.0
     rope = config.rope_parameters["full_attention"]
-    turning = (
-        torch.arange(settings["key_length"] // 2)
-        < int(rope.get("partial_rotary_factor", 1) * settings["key_length"]) // 2
-    )
-    tensors["rope_freqs.weight"] = Weight.of(
-        torch.where(turning, float(rope.get("factor", 1)), 1e30)
-    )  # a huge divisor stops the rotation
+    divisors = torch.full((settings["key_length"] // 2,), 1e30)  # a huge divisor stops the rotation
+    divisors[: int(rope.get("partial_rotary_factor", 1) * settings["key_length"]) // 2] = rope.get("factor", 1)
+    tensors["rope_freqs.weight"] = Weight.of(divisors)
     _rename(tensors, "layer_scalar$", "layer_scalar.weight")
 
 
-def _lfm2(config: Any, settings: _Settings, tensors: _Tensors) -> None:
+def _lfm2(config: PreTrainedConfig, settings: _Settings, tensors: _Tensors) -> None:
     _require(config, conv_bias=False)
     _require_two_kinds_of_layer(config)
     settings["head_count_kv"] = [config.num_key_value_heads * (kind != "conv") for kind in config.layer_types]
@@ -264,7 +254,7 @@ def _lfm2(config: Any, settings: _Settings, tensors: _Tensors) -> None:
 
 
 # By the `model_type` of the text config: llama.cpp's name for it, and what it needs besides the common settings.
-_FAMILIES: dict[str, tuple[str, Callable[[Any, _Settings, _Tensors], None]]] = {
+_FAMILIES: dict[str, tuple[str, Callable[[PreTrainedConfig, _Settings, _Tensors], None]]] = {
     "llama": ("llama", _llama),
     "mistral": ("llama", _llama),
     "mixtral": ("llama", _llama),

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from data_tools.folders import checked_output, new_output
-from data_tools.shipping.export import check_finished, end_tokens, lineage, trained_tokenizer
+from data_tools.shipping.export import check_finished, end_tokens, lineage, saved_tokenizer
 from open_llama.base_model import adapter_base
 from open_llama.checkpoints.model_card import CARD_FILE, derived_card
 from open_llama.checkpoints.origin import inherited_files, write_files
@@ -24,7 +24,6 @@ from open_llama.config.model_fields import field_differences
 from open_llama.errors import UserError
 from open_llama.model.building import plain_model
 from open_llama.model.saved import SavedModel, Weight, untie
-from open_llama.model.stop_tokens import stopping_at
 from open_llama.model.vocabulary import saved_token_weights
 from open_llama.tokenizer.delimiters import default_template
 
@@ -60,7 +59,7 @@ class _Member:
 
 
 class _Vocabulary(NamedTuple):
-    tokenizer: Any  # the first model's, with the chat template and the stop tokens of the `donor`
+    tokenizer: PreTrainedTokenizerBase  # the first model's, with the chat template and the stop tokens of the `donor`
     donor: int  # the first model that has a chat template, or else 0
     shared_ids: list[int]  # of each model
 
@@ -78,7 +77,7 @@ def merge_models(
         check_finished(Path(name).expanduser())
     bases = [adapter_base(name, "MODEL") for name in names]
     output = checked_output(output, *names, *(base.model for base in bases if base and base.model))
-    tokenizers = [trained_tokenizer(name, trust_remote_code, "MODEL") for name in names]
+    tokenizers = [saved_tokenizer(name, trust_remote_code, "MODEL") for name in names]
     vocabulary = _common_vocabulary(names, tokenizers)
     models = [plain_model(name, trust_remote_code, key="MODEL") for name in names]
     sources = list(map(lineage, names, models))
@@ -88,7 +87,7 @@ def merge_models(
     precision = getattr(torch, dtype) if dtype else torch.float32 if bases[0] else None
     result = _with_settings_of(_summed(members, precision), models[vocabulary.donor], vocabulary.tokenizer)
     with new_output(output) as staged:
-        stopping_at(result, ends).save(staged)
+        result.stopping_at(ends).save(staged)
         vocabulary.tokenizer.save_pretrained(staged)
         write_files(staged, inherited_files([name for each in sources for name in each], "MODEL"))
         terms = [f"{each.factor:g} times {_public_name(each.name)}" for each in members]
@@ -196,7 +195,7 @@ def _sum_of_rows(terms: Sequence[tuple[float, Weight, int]], span: slice) -> Ten
     return total
 
 
-def _with_settings_of(model: SavedModel, donor: SavedModel, tokenizer: Any) -> SavedModel:
+def _with_settings_of(model: SavedModel, donor: SavedModel, tokenizer: PreTrainedTokenizerBase) -> SavedModel:
     """Return the model with the special ids and the generation settings of the one that gave the chat template."""
     pairs = zip(*((each.config, each.config.get_text_config()) for each in (model, donor)), strict=True)
     for config, given in pairs:

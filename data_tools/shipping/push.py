@@ -3,10 +3,12 @@
 import tempfile
 from pathlib import Path
 
+from open_llama.checkpoints import migrate
 from open_llama.checkpoints.checkpoint import checkpoint_fault, checkpoints_in, is_spoilt, newest_checkpoint
 from open_llama.checkpoints.damage import final_model_fault
 from open_llama.checkpoints.folder import RunFolder
-from open_llama.checkpoints.hub import Repository, checkpoint_snapshot, final_snapshot, whole_checkpoint_folder
+from open_llama.checkpoints.hub.repository import Repository
+from open_llama.checkpoints.hub.snapshots import checkpoint_snapshot, final_snapshot
 from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import PLAN_FILE
 from open_llama.errors import UserError, as_user_error
@@ -22,8 +24,9 @@ def push_run(
     folder = RunFolder(run.expanduser())
     if not (folder.path / PLAN_FILE).exists():
         raise UserError(f"{folder.path} is not the folder of a run: it has no {PLAN_FILE}")
-    folder.warn_of_credentials()
-    training = folder.saved_config().training
+    config = folder.saved_config()
+    migrate.warn_of_credentials(folder.path, config)
+    training = config.training
     strategy = "all_checkpoints" if all_checkpoints else training.hub_strategy
     newest = newest_checkpoint(folder.path)
     if not (newest or folder.has_final_model()):
@@ -42,7 +45,7 @@ def push_run(
         tempfile.TemporaryDirectory(prefix="_push", dir=folder.path) as links,
     ):
         snapshots = [
-            checkpoint_snapshot(each, Path(links, each.name), repository.name, whole_checkpoint_folder(strategy, each))
+            checkpoint_snapshot(each, Path(links, each.name), repository.name, strategy)
             for each in checkpoints
             if not (final and strategy == "end")
         ]

@@ -1,14 +1,13 @@
 """How well a tokenizer serves each language: its compression, its gaps, and whether decoding gives the text back."""
 
-import json
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
-from data_tools.vocabulary.spec import BYTE_TOKEN, is_byte_level, is_text, piece_bytes
+from data_tools.vocabulary.spec import BYTE_TOKEN, is_byte_level, is_text, piece_bytes, spec_of
 from open_llama.tokenizer.encoding import Encoder
 
 _CONTEXT = 20  # characters on each side of a difference
@@ -30,12 +29,10 @@ class Findings:
     examples: dict[str, dict[str, str]]  # for normalised and lost: a text, and what it came back as
 
 
-def audit_tokenizer(tokenizer: Any, documents: Mapping[str, Sequence[str]]) -> dict[str, Findings]:
+def audit_tokenizer(tokenizer: PreTrainedTokenizerBase, documents: Mapping[str, Sequence[str]]) -> dict[str, Findings]:
     """Return the tokenizer's findings on the documents of each language."""
     encode, findings = Encoder(tokenizer), {}
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    byte_level = backend is not None and is_byte_level(json.loads(backend.to_str()))
-    added = tokenizer.added_tokens_decoder
+    byte_level, added = is_byte_level(spec_of(tokenizer)), tokenizer.added_tokens_decoder
     for language, texts in documents.items():
         encoded = list(encode.each(texts))
         distinct, counts = np.unique(np.concatenate(encoded), return_counts=True)

@@ -1,18 +1,18 @@
 """What `extend` and `trim` share: loading a tokenizer and its model, resizing the embeddings, and saving both."""
 
-import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from data_tools.folders import checked_output, new_output
-from data_tools.vocabulary.spec import Spec, loads_alike, save_tokenizer, spec_of
-from open_llama.base_model import EXTENSION_FIELD, adapter_base, tokenizer_choice
+from data_tools.vocabulary.spec import Spec, editable_spec, loads_alike, save_tokenizer
+from open_llama.base_model import EXTENSION_FIELD, adapter_base, base_location, tokenizer_choice
 from open_llama.checkpoints.model_card import CARD_FILE, derived_card
 from open_llama.checkpoints.origin import inherited_files, write_files
 from open_llama.config.schema import Config
@@ -56,7 +56,7 @@ class Edit:
 
     config: Config
     output: Path
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     spec: Spec
     model: SavedModel | None  # None where the config names no weights
 
@@ -68,7 +68,7 @@ class Edit:
             raise UserError(f"tokenizer: `{tool}` needs one that exists; name it, or a model")
         output = checked_output(output, config.model, name)
         tokenizer = load_tokenizer(name, config.trust_remote_code, key)
-        edit = cls(config, output, tokenizer, spec_of(tokenizer, name, tool, kinds), None)
+        edit = cls(config, output, tokenizer, editable_spec(tokenizer, name, tool, kinds), None)
         if not isinstance(config.model, str):
             return edit
         model = _opened(config.model, config.trust_remote_code)
@@ -90,8 +90,7 @@ class Edit:
         if self.model is None or not replaced:
             return self
         model = with_other_tokens(self.model, partial(with_new_rows, first=first, parts=replaced))
-        folder = os.path.expanduser(model.name)
-        origin = {"base": os.path.abspath(folder) if os.path.isdir(folder) else model.name, "first_row": first}
+        origin = {"base": base_location(model.name), "first_row": first}
         origin |= getattr(model.config, EXTENSION_FIELD, {})  # the embeddings of an earlier extension are untrained too
         setattr(model.config, EXTENSION_FIELD, origin | {"end_row": first + len(replaced)})
         return replace(self, model=model)
@@ -152,7 +151,7 @@ def _opened(name: str, trust_remote_code: bool) -> SavedModel:
     return SavedModel.open(name, trust_remote_code).complete()
 
 
-def _id_settings(model: SavedModel) -> list[tuple[Any, str, int | list[int]]]:
+def _id_settings(model: SavedModel) -> list[tuple[PreTrainedConfig | GenerationConfig, str, int | list[int]]]:
     """Return the holder, the name and the value of each of the model's settings that holds token ids."""
     holders = (model.config, model.config.get_text_config(), model.generation_config)
     return [

@@ -7,9 +7,10 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from tokenizers.models import BPE
 
 from data_tools.vocabulary.editing import Edit, Outcome
 from data_tools.vocabulary.new_merges import GAP, MIN_OCCURRENCES, Places, merges
@@ -146,7 +147,7 @@ def _extended(
     return _with_tokens(spec, tokens), list(replaced.values())
 
 
-def _old_ids(spec: Spec, model: Any, piece: str) -> list[int]:
+def _old_ids(spec: Spec, model: BPE, piece: str) -> list[int]:
     vocabulary = spec["model"]["vocab"]
     return [vocabulary[piece]] if piece in vocabulary else [token.id for token in model.tokenize(piece)]
 
@@ -260,7 +261,7 @@ def _keeping_marks(spec: Spec, marks: Sequence[str]) -> Spec:
     return spec | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": _steps_keeping(spec["pre_tokenizer"], word)}}
 
 
-def _steps_keeping(step: dict[str, Any], word: str) -> list[dict[str, Any]]:
+def _steps_keeping(step: Spec, word: str) -> list[Spec]:
     """Return the steps that replace a step of the pre-tokenizer, so that it tries the pattern `word` first."""
     if step["type"] == "Sequence":
         return [each for inner in step["pretokenizers"] for each in _steps_keeping(inner, word)]

@@ -4,7 +4,7 @@ llama.cpp reads a vocabulary and its merges, but no pre-tokenizer: it takes one 
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from data_tools.vocabulary.spec import BYTE_LEVEL_WORDS, BYTE_TOKEN, Spec, backend_of, is_byte_level
 from open_llama.tokenizer.bpe import WORDS
@@ -38,9 +38,8 @@ def known_tokenizer(spec: Spec, adds_bos: bool = True) -> KnownTokenizer | str:
     """Return the tokenizer of llama.cpp that gives the spec's ids, or the reason why there is none."""
     if spec["model"]["type"] != "BPE":
         return f"it is of the type {spec['model']['type']}, and only BPE is written"
-    for token in spec["added_tokens"]:
-        if flags := [flag for flag in ("lstrip", "rstrip", "single_word") if token[flag]]:
-            return f"its token {token['content']!r} has {' and '.join(flags)} set, which a GGUF file cannot say"
+    if reason := unwritable_token(spec):
+        return reason
     if not is_byte_level(spec):
         return _like_sentencepiece(spec, adds_bos)
     if {step["type"] for step in _steps(spec["normalizer"])} - {"NFC"}:
@@ -50,7 +49,15 @@ def known_tokenizer(spec: Spec, adds_bos: bool = True) -> KnownTokenizer | str:
     return KnownTokenizer("gpt2", name) if name else "llama.cpp has no pre-tokenizer with its pattern"
 
 
-def _steps(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+def unwritable_token(spec: Spec) -> str | None:
+    """Return why an added token cannot be written to a GGUF file, or None if all can."""
+    for token in spec["added_tokens"]:
+        if flags := [flag for flag in ("lstrip", "rstrip", "single_word") if token[flag]]:
+            return f"its token {token['content']!r} has {' and '.join(flags)} set, which a GGUF file cannot say"
+    return None
+
+
+def _steps(step: Spec | None) -> Iterator[Spec]:
     if step and step["type"] == "Sequence":
         for inner in step.get("pretokenizers") or step.get("normalizers") or ():
             yield from _steps(inner)
@@ -58,7 +65,7 @@ def _steps(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
         yield step
 
 
-def _patterns(step: dict[str, Any]) -> list[str]:
+def _patterns(step: Spec) -> list[str]:
     """Return the pattern by which a step of a pre-tokenizer cuts text, if it does, or a stand-in that is none."""
     if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
         return [BYTE_LEVEL_WORDS] * step["use_regex"]
@@ -92,7 +99,7 @@ def _like_sentencepiece(spec: Spec, adds_bos: bool) -> KnownTokenizer | str:
     return KnownTokenizer("llama", adds_space=words != [plain])
 
 
-def _is_markup(token: dict[str, Any]) -> bool:
+def _is_markup(token: Spec) -> bool:
     return token["special"] or bool(MARKUP.fullmatch(token["content"]))
 
 

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import Encoding, Tokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from open_llama.errors import UserError
 from open_llama.tokenizer.delimiters import generic_tokenizer
 
-Spec = dict[str, Any]
+Spec = dict[str, Any]  # a whole one, or a part such as a step of its pre-tokenizer
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # how SentencePiece spells a byte of a character that it lacks
 
 # The pattern by which the ByteLevel pre-tokenizer cuts text into words, unless it is told not to.
@@ -22,10 +23,16 @@ _PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
 _BYTE_OF = {0x100 + place: byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 
 
-def spec_of(tokenizer: Any, name: str, tool: str, kinds: Sequence[str]) -> Spec:
-    """Return the spec of a loaded tokenizer. It must be of one of the `kinds` that the command `tool` can edit."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    spec: Spec = json.loads(backend.to_str()) if backend else {"model": {"type": type(tokenizer).__name__}}
+def spec_of(tokenizer: PreTrainedTokenizerBase) -> Spec:
+    """Return the spec of a loaded tokenizer. One that is written in Python has only a type, which is its class."""
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        return json.loads(backend.to_str())
+    return {"model": {"type": type(tokenizer).__name__}, "added_tokens": [], "normalizer": None, "pre_tokenizer": None}
+
+
+def editable_spec(tokenizer: PreTrainedTokenizerBase, name: str, tool: str, kinds: Sequence[str]) -> Spec:
+    """Return the spec of a tokenizer, which must be of one of the `kinds` that the command `tool` can edit."""
+    spec = spec_of(tokenizer)
     model = spec["model"]
     affixed = model["type"] == "BPE" and (model["continuing_subword_prefix"] or model["end_of_word_suffix"])
     kind = "BPE with marked word ends" if affixed else model["type"]
@@ -65,7 +72,7 @@ def is_text(content: bytes) -> bool:
     return content.decode(errors="ignore").encode() == content
 
 
-def save_tokenizer(spec: Spec, like: Any, folder: Path) -> None:
+def save_tokenizer(spec: Spec, like: PreTrainedTokenizerBase, folder: Path) -> None:
     """Save the spec with the settings and special tokens of the tokenizer `like`."""
     extra = list(map(str, like.extra_special_tokens))
     generic_tokenizer(Tokenizer.from_str(json.dumps(spec)), like, extra).save_pretrained(folder)
@@ -76,8 +83,6 @@ def loads_alike(spec: Spec, folder: Path, texts: Sequence[str], trust_remote_cod
 
     For some types of model it uses the model's own class, whatever the folder says.
     """
-    from transformers import AutoTokenizer
-
     loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code).backend_tokenizer
     pairs = zip(encodings(loaded, texts), encodings(backend_of(spec), texts), strict=True)
     return all((one.ids, one.word_ids) == (other.ids, other.word_ids) for one, other in pairs)

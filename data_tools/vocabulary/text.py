@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from open_llama.config.resolving import resolve
 from open_llama.config.schema import Config, Data, TokenizerTraining, TrainedTokenizer, with_data
@@ -44,7 +45,7 @@ def restricted(config: Config, languages: Sequence[str]) -> Config:
     return with_data(config, sources=sources)
 
 
-def trained_tokenizer(config: Config, size: int | None, max_bytes: int | None) -> Any:
+def trained_tokenizer(config: Config, size: int | None, max_bytes: int | None) -> PreTrainedTokenizerBase:
     """Return a tokenizer trained on the config's mixture as a run would. `tokenizer.train` gives the defaults."""
     given = config.tokenizer.train if isinstance(config.tokenizer, TrainedTokenizer) else TokenizerTraining()
     size, max_bytes = size or given.vocab_size, max_bytes or given.max_bytes

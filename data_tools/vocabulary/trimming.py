@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -98,7 +97,7 @@ def _trimmed(spec: Spec, kept: Sequence[int]) -> Spec:
     return spec | {"model": model, "added_tokens": added, "post_processor": _renumbered(spec["post_processor"], new)}
 
 
-def _renumbered(step: Any, new: Mapping[int, int]) -> Any:
+def _renumbered(step: Spec | None, new: Mapping[int, int]) -> Spec | None:
     """Return a step of the post-processor with its token ids replaced by their `new` ones."""
     if step is None:
         return None

@@ -4,6 +4,7 @@ The Trainer writes into a staging folder inside the run folder. Only what is com
 leaves half a checkpoint under a checkpoint's name.
 """
 
+import json
 import logging
 import re
 import shutil
@@ -27,7 +28,7 @@ from open_llama.checkpoints.checksums import (
     save_checksums,
 )
 from open_llama.data.cursor import CURSOR_FILE, CURSOR_VERSION
-from open_llama.errors import UserError
+from open_llama.errors import UserError, as_user_error
 from open_llama.storage import publish_folder, read_versioned, sync, write_versioned
 
 logger = logging.getLogger(__name__)
@@ -177,9 +178,10 @@ def checkpoints_in(run: Path) -> dict[int, Path]:
     return dict(sorted(((int(name[1]), run / name[0]) for name in names if name), reverse=True))
 
 
-def whole_checkpoints(run: Path) -> list[Path]:
-    """Return the checkpoints that show no fault, the newest first. Their checksums are not verified."""
-    return [each for each in checkpoints_in(run).values() if not checkpoint_fault(each, verify_checksums=False)]
+def whole_checkpoints(run: Path) -> dict[int, Path]:
+    """Return those of `checkpoints_in` that show no fault. Their checksums are not verified."""
+    found = checkpoints_in(run).items()
+    return {step: each for step, each in found if not checkpoint_fault(each, verify_checksums=False)}
 
 
 def newest_checkpoint(run: Path, after: int = 0, verify_checksums: bool = True) -> Path | None:
@@ -226,6 +228,13 @@ def checkpoint_fault(folder: Path, verify_checksums: bool) -> str | None:
         if not (whole or name == _CARD):
             return f"{name} is missing or damaged"
     return SPOILT if record.spoilt else None
+
+
+def best_step(checkpoint: Path) -> int | None:
+    """Return the step of the checkpoint that was the best one when this one was saved, if the run chooses any."""
+    with as_user_error(f"cannot read {checkpoint / STATE_FILE}"):
+        best = json.loads((checkpoint / STATE_FILE).read_bytes()).get("best_model_checkpoint")
+        return int(best.rpartition("-")[2]) if best else None
 
 
 def is_spoilt(checkpoint: Path) -> bool:

@@ -1,5 +1,6 @@
 """The checksums by which damage is found in the checkpoints and the models that we wrote."""
 
+import hashlib
 import json
 import zipfile
 from collections.abc import Iterable
@@ -89,8 +90,5 @@ def checksum(path: Path) -> str:
 
 @lru_cache(256)
 def _checksum(path: Path, *stamp: int) -> str:
-    hasher = xxhash.xxh3_64()
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            hasher.update(block)
-    return hasher.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()

@@ -6,7 +6,6 @@ metrics.jsonl                     see metrics_file.py; beside it lie samples.jso
 model files, cursor.json          the final model, with checksums.json; the cursor is written last
 """
 
-import json
 import logging
 import os
 import shutil
@@ -14,9 +13,10 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from open_llama.checkpoints import migrate
 from open_llama.checkpoints.checkpoint import (
     STAGING,
-    STATE_FILE,
+    best_step,
     checkpoint_fault,
     checkpoints_in,
     newest_checkpoint,
@@ -27,7 +27,6 @@ from open_llama.checkpoints.resume import SavedRun, differences, resolve_in_run,
 from open_llama.config.loading import dump_yaml, stored_config
 from open_llama.config.schema import Config, DocumentTokenKeys, with_data
 from open_llama.console import listed
-from open_llama.credentials import has_credentials
 from open_llama.data.cursor import CURSOR_FILE, Cursor
 from open_llama.data.data_plan import PLAN_FILE, DataPlan
 from open_llama.errors import UserError, as_user_error
@@ -88,7 +87,7 @@ class RunFolder:
             self._check_requested_checkpoint(config, checkpoint)
         if not (checkpoint or self.has_final_model()):
             return None
-        self.warn_of_credentials()
+        migrate.warn_of_credentials(self.path, before)
         cursor = Cursor.load(checkpoint) if checkpoint else final
         for difference in differences(before, config, plan, cursor.step):
             raise UserError(f"{difference} in the run in {self.path}; restore it, or {_ELSEWHERE}")
@@ -183,15 +182,6 @@ class RunFolder:
     def saved_config(self) -> Config:
         return stored_config(self.path / CONFIG_FILE)
 
-    def warn_of_credentials(self) -> None:
-        """Warn if an earlier release saved a URL with credentials in the config."""
-        if has_credentials(self.saved_config().model_dump()):
-            logger.warning(
-                "an earlier release saved a URL's credentials with the run in %s. They are not pushed any more, but "
-                "revoke them if the run was ever pushed or shared",
-                self.path,
-            )
-
     def has_final_model(self) -> bool:
         return (self.path / CURSOR_FILE).exists()
 
@@ -203,17 +193,9 @@ class RunFolder:
 
     def source_of_final_model(self, step: int, best: bool) -> Path | None:
         """Return the checkpoint to copy as the final model: that of `step`, or with `best` the best one up to it."""
-        whole, wanted = whole_checkpoints(self.path), self._best_up_to(step) if best else None
-        return next((each for each in (wanted, self.path / f"checkpoint-{step}") if each in whole), None)
-
-    def _best_up_to(self, step: int) -> Path | None:
-        """Return the checkpoint that was the best one at `step`. It may have been removed."""
-        for at, checkpoint in checkpoints_in(self.path).items():
-            if at <= step and not checkpoint_fault(checkpoint, verify_checksums=False):
-                with as_user_error(f"cannot read {checkpoint / STATE_FILE}"):
-                    best = json.loads((checkpoint / STATE_FILE).read_bytes())["best_model_checkpoint"]
-                return self.path / Path(best).name if best else None
-        return None
+        whole = {at: each for at, each in whole_checkpoints(self.path).items() if at <= step}
+        wanted = best_step(whole[max(whole)]) if best and whole else None
+        return whole[wanted] if wanted in whole else whole.get(step)
 
     def step_of_final_model(self) -> int:
         """Return the step of the final model's weights, which `load_best_model_at_end` can put before the last."""
@@ -250,7 +232,7 @@ class RunFolder:
             self._take_new_id()
 
     def id(self) -> str | None:
-        """Return what tells this run from all others on the Hub, or None if an earlier release began it."""
+        """Return what tells this run from all others on the Hub, or None if the run has no id."""
         path = self.path / ID_FILE
         return read_versioned(path, _ID_VERSION).get("id") if path.exists() else None
 

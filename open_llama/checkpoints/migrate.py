@@ -2,14 +2,21 @@
 
 import json
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from open_llama.config.loading import dump_yaml, read_yaml
 from open_llama.config.schema import Config
 from open_llama.console import listed
+from open_llama.credentials import has_credentials, masked
 from open_llama.fingerprint import Fingerprint, has_moved, is_local
-from open_llama.storage import finite
+from open_llama.storage import finite, read_text, write_whole
+from open_llama.tokenizer.delimiters import DocumentTokens
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +38,11 @@ def checkpoint_of_final_model(run: Path) -> Path | None:
     except (OSError, ValueError, LookupError, TypeError):
         return None
     return run / Path(best).name if best else last
+
+
+def record_delimiters(tokenizer: "PreTrainedTokenizerBase", planned: DocumentTokens | None) -> None:
+    """Note the delimiters of a run in the tokenizer of its model. A plan that names none used the tokenizer's own."""
+    (planned or DocumentTokens.own(tokenizer)).record_in(tokenizer)
 
 
 # A run's metrics
@@ -63,3 +75,51 @@ def is_demo_config(path: Path, recipe: dict[str, object]) -> bool:
     """Return whether the file is today's `recipe` as an earlier release wrote it, which had no tasks or samples."""
     earlier = dump_yaml({key: value for key, value in recipe.items() if key not in ("tasks", "samples")})
     return path.is_file() and path.read_bytes() == earlier.encode()
+
+
+# Runs on the Hub
+
+# What is pushed beside the model of a checkpoint that has no `checkpoint.json` to name its files.
+UNRECORDED_STATE = ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", "trainer_state.json", "cursor.json")
+
+
+def is_unsigned_push(title: str, written: Collection[str]) -> bool:
+    """Return whether an earlier release, which signed nothing, made the commit that wrote these files.
+
+    A user may choose one of our titles, but would not also write our files.
+    """
+    titled = re.fullmatch(r"Add (checkpoint-\d+|the final model)", title)
+    return bool(titled) and ("resume.json" in written or "metrics.jsonl" in written)
+
+
+def began_alike(own: Iterable[str], held: Iterable[str], branch_from: str | None) -> bool:
+    """Return whether the lines of metrics that the Hub holds are those of a run that has no `run_id.json`.
+
+    Such a run is known by the first line that it added to its own, whose timings no other run repeats.
+    """
+    inherited = int(branch_from.rstrip("/").rpartition("-")[2]) if branch_from else -1
+
+    def first_added(lines: Iterable[str]) -> object:
+        return next((finite(line) for line in map(json.loads, lines) if line["step"] > inherited), None)
+
+    try:
+        theirs = first_added(held)
+    except (ValueError, KeyError, TypeError):  # some other program's file
+        return False
+    return theirs == first_added(own)
+
+
+def mask_credentials(folder: Path) -> None:
+    """Replace a run's config and plan, in which an earlier release may have saved credentials, by masked copies."""
+    config, plan = folder / "run_config.yaml", folder / "data_plan.json"
+    write_whole(config, dump_yaml(masked(read_yaml(config))))
+    write_whole(plan, json.dumps(masked(json.loads(read_text(plan))), indent=1) + "\n")
+
+
+def warn_of_credentials(run: Path, saved: Config) -> None:
+    if has_credentials(saved.model_dump()):
+        logger.warning(
+            "an earlier release saved a URL's credentials with the run in %s. They are not pushed any more, but "
+            "revoke them if the run was ever pushed or shared",
+            run,
+        )

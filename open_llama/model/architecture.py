@@ -5,7 +5,7 @@ import os
 from typing import Any, NamedTuple
 
 import torch
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from open_llama.base_model import adapter_base
 from open_llama.config.schema import Config, FromScratch
@@ -59,7 +59,7 @@ def model_size(config: Config) -> ModelSize | None:
     return ModelSize(text.hidden_size, text.num_hidden_layers, sum(each.numel() for each in hidden))
 
 
-def check_fit(architecture: Any, vocabulary: int, seq_length: int) -> None:
+def check_fit(architecture: PreTrainedConfig, vocabulary: int, seq_length: int) -> None:
     """Refuse a model config with too few embeddings for the vocabulary, or too few positions for a row."""
     text = architecture.get_text_config()
     if vocabulary > text.vocab_size:
@@ -69,14 +69,14 @@ def check_fit(architecture: Any, vocabulary: int, seq_length: int) -> None:
         raise UserError(f"data.seq_length: {seq_length} is above the model's limit of {limit} positions")
 
 
-def new_model(config: Config, architecture: Any) -> Any:
+def new_model(config: Config, architecture: PreTrainedConfig) -> PreTrainedModel:
     with as_user_error("model.config: cannot build a causal language model"):
         return auto_class(architecture, whole=False).from_config(
             architecture, dtype=torch.float32, trust_remote_code=config.trust_remote_code
         )
 
 
-def _given_architecture(config: Config, given: str | dict[str, Any]) -> Any:
+def _given_architecture(config: Config, given: str | dict[str, Any]) -> PreTrainedConfig:
     """Return the config of a model that starts from scratch, as far as it is known without the tokenizer."""
     if not isinstance(given, str):
         return _inline_config(config, given)
@@ -86,7 +86,7 @@ def _given_architecture(config: Config, given: str | dict[str, Any]) -> Any:
     return named.get_text_config() if text_alone else named
 
 
-def architecture_for(config: Config, given: str | dict[str, Any], tokenizer: RunTokenizer) -> Any:
+def architecture_for(config: Config, given: str | dict[str, Any], tokenizer: RunTokenizer) -> PreTrainedConfig:
     """Return the config of a model that starts from scratch, with the tokenizer's size and special ids."""
     from_tokenizer = {"vocab_size": tokenizer.size, **tokenizer.special_ids}
     if from_tokenizer["pad_token_id"] in (from_tokenizer["bos_token_id"], from_tokenizer["eos_token_id"]):
@@ -103,7 +103,7 @@ def architecture_for(config: Config, given: str | dict[str, Any], tokenizer: Run
     return inline
 
 
-def named_config(config: Config, name: str, key: str = "model.config") -> Any:
+def named_config(config: Config, name: str, key: str = "model.config") -> PreTrainedConfig:
     """Return the model config in a JSON file, a folder or a repository on the Hub."""
     if name.endswith(".json") and key == "model.config":
         if not os.path.isfile(file := os.path.expanduser(name)):
@@ -114,7 +114,7 @@ def named_config(config: Config, name: str, key: str = "model.config") -> Any:
         return AutoConfig.from_pretrained(path, trust_remote_code=config.trust_remote_code)
 
 
-def _inline_config(config: Config, given: dict[str, Any]) -> Any:
+def _inline_config(config: Config, given: dict[str, Any]) -> PreTrainedConfig:
     """Return the model config with these fields. Unless they set a limit, it gets enough positions for a row."""
     fields = dict(given)
     model_type = str(fields.pop("model_type", "llama"))

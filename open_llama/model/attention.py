@@ -8,20 +8,23 @@ import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import varlen
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from open_llama import compat
+from open_llama.model import Model
+from open_llama.model.loss import kernels_agree, matmul_dtype
 from open_llama.model.probes import differ, logits_of, sample_tokens
 
 # A kernel takes queries, keys and values of shape (tokens, heads, size), the documents' bounds, the length of a row,
 # the scale and the sliding window. The row's length stands for the longest document's, so compiled code sees one value.
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, int, float | None, int | None], Tensor]
+Attention = Callable[..., tuple[Tensor, None]]  # an attention function of transformers
 
 # Our attention is registered under this name. No mask function has it, so transformers builds no mask.
 _NAME = "open_llama_documents"
@@ -38,7 +41,7 @@ def document_bounds(position_ids: Tensor) -> Tensor:
 
 
 @contextmanager
-def by_document(model: Any, attention: Callable[..., Any]) -> Iterator[None]:
+def by_document(model: Model, attention: Attention) -> Iterator[None]:
     """Make the model use `attention`. Include the backward pass, since checkpointed layers run again in it."""
     AttentionInterface.register(_NAME, attention)
     before = compat.attention_name(model.config)
@@ -49,14 +52,14 @@ def by_document(model: Any, attention: Callable[..., Any]) -> Iterator[None]:
         compat.set_attention_name(model.config, before)
 
 
-def document_attention(kernel: Kernel) -> Callable[..., tuple[Tensor, None]]:
+def document_attention(kernel: Kernel) -> Attention:
     """Wrap a kernel as an attention function of transformers.
 
     That function takes tensors of shape (rows, heads, length, size), and returns (rows, length, heads, size).
     """
 
     def attend(
-        module: Any,
+        module: nn.Module,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -71,8 +74,7 @@ def document_attention(kernel: Kernel) -> Callable[..., tuple[Tensor, None]]:
         if BOUNDS not in inputs:
             raise NotImplementedError("the model passes no keywords to its attention")
         rows, _, length, _ = query.shape
-        device = query.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+        dtype = matmul_dtype(value)
         query, key, value = (each.transpose(1, 2).flatten(0, 1).to(dtype) for each in (query, key, value))
         window = sliding_window if sliding_window and sliding_window < length else None
         return kernel(query, key, value, inputs[BOUNDS], length, scaling, window).unflatten(0, (rows, length)), None
@@ -85,8 +87,7 @@ def flash_kernel(
 ) -> Tensor:
     """Attend with torch's FlashAttention, which needs 16 bits and an Ampere GPU or a later one."""
     options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0), **_GROUPED}
-    result: Any = varlen.varlen_attn(query, key, value, bounds, bounds, length, length, **options)
-    return result
+    return cast(Tensor, varlen.varlen_attn(query, key, value, bounds, bounds, length, length, **options))
 
 
 def masked_kernel(
@@ -141,7 +142,7 @@ class Layout(NamedTuple):
     window: int | None
 
 
-def attention_layouts(model: Any, length: int) -> set[Layout] | str:
+def attention_layouts(model: Model, length: int) -> set[Layout] | str:
     """Return the layouts of a model, or the reason why it cannot attend by document."""
     config = model.config.get_text_config()
     if (name := compat.attention_name(model.config)) != "sdpa":
@@ -182,27 +183,25 @@ def check_kernel(kernel: Kernel, layout: Layout, device: torch.device, dtype: to
         result = kernel(query, key, value, bounds.to(where), 128, 0.1, layout.window and 4).float()
         return [each.cpu().float() for each in (result, *torch.autograd.grad(result.square().sum(), inputs))]
 
-    exact = outcome(loop_kernel, torch.device("cpu"), torch.float32)
-    for given, expected in zip(outcome(kernel, device, dtype), exact, strict=True):
-        if not (given - expected).norm() <= 0.03 * expected.norm():
-            raise ArithmeticError("the kernel's results are wrong here")
+    if not kernels_agree(outcome(kernel, device, dtype), outcome(loop_kernel, torch.device("cpu"), torch.float32)):
+        raise ArithmeticError("the kernel's results are wrong here")
 
 
 @torch.no_grad()
-def _probed_layouts(model: Any, length: int) -> set[Layout]:
+def _probed_layouts(model: Model, length: int) -> set[Layout]:
     """Return the layouts seen on a row of two documents. Raise unless its logits are those that the mask gives."""
     layers, layouts, attend = set(), set(), document_attention(loop_kernel)
 
-    def recording(module: Any, *arguments: Any, **inputs: Any) -> Any:
-        layouts.add(Layout(tuple(tuple(each.shape[1::2]) for each in arguments[:3]), inputs.get("sliding_window")))
+    def recording(module: nn.Module, *arguments: Tensor, **inputs: Any) -> tuple[Tensor, None]:
+        layouts.add(
+            Layout(tuple((each.shape[1], each.shape[3]) for each in arguments[:3]), inputs.get("sliding_window"))
+        )
         layers.add(module)
         return attend(module, *arguments, **inputs)
 
-    tokens, positions = (
-        sample_tokens(model, length),
-        torch.arange(length, device=model.device)[None] % (length // 2 + 1),
-    )
-    inputs: dict[str, Any] = {"position_ids": positions, BOUNDS: document_bounds(positions)}
+    tokens = sample_tokens(model, length)
+    positions = torch.arange(length, device=model.device)[None] % (length // 2 + 1)
+    inputs = {"position_ids": positions, BOUNDS: document_bounds(positions)}
     expected = logits_of(model, tokens, position_ids=positions)
     with by_document(model, recording):
         if differ(expected, logits_of(model, tokens, **inputs)) or not layouts:

@@ -5,7 +5,7 @@ is not a mean over tokens. So every pass of a step is given the shares of the wh
 """
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.distributed
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from open_llama.data.rows import IGNORED
 from open_llama.errors import UserError
+from open_llama.model import Model
 
 
 class ExpertBalance:
@@ -24,7 +25,7 @@ class ExpertBalance:
         self._shares: Tensor | None = None
 
     @classmethod
-    def of(cls, model: Any, by_default: bool) -> Self | None:
+    def of(cls, model: Model, by_default: bool) -> Self | None:
         """Return the balance of a model that has one. Unless `by_default`, its config must ask for it."""
         config = model.config.get_text_config()
         weight = getattr(config, "router_aux_loss_coef", 0)
@@ -33,7 +34,7 @@ class ExpertBalance:
         return cls(weight, getattr(model, "num_experts_per_tok", None) or config.num_experts_per_tok)
 
     @torch.no_grad()
-    def begin_step(self, model: Any, later_passes: Sequence[dict[str, Any]]) -> None:
+    def begin_step(self, model: Model, later_passes: Sequence[dict[str, Tensor]]) -> None:
         """Count where the tokens of all passes but the first will go. That takes a forward pass, without the loss."""
         self._counted, self._shares = 0, None
         for inputs in map(dict, later_passes):

@@ -5,37 +5,36 @@ import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-from transformers import GenerationConfig, set_seed
+from transformers import PreTrainedConfig, PreTrainedModel, set_seed
 
 from open_llama.base_model import (
     EXTENSION_FIELD,
     LANGUAGES_FIELD,
     AdapterBase,
     adapter_base,
+    base_location,
     config_text,
-    model_file,
 )
 from open_llama.checkpoints.damage import verify_model
 from open_llama.config.model_fields import field_differences
 from open_llama.config.schema import Config, FromScratch, Lora
 from open_llama.errors import UserError, as_user_error
 from open_llama.fingerprint import is_local
+from open_llama.model import Model
 from open_llama.model.architecture import architecture_for, check_fit, named_config, new_model
 from open_llama.model.frozen import load_as_saved, widen_on_use
 from open_llama.model.lora import (
-    base_location,
     grow_base,
-    weights_checksum,
+    model_checksum,
     with_new_adapter,
     with_saved_adapter,
 )
 from open_llama.model.merging import merged
 from open_llama.model.plain_adapters import PlainAdapter
-from open_llama.model.saved import SavedModel, auto_class
-from open_llama.model.stop_tokens import add_stop_tokens
+from open_llama.model.saved import SavedModel, add_stop_tokens, auto_class, generation_settings
 from open_llama.model.vocabulary import (
     Parts,
     add_rows,
@@ -46,10 +45,13 @@ from open_llama.model.vocabulary import (
 )
 from open_llama.run_data import RunData
 
+if TYPE_CHECKING:
+    from peft import PeftModel
+
 logger = logging.getLogger(__name__)
 
 
-def initial_model(config: Config, data: RunData, device: torch.device | None = None) -> Any:
+def initial_model(config: Config, data: RunData, device: torch.device | None = None) -> Model:
     """Return the model at step 0, which is the same on every rank.
 
     Given a `device`, the base of an adapter goes straight there and stays in its own precision. All else is in fp32.
@@ -75,7 +77,7 @@ def initial_model(config: Config, data: RunData, device: torch.device | None = N
     return _stopping(model, data)
 
 
-def _stopping(model: Any, data: RunData) -> Any:
+def _stopping(model: Model, data: RunData) -> Model:
     """Return the model, which now also stops generating at the token that ends its documents."""
     if model.can_generate():
         settings, tokenizer = model.generation_config, data.tokenizer
@@ -83,11 +85,13 @@ def _stopping(model: Any, data: RunData) -> Any:
     return model
 
 
-def _with_new_adapter(config: Config, lora: Lora, data: RunData, first: int, device: torch.device | None) -> Any:
+def _with_new_adapter(
+    config: Config, lora: Lora, data: RunData, first: int, device: torch.device | None
+) -> "PeftModel":
     saved = SavedModel.open(str(config.model), config.trust_remote_code)
     model = _frozen_model(saved, device, bool(lora.quantize))
     originals = saved.originals(model)
-    checksum = weights_checksum(model, originals)
+    checksum = model_checksum(model, originals)
     grow_base(model, first, _new_tokens(config, data, first), originals)
     extension = getattr(saved.config, EXTENSION_FIELD, {})
     new_ids = {*range(extension.get("first_row", 0), extension.get("end_row", 0)), *range(first, data.tokenizer.size)}
@@ -97,7 +101,7 @@ def _with_new_adapter(config: Config, lora: Lora, data: RunData, first: int, dev
     return with_new_adapter(model, lora, base, new_ids, data.tokenizer.added_words)
 
 
-def _first_untrained(config: Config, data: RunData, architecture: Any) -> int:
+def _first_untrained(config: Config, data: RunData, architecture: PreTrainedConfig) -> int:
     """Return the id from which on tokens need new rows. Unused control tokens of the model's own get none."""
     rows, tokenizer = architecture.get_text_config().vocab_size, data.tokenizer
     if isinstance(config.tokenizer, str) and config.tokenizer != config.model:
@@ -114,7 +118,7 @@ def _new_tokens(config: Config, data: RunData, first: int) -> Parts:
     return parts_of_tokens(data.tokenizer.load(config.trust_remote_code), first)
 
 
-def resumed_model(config: Config, checkpoint: Path, data: RunData, device: torch.device | None = None) -> Any:
+def resumed_model(config: Config, checkpoint: Path, data: RunData, device: torch.device | None = None) -> Model:
     """Return the model in a checkpoint, ready to be trained further. An adapter stays apart from its base."""
     languages, base = list(data.plan.languages), AdapterBase.load(checkpoint)
     if base:
@@ -129,7 +133,7 @@ def resumed_model(config: Config, checkpoint: Path, data: RunData, device: torch
     return _stopping(model, data)
 
 
-def scored_model(name: str, config: Config, vocabulary: int, device: torch.device, quantize: bool) -> Any:
+def scored_model(name: str, config: Config, vocabulary: int, device: torch.device, quantize: bool) -> Model:
     """Return the model or adapter at `name`, frozen and in its own precision. It must fit the data."""
     _fitting_architecture(config, name, vocabulary)
     if base := adapter_base(name):
@@ -150,9 +154,7 @@ def plain_model(name: str, trust_remote_code: bool, base_name: str | None = None
             f"{key}: the base of {name} is quantized in its files, so the adapter cannot be merged into it"
             + "; give `open-llama export` the original model as --base" * base.is_plain
         )
-    if settings := model_file(name, "generation_config.json"):
-        with as_user_error(f"{key}: cannot load {settings}"):
-            saved = replace(saved, generation_config=GenerationConfig.from_pretrained(os.path.dirname(settings)))
+    saved = replace(saved, generation_config=generation_settings(name, key) or saved.generation_config)
     return merged(_with_adapter(saved, name, base, torch.device("cpu"), quantize=False), saved)
 
 
@@ -169,7 +171,7 @@ def saved_base(adapter: str, base: AdapterBase, trust_remote_code: bool, moved: 
 
 def _with_adapter(
     saved: SavedModel, adapter: str, base: AdapterBase, device: torch.device | None, quantize: bool, known: bool = False
-) -> Any:
+) -> "PeftModel":
     """Return the saved base with the adapter on it. Refuse other weights than it was trained on, unless `known`."""
     verify_model(Path(adapter).expanduser(), "model")
     if base.is_plain:
@@ -179,7 +181,7 @@ def _with_adapter(
         raise UserError(f"model: the wrong base: {saved.name} has {key} {now}, which was {then} for {adapter}")
     model, location = _frozen_model(saved, device, quantize), base_location(saved.name)
     originals, size = saved.originals(model), vocabulary_size(model)
-    if not known and weights_checksum(model, originals) != base.checksum:
+    if not known and model_checksum(model, originals) != base.checksum:
         change = "has changed since" if location == base.model else f"has other weights than {base.model}, on which"
         raise UserError(f"model: the wrong base: {saved.name} {change} the adapter in {adapter} was trained")
     grow_base(model, size, [()] * (base.vocab_size - size), originals)  # the adapter holds their trained values
@@ -188,7 +190,7 @@ def _with_adapter(
 
 def _with_plain_adapter(
     saved: SavedModel, adapter: PlainAdapter, base: AdapterBase, device: torch.device | None, quantize: bool
-) -> Any:
+) -> "PeftModel":
     """Return the base, with the vocabulary that the adapter was trained with, and the adapter on it."""
     model = _frozen_model(saved, None if adapter.needs_fp32 else device, quantize, adapter.has_tower)
     size, wanted = vocabulary_size(model), adapter.vocabulary_size(saved)
@@ -199,13 +201,15 @@ def _with_plain_adapter(
     return with_saved_adapter(model, adapter.name, replace(base, model=saved.name))
 
 
-def _frozen_model(saved: SavedModel, device: torch.device | None, quantize: bool, whole: bool = False) -> Any:
+def _frozen_model(
+    saved: SavedModel, device: torch.device | None, quantize: bool, whole: bool = False
+) -> PreTrainedModel:
     """Return a model, by default in the class that peft would load. Without a `device`, it is in fp32 on the CPU."""
     load = partial(_from_files, saved, whole=whole)
     return load(dtype=torch.float32) if device is None else load_as_saved(load, saved, device, quantize)
 
 
-def _trainable_model(name: str, trust_remote_code: bool) -> Any:
+def _trainable_model(name: str, trust_remote_code: bool) -> PreTrainedModel:
     """Return a whole model in fp32, whatever it was saved in, because small updates vanish in bf16 weights."""
     if not adapter_base(name):
         return _from_files(SavedModel.open(name, trust_remote_code), whole=True, dtype=torch.float32)
@@ -215,7 +219,7 @@ def _trainable_model(name: str, trust_remote_code: bool) -> Any:
     return type(plain.skeleton).from_pretrained(None, state_dict=weights, **settings)
 
 
-def _from_files(saved: SavedModel, whole: bool, **options: Any) -> Any:
+def _from_files(saved: SavedModel, whole: bool, **options: object) -> PreTrainedModel:
     with as_user_error(f"model: cannot load {saved.name}"):
         model, report = auto_class(saved.config, whole).from_pretrained(
             os.path.expanduser(saved.name),
@@ -229,7 +233,7 @@ def _from_files(saved: SavedModel, whole: bool, **options: Any) -> Any:
     return model
 
 
-def _fitting_architecture(config: Config, name: str, vocabulary: int) -> Any:
+def _fitting_architecture(config: Config, name: str, vocabulary: int) -> PreTrainedConfig:
     """Return the config of the model or adapter at `name`. A misfit is refused before any weights are downloaded."""
     if base := adapter_base(name):
         saved = saved_base(name, base, config.trust_remote_code)

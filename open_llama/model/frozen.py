@@ -13,21 +13,25 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import lru_cache
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from open_llama import compat
 from open_llama.errors import UserError
-from open_llama.model.loss import product_dtype, trained_rows
+from open_llama.model import Model
+from open_llama.model.loss import matmul_dtype, trained_rows
 from open_llama.model.probes import idle_weights, logits_of, sample_tokens, true_size
 from open_llama.model.saved import PART_SIZE, SavedModel, Weight, set_dtype
 from open_llama.model.vocabulary import vocabulary_size
+
+if TYPE_CHECKING:
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
 
 logger = logging.getLogger(__name__)
 
@@ -39,13 +43,15 @@ def check_quantizer() -> None:
         raise UserError("lora.quantize: needs bitsandbytes; install open_llama with its extra `nf4`")
 
 
-def load_as_saved(load: Callable[..., Any], saved: SavedModel, device: torch.device, quantize: bool) -> Any:
+def load_as_saved(
+    load: Callable[..., PreTrainedModel], saved: SavedModel, device: torch.device, quantize: bool
+) -> PreTrainedModel:
     """Call `load` with the arguments of `from_pretrained` that keep the weights small, and send them to the device."""
     names = saved.model_names
     odd = [name for name in names if saved.weights[name].dtype.is_floating_point]
     odd = [name for name in odd if saved.weights[name].dtype != saved.dtype]
     narrow = saved.dtype in _NARROW and not (saved.is_quantized or any(names[name][1] for name in odd))
-    options: dict[str, Any] = {"dtype": saved.dtype if narrow else torch.float32}
+    options: dict[str, object] = {"dtype": saved.dtype if narrow else torch.float32}
     options |= {"device_map": {"": device}} if quantize or device.type == "cuda" else {}
     if quantize:
         nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": torch.float32}
@@ -63,7 +69,7 @@ def load_as_saved(load: Callable[..., Any], saved: SavedModel, device: torch.dev
     return model.requires_grad_(False)
 
 
-def _with_tidy_heap(load: Callable[..., Any], options: dict[str, Any]) -> Any:
+def _with_tidy_heap(load: Callable[..., PreTrainedModel], options: dict[str, object]) -> PreTrainedModel:
     """Give free memory back after each weight. Quantizing on a CPU would leave more holes than the model is large."""
     with nn.modules.module.register_module_parameter_registration_hook(lambda *_: release_free_memory()):
         return load(**options)
@@ -79,7 +85,7 @@ def is_quantized(layer: nn.Module) -> bool:
     return type(layer).__name__ == "Linear4bit"
 
 
-def _undo_rounding(model: Any, in_other_precision: dict[str, Weight]) -> None:
+def _undo_rounding(model: PreTrainedModel, in_other_precision: dict[str, Weight]) -> None:
     """Restore what loading in 16 bits has rounded: tensors that the files hold in fp32, and computed constants."""
     state = model.state_dict(keep_vars=True)
     for name, (key, _) in compat.names_in_model(model, in_other_precision).items():
@@ -94,23 +100,27 @@ def _undo_rounding(model: Any, in_other_precision: dict[str, Weight]) -> None:
             buffer.data = exact[name].to(buffer.device, torch.float32)
 
 
-def widen_on_use(model: Any) -> None:
+def widen_on_use(model: Model) -> None:
     """Make a model with 16-bit weights compute in fp32, or in the precision of autocast. It may have an adapter.
 
     Its matrices, token embeddings and experts stay as they are. Small and trained weights are widened for good.
     """
-    owners: dict[Any, list[str]] = {layer: _large_weights(layer, vocabulary_size(model)) for layer in model.modules()}
+    owners: dict[nn.Module, list[str]] = {
+        layer: _large_weights(layer, vocabulary_size(model)) for layer in model.modules()
+    }
     large = {getattr(layer, name) for layer, names in owners.items() for name in names}
     _widen(model, keep=large | idle_weights(model))
     # Bound methods let all layers share one compiled graph. Dynamo would tell each `partial` from the others.
     for layer, names in owners.items():
         inner = _innermost(layer)
         if names and isinstance(inner, nn.Linear | nn.Embedding):
-            layer.forward = MethodType(_with_own_weight, layer)
+            layer.forward = MethodType(_forward_with_own_weight, layer)
         elif hasattr(layer, "trainable_tokens_delta") and owners[inner]:
-            layer.forward = MethodType(_with_trained_rows, layer)  # peft would round them, in a copy of the weight
+            layer.forward = MethodType(
+                _forward_with_trained_rows, layer
+            )  # peft would round them, in a copy of the weight
         elif owners.get(inner) and not isinstance(inner, nn.Linear | nn.Embedding):
-            layer.forward = MethodType(_with_wide_experts, layer)
+            layer.forward = MethodType(_forward_with_wide_experts, layer)
     if large:
         try:
             with torch.no_grad():
@@ -120,7 +130,7 @@ def widen_on_use(model: Any) -> None:
             _widen(model, keep=set())
 
 
-def _widen(model: Any, keep: set[Tensor]) -> None:
+def _widen(model: Model, keep: set[Tensor]) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.dtype in _NARROW and tensor not in keep:
             tensor.data = tensor.data.float()
@@ -140,23 +150,23 @@ def _innermost(layer: Any) -> Any:
     return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
 
 
-def forward_with(layer: Any, weight: Weight | Tensor, inputs: Tensor) -> Tensor:
+def forward_with(layer: nn.Linear | nn.Embedding, weight: Weight | Tensor, inputs: Tensor) -> Tensor:
     """Return the result of a linear layer or an embedding, with this weight in place of its own."""
     if isinstance(layer, nn.Embedding):
         ids = inputs.flatten()
         return _looked_up(layer, weight[ids] if isinstance(weight, Tensor) else weight.at(ids), inputs.shape)
-    dtype = product_dtype(inputs.float() if inputs.dtype in _NARROW else inputs)
+    dtype = matmul_dtype(inputs.float() if inputs.dtype in _NARROW else inputs)
     if isinstance(weight, Tensor) and (weight.dtype == dtype or weight.requires_grad):
         return nn.functional.linear(inputs.to(dtype), weight.to(dtype), layer.bias)
-    result = _product(inputs.to(dtype), weight)
+    result = _matmul(inputs.to(dtype), weight)
     return result if layer.bias is None else result + layer.bias.to(dtype)
 
 
-def _with_own_weight(layer: Any, inputs: Tensor) -> Tensor:
+def _forward_with_own_weight(layer: nn.Linear | nn.Embedding, inputs: Tensor) -> Tensor:
     return forward_with(layer, layer.weight, inputs)
 
 
-def _looked_up(layer: Any, rows: Tensor, shape: torch.Size) -> Tensor:
+def _looked_up(layer: nn.Embedding, rows: Tensor, shape: torch.Size) -> Tensor:
     """Return what an embedding makes of these rows. Its class may scale them."""
     small = copy.copy(layer)
     vars(small).update(weight=rows.float(), padding_idx=None)
@@ -164,11 +174,11 @@ def _looked_up(layer: Any, rows: Tensor, shape: torch.Size) -> Tensor:
 
 
 @torch.compiler.disable
-def _product(inputs: Tensor, weight: Weight | Tensor) -> Tensor:
-    return _Product.apply(inputs, Weight.of(weight) if isinstance(weight, Tensor) else weight)
+def _matmul(inputs: Tensor, weight: Weight | Tensor) -> Tensor:
+    return _Matmul.apply(inputs, Weight.of(weight) if isinstance(weight, Tensor) else weight)
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     """Multiplies by a frozen weight that is converted part by part. Autograd would keep a converted copy."""
 
     @staticmethod
@@ -200,8 +210,8 @@ def _scratch(dtype: torch.dtype, thread: int) -> Tensor:
     return torch.empty(PART_SIZE, dtype=dtype)
 
 
-def _with_trained_rows(adapter: Any, inputs: Tensor) -> Tensor:
-    layer, (ids, rows) = adapter.base_layer, trained_rows(adapter)
+def _forward_with_trained_rows(adapter: "TrainableTokensLayer", inputs: Tensor) -> Tensor:
+    layer, (ids, rows) = cast(nn.Linear | nn.Embedding, adapter.base_layer), trained_rows(adapter)
     if isinstance(layer, nn.Embedding):
         tokens = inputs.flatten()
         places = ids.new_full((len(layer.weight),), -1).index_copy_(0, ids, torch.arange(len(ids)).to(ids))[tokens]
@@ -212,9 +222,9 @@ def _with_trained_rows(adapter: Any, inputs: Tensor) -> Tensor:
     return logits.index_copy(-1, ids, trained.to(logits.dtype))
 
 
-def _with_wide_experts(layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _forward_with_wide_experts(layer: nn.Module, hidden: Tensor, *args: object, **kwargs: object) -> Tensor:
     """Run a stack of experts, or peft's wrapper of one, on converted weights. The backward pass converts them again."""
-    experts, dtype = _innermost(layer), product_dtype(hidden)
+    experts, dtype = _innermost(layer), matmul_dtype(hidden)
     narrow = {name: weight for name in _large_weights(experts, 0) if (weight := getattr(experts, name)).dtype != dtype}
 
     def run(hidden: Tensor) -> Tensor:
@@ -229,7 +239,7 @@ def _with_wide_experts(layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) ->
     return checkpoint(run, hidden, use_reentrant=False) if narrow and torch.is_grad_enabled() else run(hidden)
 
 
-def round_frozen_layers(model: Any, dtype: torch.dtype) -> None:
+def round_frozen_layers(model: Model, dtype: torch.dtype) -> None:
     """Store the frozen linear layers and experts in `dtype`, and make those in 4 bits compute in it.
 
     Mixed precision would round them at every step. Doing it once gives the same results in less time or memory.

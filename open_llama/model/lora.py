@@ -5,27 +5,32 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import xxhash
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from open_llama.base_model import AdapterBase
 from open_llama.config.schema import Lora
 from open_llama.errors import UserError, as_user_error, unknown_key
+from open_llama.fingerprint import weights_checksum
+from open_llama.model import Model
 from open_llama.model.frozen import widen_on_use
 from open_llama.model.probes import towers
 from open_llama.model.saved import Weight
 from open_llama.model.vocabulary import Parts, add_rows, token_weights
 
+if TYPE_CHECKING:
+    from peft import LoraConfig, PeftConfig, PeftModel
+
 logger = logging.getLogger(__name__)
 
 _OWN_KEYS = {"rows_only_steps", "quantize"}
 # The fields of `LoraConfig` that are restricted, each with the values allowed and the reason to refuse others.
-_FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
+_FIXED: dict[str, tuple[tuple[object, ...], str]] = {
     "init_lora_weights": ((True, False, "gaussian", "orthogonal"), "it changes the base, or has to read data first"),
     "layer_replication": ((None,), "the result would not be a model of the base's shape"),
     "alora_invocation_tokens": ((None,), "such an adapter cannot be merged"),
@@ -34,7 +39,7 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
 }
 
 
-def lora_config(lora: Lora) -> Any:
+def lora_config(lora: Lora) -> "LoraConfig":
     """Return peft's `LoraConfig` for the config's `lora` section, or raise a `UserError` that names the bad key."""
     from peft import LoraConfig  # importing peft takes a second, which runs without LoRA are spared
 
@@ -54,26 +59,20 @@ def lora_config(lora: Lora) -> Any:
         return LoraConfig(**{"task_type": "CAUSAL_LM", **given})
 
 
-def base_location(name: str) -> str:
-    """Return a name for the base that holds in any working directory: an absolute path, or its name on the Hub."""
-    folder = os.path.expanduser(name)
-    return os.path.abspath(folder) if os.path.isdir(folder) else name
-
-
-def weights_checksum(model: Any, originals: Mapping[Tensor, Weight]) -> str:
+def model_checksum(model: PreTrainedModel, originals: Mapping[Tensor, Weight]) -> str:
     """Return a checksum of the weights in fp32. It ignores their names, which releases of transformers change."""
-    digests = []
+    weights = []
     for key, weight in model.named_parameters():
         if hasattr(weight, "quant_state") and originals and weight not in originals:
             raise UserError(f"lora.quantize: cannot find {key} in the model's files; leave the key out")
-        digest = xxhash.xxh3_128()
-        for part in (originals[weight] if weight in originals else Weight.of(weight)).parts():
-            digest.update(part.cpu().float().contiguous().numpy().data)
-        digests.append(digest.digest())
-    return xxhash.xxh3_128_hexdigest(b"".join(sorted(digests)))
+        parts = (originals[weight] if weight in originals else Weight.of(weight)).parts()
+        weights.append(part.cpu().float().contiguous().numpy().data for part in parts)
+    return weights_checksum(weights)
 
 
-def with_new_adapter(model: Any, lora: Lora, base: AdapterBase, new_ids: Set[int], added_words: Set[int]) -> Any:
+def with_new_adapter(
+    model: PreTrainedModel, lora: Lora, base: AdapterBase, new_ids: Set[int], added_words: Set[int]
+) -> "PeftModel":
     """Return the model with a new adapter, which also trains each weight's rows for the tokens in `new_ids`.
 
     LoRA alone would leave those as they began. `added_words` are trained too if they can be: a user who has added them
@@ -93,7 +92,7 @@ def with_new_adapter(model: Any, lora: Lora, base: AdapterBase, new_ids: Set[int
         name for name in (*tables, names[embeddings], names[head]) if name.endswith(tuple(config.modules_to_save or ()))
     }
     if tied and whole & {names[embeddings], names[head]}:  # train the tied layers as one, or they would drift apart
-        config.modules_to_save = [*config.modules_to_save, *({names[embeddings]} - whole)]
+        config.modules_to_save = [*(config.modules_to_save or ()), *({names[embeddings]} - whole)]
         config.ensure_weight_tying = True
         whole.add(names[embeddings])
     if new_ids:
@@ -110,14 +109,14 @@ def with_new_adapter(model: Any, lora: Lora, base: AdapterBase, new_ids: Set[int
             "lora.target_modules: cannot hold the embeddings or the output layer while new tokens are trained"
         )
     if idle := towers(model):
-        given = config.exclude_modules or ()
-        patterns = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in sorted(given)]
+        others = config.exclude_modules or ()
+        patterns = [others] if isinstance(others, str) else [rf"(.*\.)?{re.escape(name)}" for name in sorted(others)]
         config.exclude_modules = "|".join([*patterns, *(rf"{re.escape(name)}(\..*)?" for name in idle)])
     with as_user_error("lora"):
         return _wrapped(partial(get_peft_model, peft_config=config), model, base, config)
 
 
-def with_saved_adapter(model: Any, adapter: str, base: AdapterBase) -> Any:
+def with_saved_adapter(model: PreTrainedModel, adapter: str, base: AdapterBase) -> "PeftModel":
     """Return the model with the adapter that is saved in `adapter`, ready to be trained further."""
     from peft import PeftConfig, PeftModel
 
@@ -132,7 +131,7 @@ def with_saved_adapter(model: Any, adapter: str, base: AdapterBase) -> Any:
         return _wrapped(load, model, base, PeftConfig.from_pretrained(path))
 
 
-def grow_base(model: Any, first: int, parts: Parts, originals: Mapping[Tensor, Weight]) -> None:
+def grow_base(model: PreTrainedModel, first: int, parts: Parts, originals: Mapping[Tensor, Weight]) -> None:
     """Give a base rows for new tokens. The output layer's bias stays, and is zero for more, since no adapter has it."""
     bias = model.get_output_embeddings().bias
     add_rows(model, first, parts, originals)
@@ -140,7 +139,9 @@ def grow_base(model: Any, first: int, parts: Parts, originals: Mapping[Tensor, W
         grown.data = nn.functional.pad(bias.data, (0, len(grown) - len(bias)))
 
 
-def _wrapped(wrap: Any, model: Any, base: AdapterBase, config: Any) -> Any:
+def _wrapped(
+    wrap: Callable[[PreTrainedModel], Model], model: PreTrainedModel, base: AdapterBase, config: "PeftConfig"
+) -> "PeftModel":
     """Return the peft model that `wrap` makes of a model which has the adapter's vocabulary."""
     model.get_input_embeddings().padding_idx = None  # the pad token may be the start token, or one to train
     model.name_or_path = base.model
@@ -154,12 +155,12 @@ def _wrapped(wrap: Any, model: Any, base: AdapterBase, config: Any) -> Any:
         adapted = wrap(model)
     widen_on_use(adapted)
     adapted.peft_config["default"].base_model_name_or_path = base.model
-    adapted.save_pretrained = partial(_save, adapted)
+    adapted.save_pretrained = partial(_save, adapted)  # type: ignore[method-assign]
     adapted.adapter_base = base
     return adapted
 
 
-def _save(adapted: Any, folder: str, **options: object) -> None:
+def _save(adapted: "PeftModel", folder: str, **options: Any) -> None:
     """Save an adapter with its generation settings, whose stop tokens may be more than the base's."""
     # By default peft asks the Hub about the base at every save, and then stores all of a resized embedding.
     type(adapted).save_pretrained(adapted, folder, save_embedding_layers=False, **options)
@@ -167,14 +168,14 @@ def _save(adapted: Any, folder: str, **options: object) -> None:
         adapted.generation_config.to_json_file(os.path.join(folder, "generation_config.json"))
 
 
-def _targets(config: Any, names: Sequence[str]) -> bool:
+def _targets(config: "LoraConfig", names: Sequence[str]) -> bool:
     """Return whether LoRA would be applied to any of the layers with these names."""
     from peft.tuners.tuners_utils import check_target_module_exists
 
     return config.target_modules is not None and any(check_target_module_exists(config, name) for name in names)
 
 
-def weights_besides_embeddings(adapted: Any) -> list[nn.Parameter]:
+def weights_besides_embeddings(adapted: "PeftModel") -> list[nn.Parameter]:
     """Return the trained weights outside the embeddings and the output layer. They wait for `rows_only_steps`."""
     tables = [layer for layer in adapted.modules() if hasattr(layer, "token_adapter")]
     ends = {adapted.get_input_embeddings(), adapted.get_output_embeddings(), *tables}

@@ -6,16 +6,23 @@ In this file `hidden` has the shape (tokens, width), and a target may be `IGNORE
 import importlib.util
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.utils.hooks import RemovableHandle
+from transformers.utils import ModelOutput
 
 from open_llama.data.rows import IGNORED
+from open_llama.model import Model
 from open_llama.model.loss_kernels import Gradients, LogitTransform, nll_by_chunks, nll_by_tiles
+
+if TYPE_CHECKING:
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
+    from peft.utils.other import TrainableTokensWrapper
 
 logger = logging.getLogger(__name__)
 
@@ -45,20 +52,20 @@ class LossHooks:
     The result also has the `router_logits` of a mixture of experts that was asked for them.
     """
 
-    def __init__(self, model: Any, transform: LogitTransform | None, kernel: LossKernel | None = None) -> None:
+    def __init__(self, model: Model, transform: LogitTransform | None, kernel: LossKernel | None = None) -> None:
         self._transform, self._kernel = transform, kernel
         self._takes_lang_code = takes_lang_code(model)
         self._targets: Tensor | None = None
         self._places: Tensor | None = None
         self._nll: Tensor | None = None
-        self._hook: Any = None
+        self._hook: RemovableHandle | None = None
         model.register_forward_pre_hook(self._before, with_kwargs=True)
         model.register_forward_hook(self._after)
         if transform is not None:
             self._head = model.get_output_embeddings()
             self._plain_forward, self._head.forward = self._head.forward, self._head_forward
 
-    def _before(self, model: nn.Module, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _before(self, model: nn.Module, args: object, inputs: dict[str, Any]) -> tuple[object, dict[str, Any]]:
         """Take the targets, and whatever else the model does not accept, out of its inputs."""
         self._targets, self._places = inputs.pop("shift_labels", None), inputs.pop("scored_places", None)
         if self._targets is None and self._places is None:
@@ -79,21 +86,21 @@ class LossHooks:
             return self._plain_forward(hidden)
         parameters = head_parameters(self._head)
         assert parameters is not None, "the output layer has changed since its transform was measured"
-        weight, bias, trained = parameters(product_dtype(hidden))
+        weight, bias, trained = parameters(matmul_dtype(hidden))
         arguments = hidden.flatten(0, 1), weight, bias, targets.flatten(), self._transform
         if torch.is_grad_enabled():
             return summed_nll(*arguments, self._kernel, trained)
         nll = token_nll(*arguments).view_as(targets)
         return nll.sum(1) if self._places is None else nll
 
-    def _take_nll(self, head: nn.Module, args: Any, nll: Tensor) -> Tensor | None:
+    def _take_nll(self, head: nn.Module, args: object, nll: Tensor) -> Tensor | None:
         """Keep the loss that the output layer returned, so that the model does not transform it."""
         if self._targets is None:
             return None
         self._nll = nll
         return nll.new_zeros(*self._targets.shape, 1)  # a stand-in that the model treats as its logits
 
-    def _after(self, model: nn.Module, args: Any, output: Any) -> Any:
+    def _after(self, model: nn.Module, args: object, output: ModelOutput) -> ModelOutput | dict[str, object]:
         """Replace the model's output with the loss."""
         targets, places, nll = self._targets, self._places, self._nll
         self._targets = self._places = self._nll = None
@@ -113,10 +120,9 @@ def _at_places(values: Tensor, places: Tensor | None) -> Tensor:
     return values if places is None else values.take_along_dim(places[..., None], dim=1)
 
 
-def takes_lang_code(model: nn.Module) -> bool:
+def takes_lang_code(model: Model) -> bool:
     """Return whether the model's `forward` has a parameter `lang_code`."""
-    inner: Any = model
-    inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     return "lang_code" in inspect.signature(inner.forward).parameters
 
 
@@ -137,7 +143,7 @@ def head_parameters(head: Any) -> Callable[[torch.dtype], OutputLayer] | None:
     if not type(head).__module__.startswith("peft."):
         return None
     if hasattr(head, "token_adapter"):
-        return partial(_with_trained_rows, head) if type(head.original_module) is nn.Linear else None
+        return partial(_head_with_trained_rows, head) if type(head.original_module) is nn.Linear else None
     if hasattr(head, "modules_to_save"):
         return head_parameters(head.modules_to_save["default"])
     plain = hasattr(head, "lora_A") and not (head.lora_variant or head.lora_bias["default"])
@@ -146,13 +152,13 @@ def head_parameters(head: Any) -> Callable[[torch.dtype], OutputLayer] | None:
     return None
 
 
-def trained_rows(adapter: Any) -> tuple[Tensor, Tensor]:
+def trained_rows(adapter: "TrainableTokensLayer") -> tuple[Tensor, Tensor]:
     """Return the ids of the tokens that one of peft's `TrainableTokensLayer`s trains, and their rows."""
     rows = adapter.trainable_tokens_delta["default"]
     return torch.tensor(adapter.token_indices["default"], device=rows.device), rows
 
 
-def _with_trained_rows(head: Any, dtype: torch.dtype) -> OutputLayer:
+def _head_with_trained_rows(head: "TrainableTokensWrapper", dtype: torch.dtype) -> OutputLayer:
     """Write the trained rows into the frozen weight, whose own are never used, or into a copy in another precision."""
     layer, (ids, rows) = head.original_module, trained_rows(head.token_adapter)
     first, end = min(head.token_adapter.token_indices["default"]), max(head.token_adapter.token_indices["default"]) + 1
@@ -161,7 +167,9 @@ def _with_trained_rows(head: Any, dtype: torch.dtype) -> OutputLayer:
     return OutputLayer(weight, layer.bias, (first, weight[first:end].to(rows.dtype).index_copy(0, ids - first, rows)))
 
 
-def chosen_kernel(device: torch.device, dtype: torch.dtype, transform: LogitTransform, head: Any = None) -> LossKernel:
+def chosen_kernel(
+    device: torch.device, dtype: torch.dtype, transform: LogitTransform, head: nn.Module | None = None
+) -> LossKernel:
     """Return the kernel to train with. docs/performance.md compares them, and torch's own `linear_cross_entropy`."""
     # Liger rounds the weight's gradient before any loss scale is applied, so in fp16 no scale could stop an overflow.
     # And it takes that gradient for all rows, where LoRA needs those of new tokens.
@@ -182,7 +190,7 @@ def token_nll(
 
     This always uses our own kernels, so that scores never depend on an optional library.
     """
-    dtype = product_dtype(hidden)
+    dtype = matmul_dtype(hidden)
     with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
         kernel = _OUR_KERNELS[_our_kernel(hidden.device, dtype)]
         return kernel(hidden.to(dtype), weight, bias, targets, transform, Gradients())
@@ -198,7 +206,7 @@ def summed_nll(
     trained: tuple[int, Tensor] | None = None,
 ) -> Tensor:
     """Return the sum of the targets' negative log-likelihoods, with gradients. `trained` is that of `OutputLayer`."""
-    kernel = kernel or _our_kernel(hidden.device, product_dtype(hidden))
+    kernel = kernel or _our_kernel(hidden.device, matmul_dtype(hidden))
     # Liger gives no gradient at all if `hidden` needs none, as when only the output layer is trained.
     if kernel == "liger" and hidden.requires_grad and trained is None:
         return _by_liger(hidden, weight, bias, targets, transform)
@@ -223,14 +231,14 @@ class _SummedNll(torch.autograd.Function):
         first_row: int,
         targets: Tensor,
         transform: LogitTransform,
-        kernel: Any,
+        kernel: Callable[..., Tensor],
     ) -> Tensor:
         ctx.scale = transform.scale
         ctx.sums = [
             torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and needed else None
             for tensor, needed in zip((hidden, rows, bias), ctx.needs_input_grad, strict=False)
         ]
-        dtype = product_dtype(hidden)
+        dtype = matmul_dtype(hidden)
         with torch.autocast(hidden.device.type, enabled=False):
             sums = Gradients(*ctx.sums)._replace(first_row=first_row)
             return kernel(hidden.to(dtype), weight, bias, targets, transform, sums).sum()
@@ -248,7 +256,7 @@ def _our_kernel(device: torch.device, dtype: torch.dtype) -> LossKernel:
     return "tiles" if device.type == "cpu" and dtype != torch.float16 else "chunks"
 
 
-def product_dtype(hidden: Tensor) -> torch.dtype:
+def matmul_dtype(hidden: Tensor) -> torch.dtype:
     """Return the dtype in which mixed precision, if it is on, would multiply these values."""
     device = hidden.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
@@ -262,7 +270,7 @@ def _by_liger(
 
     if transform.scale != 1:
         hidden, bias = hidden * transform.scale, None if bias is None else bias * transform.scale
-    dtype = product_dtype(hidden)
+    dtype = matmul_dtype(hidden)
     with torch.autocast(hidden.device.type, enabled=False):
         return fused(
             hidden.to(dtype),
@@ -286,7 +294,10 @@ def _check_liger(device: torch.device, dtype: torch.dtype, transform: LogitTrans
         arguments = hidden, weight, None, targets, transform
         losses = summed_nll(*arguments, "liger"), summed_nll(*arguments, "chunks")
     theirs, ours = ((loss, *torch.autograd.grad(loss, (hidden, weight))) for loss in losses)
-    if not all(
-        (given - expected).norm() <= 0.03 * expected.norm() for given, expected in zip(theirs, ours, strict=True)
-    ):
+    if not kernels_agree(theirs, ours):
         raise ArithmeticError("its loss or its gradients are wrong")
+
+
+def kernels_agree(given: Sequence[Tensor], exact: Sequence[Tensor]) -> bool:
+    """Return whether a kernel's result and gradients are the exact ones, but for the rounding of 16 bits."""
+    return all((one - other).norm() <= 0.03 * other.norm() for one, other in zip(given, exact, strict=True))

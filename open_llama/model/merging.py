@@ -3,10 +3,11 @@
 import copy
 from collections.abc import Iterator
 from functools import lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from open_llama import compat
 from open_llama.base_model import EXTENSION_FIELD, LANGUAGES_FIELD
@@ -17,17 +18,21 @@ from open_llama.model.probes import differ, logits_of, sample_tokens
 from open_llama.model.saved import SavedModel, Weight, untie
 from open_llama.model.vocabulary import set_vocabulary_size, vocabulary_size
 
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from peft.tuners.lora import LoraLayer
+
 _CHANGES_RESULTS = "lora: merging an adapter with these settings changes its results; load it with peft instead"
 
 
 @torch.no_grad()
-def merged(adapted: Any, base: SavedModel) -> SavedModel:
+def merged(adapted: "PeftModel", base: SavedModel) -> SavedModel:
     """Return the `base` with the adapter merged into it, after checking that the logits stay. `adapted` is used up.
 
     What the adapter's model has not loaded, such as a vision tower, stays as it is. Tied embeddings stay tied, unless
     the adapter treats them and the output layer differently.
     """
-    model = adapted.get_base_model()
+    model: PreTrainedModel = adapted.get_base_model()
     trained = [trained_rows(layer)[0][-1:] for layer in model.modules() if hasattr(layer, "trainable_tokens_delta")]
     tokens = torch.cat([sample_tokens(model, 8), *trained])
     expected, changed = logits_of(model, tokens), dict[str, Weight]()
@@ -60,7 +65,7 @@ def merged(adapted: Any, base: SavedModel) -> SavedModel:
     return base.with_weights(weights, config)
 
 
-def _adapted_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _adapted_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
         if type(child).__module__.startswith("peft."):
             yield prefix + name, child
@@ -76,8 +81,8 @@ def _merged_layer(wrapper: Any) -> tuple[nn.Module, dict[str, Weight]]:
     layer = adapter.get_base_layer()
     if adapter is not wrapper:
         rows = partial(_with_trained_rows, layer.weight, *trained_rows(adapter))
-    elif type(wrapper.base_layer) is nn.Linear and _is_plain(wrapper):
-        rows = partial(_with_low_rank_update, wrapper)
+    elif type(wrapper.base_layer) is nn.Linear and _is_ordinary_lora(wrapper):
+        rows = partial(_with_low_rank_update, layer.weight, wrapper)
     else:
         weights = {
             key: _merged_by_peft(wrapper, key, each.shape) for key, each in layer.named_parameters(recurse=False)
@@ -90,15 +95,15 @@ def _merged_layer(wrapper: Any) -> tuple[nn.Module, dict[str, Weight]]:
     return layer, {"weight": weight}
 
 
-def _is_plain(wrapper: Any) -> bool:
+def _is_ordinary_lora(wrapper: nn.Module) -> bool:
     from peft.tuners.lora import Linear
 
     return type(wrapper) is Linear and not (wrapper.lora_variant or wrapper.lora_bias["default"])
 
 
-def _with_low_rank_update(wrapper: Any, span: slice) -> Tensor:
-    down, up = (each["default"].weight.detach() for each in (wrapper.lora_A, wrapper.lora_B))
-    return wrapper.base_layer.weight[span].float() + up[span] @ down * wrapper.scaling["default"]
+def _with_low_rank_update(weight: Tensor, wrapper: "LoraLayer", span: slice) -> Tensor:
+    down, up = (each["default"].get_parameter("weight").detach() for each in (wrapper.lora_A, wrapper.lora_B))
+    return weight[span].float() + up[span] @ down * wrapper.scaling["default"]
 
 
 def _with_trained_rows(weight: Tensor, ids: Tensor, rows: Tensor, span: slice) -> Tensor:
@@ -106,7 +111,7 @@ def _with_trained_rows(weight: Tensor, ids: Tensor, rows: Tensor, span: slice) -
     return weight[span].float().index_copy(0, ids[inside] - span.start, rows.detach()[inside])
 
 
-def _merged_by_peft(wrapper: Any, key: str, shape: torch.Size) -> Weight:
+def _merged_by_peft(wrapper: nn.Module, key: str, shape: torch.Size) -> Weight:
     return Weight(tuple(shape), torch.float32, lambda span: getattr(_merged_copy(wrapper), key).detach()[span])
 
 
@@ -124,7 +129,7 @@ def _merged_copy(wrapper: Any) -> nn.Module:
 
 
 def _under_saved_names(
-    model: Any, base: SavedModel, names: dict[str, tuple[str, bool]], changed: dict[str, Weight]
+    model: PreTrainedModel, base: SavedModel, names: dict[str, tuple[str, bool]], changed: dict[str, Weight]
 ) -> dict[str, Weight]:
     """Return the changed weights as the base's files have them. Those may hold each expert of a stack by itself."""
 

@@ -6,12 +6,13 @@ Most are tiny forward passes in fp32, on the CPU unless the model was loaded str
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from open_llama.errors import UserError, as_user_error
+from open_llama.model import Model
 from open_llama.model.loss import head_parameters, takes_lang_code
 from open_llama.model.loss_kernels import LogitTransform
 
@@ -23,7 +24,7 @@ _TOLERANCE = 1e-3
 
 
 @torch.no_grad()
-def check_causal(model: Any, length: int) -> None:
+def check_causal(model: Model, length: int) -> None:
     """Refuse a model that attends to later tokens."""
     first, second = sample_tokens(model, 2 * min(length // 2, 6)).chunk(2)
     one, other = (logits_of(model, torch.cat([second, later]))[: len(second)] for later in (first, second))
@@ -33,7 +34,7 @@ def check_causal(model: Any, length: int) -> None:
         )
 
 
-def keeps_documents_apart(model: Any, length: int) -> bool:
+def keeps_documents_apart(model: Model, length: int) -> bool:
     """Return whether a document of a packed row gets the logits that it would get alone.
 
     A small or untrained model may leak less than it rounds. But its gradient is exactly zero only if nothing leaks.
@@ -41,7 +42,7 @@ def keeps_documents_apart(model: Any, length: int) -> bool:
     first, second = sample_tokens(model, 2 * min(length // 2, 6)).chunk(2)
     half, embedded = len(first), []
 
-    def watched(module: nn.Module, args: Any, result: Tensor) -> Tensor:
+    def watched(module: nn.Module, args: object, result: Tensor) -> Tensor:
         embedded.append(result.detach().requires_grad_())
         return embedded[-1].clone()
 
@@ -58,7 +59,7 @@ def keeps_documents_apart(model: Any, length: int) -> bool:
         return not differ(logits_of(model, second), packed)
 
 
-def logit_transform(model: Any) -> LogitTransform | None:
+def logit_transform(model: Model) -> LogitTransform | None:
     """Return what the model does to its output layer's result, or None if our loss kernels cannot reproduce it."""
     head, transform = model.get_output_embeddings(), None
     if head_parameters(head):
@@ -71,7 +72,7 @@ def logit_transform(model: Any) -> LogitTransform | None:
     return transform
 
 
-def towers(model: Any) -> list[str]:
+def towers(model: Model) -> list[str]:
     """Return the names of the parts that text never reaches, such as a vision tower and its projector."""
     if model.config.get_text_config() is model.config:
         return []
@@ -87,11 +88,11 @@ def towers(model: Any) -> list[str]:
     return list(others(model, ""))
 
 
-def idle_weights(model: Any) -> set[Tensor]:
+def idle_weights(model: Model) -> set[Tensor]:
     return {weight for name in towers(model) for weight in model.get_submodule(name).parameters()}
 
 
-def leaves_weights_unused(model: Any) -> bool:
+def leaves_weights_unused(model: Model) -> bool:
     """Return whether a step may give some weight no gradient. DDP then has to search for those at every step."""
     if getattr(model.config.get_text_config(), "layerdrop", 0):
         return True
@@ -105,7 +106,7 @@ def leaves_weights_unused(model: Any) -> bool:
     return any(weight.requires_grad and weight not in used for weight in model.parameters())
 
 
-def _measured_transform(model: Any, head: nn.Module, size: int) -> LogitTransform | None:
+def _measured_transform(model: Model, head: nn.Module, size: int) -> LogitTransform | None:
     """Measure the transform by replacing the output layer's result with known values. Return None if none fits."""
     values = torch.linspace(-40, 40, 2 * size, device=model.device).view(2, -1)
     values[0, :2] = torch.tensor([2.0**-12, 2.0**24])  # too small for any cap to change, and above any cap
@@ -122,13 +123,13 @@ def _measured_transform(model: Any, head: nn.Module, size: int) -> LogitTransfor
     return transform if torch.allclose(transform.apply_(values), seen, rtol=1e-5, atol=1e-5) else None
 
 
-def sample_tokens(model: Any, count: int) -> Tensor:
+def sample_tokens(model: Model, count: int) -> Tensor:
     """Return `count` distinct token ids, away from the control tokens at either end of the vocabulary."""
     size = model.config.get_text_config().vocab_size
     return torch.linspace(size // 4, 3 * size // 4, count, device=model.device).long()
 
 
-def logits_of(model: Any, tokens: Tensor, **inputs: Any) -> Tensor:
+def logits_of(model: Model, tokens: Tensor, **inputs: Tensor) -> Tensor:
     """Return the fp32 logits of one row of tokens. The model is left in evaluation mode."""
     if takes_lang_code(model):
         inputs["lang_code"] = tokens.new_zeros(1, 1)
@@ -154,7 +155,7 @@ class ModelFlops:
     per_pair: float  # for each pair of a token and one that it attends to
 
     @classmethod
-    def of(cls, model: Any) -> "ModelFlops":
+    def of(cls, model: Model) -> "ModelFlops":
         config, head = model.config.get_text_config(), model.get_output_embeddings()
         looked_up = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}
         looked_up -= set(head.parameters())
@@ -169,6 +170,6 @@ class ModelFlops:
         return cls(per_token, 12 * sum(map(_attention_width, layers)))
 
 
-def _attention_width(config: Any) -> int:
+def _attention_width(config: PreTrainedConfig) -> int:
     heads = getattr(config, "num_attention_heads", 0)
     return heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,14 +11,21 @@ from typing import Any, Self
 
 import torch
 import transformers
-from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.modeling_utils import load_state_dict
 
 from open_llama import compat
+from open_llama.base_model import model_file, tensors_in, weight_files
 from open_llama.checkpoints.damage import verify_model
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub
-from open_llama.storage import read_text
 
 PART_SIZE = 1 << 20  # the entries of a weight that are handled at once
 _DTYPES = {
@@ -75,12 +82,12 @@ class Weight:
         return Weight(self.shape, dtype, lambda rows: self.rows(rows).to(dtype))
 
 
-def set_dtype(config: Any, dtype: torch.dtype) -> None:
+def set_dtype(config: PreTrainedConfig, dtype: torch.dtype) -> None:
     for each in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
         each.dtype = dtype
 
 
-def untie(model: Any, config: Any) -> tuple[str, str]:
+def untie(model: PreTrainedModel, config: PreTrainedConfig) -> tuple[str, str]:
     """Mark `config` as untied, and return the name of the output layer's weight in the files, and in the model."""
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     [key] = (f"{name}.weight" for name, each in model.named_modules() if each is model.get_output_embeddings())
@@ -88,7 +95,7 @@ def untie(model: Any, config: Any) -> tuple[str, str]:
     return name, key
 
 
-def auto_class(architecture: Any, whole: bool) -> Any:
+def auto_class(architecture: PreTrainedConfig, whole: bool) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:
     """Return the class that loads such a model. Unless it must be `whole`, that may leave out a vision tower."""
     has_tower = architecture.get_text_config() is not architecture
     if has_tower and type(architecture) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -102,8 +109,8 @@ class SavedModel:
     """A model's settings, and its weights under the names that its files have."""
 
     name: str
-    config: Any
-    generation_config: Any  # None if it has no such file
+    config: PreTrainedConfig
+    generation_config: GenerationConfig | None  # None if it has no such file
     weights: dict[str, Weight]
     trust_remote_code: bool
     revision: str | None
@@ -112,18 +119,18 @@ class SavedModel:
     def open(cls, name: str, trust_remote_code: bool, revision: str | None = None, key: str = "model") -> Self:
         with from_folder_or_hub(key, name) as path:
             verify_model(Path(path), key)
-            file = partial(compat.optional_model_file, path, revision=revision)
             config = AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=trust_remote_code)
-            generation = file("generation_config.json")
-            generation = generation and GenerationConfig.from_pretrained(os.path.dirname(generation))
-            return cls(name, config, generation, _weights_in(file, f"{key}: {name}"), trust_remote_code, revision)
+            if not (files := weight_files(name, key=key, revision=revision)):
+                raise UserError(f"{key}: {name} holds no weights")
+            weights = {weight_name: weight for file in files for weight_name, weight in _weights_in(file).items()}
+            return cls(name, config, generation_settings(name, key, revision), weights, trust_remote_code, revision)
 
     @cached_property
-    def skeleton(self) -> Any:
+    def skeleton(self) -> PreTrainedModel:
         """The model without values, in the class that it was saved from."""
         return self.built(self.config)
 
-    def built(self, config: Any) -> Any:
+    def built(self, config: PreTrainedConfig) -> PreTrainedModel:
         """Return a model without values, in the class that this one was saved from."""
         kind = getattr(transformers, (config.architectures or [""])[0], None)
         with as_user_error(f"model: cannot load {self.name}"), torch.device("meta"):
@@ -158,7 +165,7 @@ class SavedModel:
             raise UserError(f"model: {self.name} lacks weights that would be left random: {', '.join(missing[:3])}")
         return self
 
-    def originals(self, model: Any) -> dict[Tensor, Weight]:
+    def originals(self, model: PreTrainedModel) -> dict[Tensor, Weight]:
         """Return, for each weight that was loaded into `model` as it is, that in the files.
 
         Reading there spares the memory of a mapped file, and gives the values from before any quantization.
@@ -167,8 +174,15 @@ class SavedModel:
         plain = {name: key for name, (key, converted) in names.items() if not (converted or self.is_quantized)}
         return {state[key]: self.weights[name] for name, key in reversed(plain.items())}
 
-    def with_weights(self, weights: Mapping[str, Weight], config: Any = None) -> Self:
+    def with_weights(self, weights: Mapping[str, Weight], config: PreTrainedConfig | None = None) -> Self:
         return replace(self, weights=self.weights | dict(weights), config=config or self.config)
+
+    def stopping_at(self, ids: list[int]) -> Self:
+        """Return the model with these among its stop tokens. One without generation settings gets its config's."""
+        if not ids:
+            return self
+        add_stop_tokens(settings := self.generation_config or GenerationConfig.from_model_config(self.config), ids)
+        return replace(self, generation_config=settings)
 
     def save(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         """Write a plain model into `folder`, with each weight in `dtype` or else in its own."""
@@ -181,35 +195,28 @@ class SavedModel:
         _write(folder / "model.safetensors", {name: weight.to(dtype) for name, weight in self.weights.items()})
 
 
-def _weights_in(file: Callable[[str], str | None], subject: str) -> dict[str, Weight]:
-    """Return the weights of a model whose files `file` finds by their names."""
-    for single, read in (("model.safetensors", _in_safetensors), ("pytorch_model.bin", _in_pickle)):
-        names = [single]
-        if not file(single) and (index := file(f"{single}.index.json")):
-            names = sorted(set(json.loads(read_text(Path(index)))["weight_map"].values()))
-        paths = list(map(file, names))
-        if all(paths):
-            return {name: weight for path in filter(None, paths) for name, weight in read(path)}
-        if names != [single]:
-            raise UserError(f"{subject} lacks its file {names[paths.index(None)]}")
-    raise UserError(f"{subject} holds no weights")
+def generation_settings(model: str, key: str, revision: str | None = None) -> GenerationConfig | None:
+    """Return the generation settings in the files of a model or an adapter, if it has any."""
+    file = model_file(model, "generation_config.json", key, revision)
+    with as_user_error(f"{key}: cannot load {file}"):
+        return GenerationConfig.from_pretrained(os.path.dirname(file)) if file else None
 
 
-def _in_pickle(path: str) -> Iterator[tuple[str, Weight]]:
-    from transformers.modeling_utils import load_state_dict
+def add_stop_tokens(settings: GenerationConfig, ids: Iterable[int]) -> None:
+    """Make generation stop at these tokens too. The settings' own stay, and stay first."""
+    own = [settings.eos_token_id] if isinstance(settings.eos_token_id, int) else settings.eos_token_id or []
+    if new := [index for index in dict.fromkeys(ids) if index not in own]:
+        settings.eos_token_id = [*own, *new]
 
-    return ((name, Weight.of(tensor)) for name, tensor in load_state_dict(path).items())
 
-
-def _in_safetensors(path: str) -> Iterator[tuple[str, Weight]]:
-    safe_open(path, framework="pt", backend="pread")  # which refuses a damaged file
-    with open(path, "rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(start - 8))
-    header.pop("__metadata__", None)
-    for name, entry in header.items():
-        shape, dtype = tuple(entry["shape"]), _DTYPES[entry["dtype"]]
-        yield name, Weight(shape, dtype, partial(_read_rows, path, start + entry["data_offsets"][0], shape, dtype))
+def _weights_in(path: str) -> dict[str, Weight]:
+    """Return the weights in a safetensors file or a pickle."""
+    if not path.endswith(".safetensors"):
+        return {name: Weight.of(tensor) for name, tensor in load_state_dict(path).items()}
+    return {
+        name: Weight(shape, _DTYPES[code], partial(_read_rows, path, place.start, shape, _DTYPES[code]))
+        for name, code, shape, place in tensors_in(path)
+    }
 
 
 def _read_rows(path: str, start: int, shape: tuple[int, ...], dtype: torch.dtype, rows: slice) -> Tensor:

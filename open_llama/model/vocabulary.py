@@ -6,25 +6,26 @@ Besides the embeddings and the output layer a model may have others, such as Gem
 import copy
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from open_llama.config.schema import Config
 from open_llama.errors import UserError, as_user_error
+from open_llama.model import Model
 from open_llama.model.saved import SavedModel, Weight
 from open_llama.tokenizer.run_tokenizer import load_tokenizer
 
 Parts = Sequence[Sequence[int]]  # for each new token, the old tokens that it replaces
 
 
-def vocabulary_size(model: Any) -> int:
+def vocabulary_size(model: Model) -> int:
     return model.config.get_text_config().vocab_size
 
 
-def set_vocabulary_size(config: Any, size: int) -> None:
+def set_vocabulary_size(config: PreTrainedConfig, size: int) -> None:
     """Set every field of a model's config that counts its tokens."""
     for holder in (config, config.get_text_config()):
         for key, value in list(vars(holder).items()):
@@ -33,7 +34,7 @@ def set_vocabulary_size(config: Any, size: int) -> None:
     config.get_text_config().vocab_size = size
 
 
-def token_weights(model: Any) -> list[str]:
+def token_weights(model: PreTrainedModel) -> list[str]:
     """Return the names of the weights that have a row for each token: those that grow with the config's vocabulary."""
     shapes = []
     for size in (vocabulary_size(model), vocabulary_size(model) + 4096):
@@ -98,7 +99,9 @@ def with_other_tokens(saved: SavedModel, change: Callable[[Weight], Weight]) -> 
     return saved.with_weights(changed, config)
 
 
-def add_rows(model: Any, first: int, parts: Parts, originals: Mapping[Tensor, Weight] | None = None) -> None:
+def add_rows(
+    model: PreTrainedModel, first: int, parts: Parts, originals: Mapping[Tensor, Weight] | None = None
+) -> None:
     """Give a loaded model the rows of `with_new_rows`, made from the `originals` if given. Tied weights stay tied."""
     if not parts:
         return
@@ -116,7 +119,7 @@ def add_rows(model: Any, first: int, parts: Parts, originals: Mapping[Tensor, We
     set_vocabulary_size(model.config, size)
 
 
-def first_untrained(config: Config, tokenizer: Any, rows: int, added_now: int = 0) -> int:
+def first_untrained(config: Config, tokenizer: PreTrainedTokenizerBase, rows: int, added_now: int = 0) -> int:
     """Return the id from which on the config's model has never seen a token. Refuse another model's larger tokenizer.
 
     The model has so many `rows`, and the run has just added the tokenizer's last `added_now` tokens.
@@ -140,7 +143,7 @@ def first_untrained(config: Config, tokenizer: Any, rows: int, added_now: int = 
     return min(rows, known + added_now)  # nothing says that any of its rows is untrained
 
 
-def parts_of_tokens(tokenizer: Any, first: int) -> Parts:
+def parts_of_tokens(tokenizer: PreTrainedTokenizerBase, first: int) -> Parts:
     """Return for each token from the id `first` on how it is cut without those. A control token replaces none."""
     pieces = {index: piece for piece, index in tokenizer.get_vocab().items()}
     ids, added = range(first, max(pieces) + 1), tokenizer.added_tokens_decoder

@@ -13,6 +13,7 @@ from transformers import TrainingArguments
 from open_llama.base_model import (
     EXTENSION_FIELD,
     adapter_base,
+    base_location,
     language_list,
     saved_fields,
     saved_languages,
@@ -33,7 +34,7 @@ from open_llama.evaluation.tasks import TaskSet, task_items
 from open_llama.evaluation.validation import ValidationSet, validation_documents
 from open_llama.fingerprint import base_difference, is_local
 from open_llama.model.building import scored_model
-from open_llama.model.lora import base_location, weights_checksum
+from open_llama.model.lora import model_checksum
 from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
 from open_llama.training.fast_path import FastPath, ModelTraits
 from open_llama.training.launch import closing_group_at_exit, evaluation_arguments, from_first_rank, wants
@@ -145,7 +146,7 @@ def _evaluation(config: Config, args: TrainingArguments, name: str, quantize: bo
     model = scored_model(
         name, config, tokenizer.used_size, args.device, bool(quantize and config.lora and config.lora.quantize)
     )
-    identity = ScoredModel(base_location(name), weights_checksum(model, {}))
+    identity = ScoredModel(base_location(name), model_checksum(model, {}))
     fast = FastPath(model, ModelTraits.of(model, config.data.seq_length, packed=False), config, args, packed=False)
     RunFolder(Path(args.output_dir)).create()
     with explaining_out_of_memory(config, args):

@@ -222,7 +222,7 @@ class StepWatch(TrainerCallback):
 
 
 def _after_divergence(args: TrainingArguments) -> str:
-    start = next(iter(whole_checkpoints(Path(args.output_dir))), "step 0")
+    start = next(iter(whole_checkpoints(Path(args.output_dir)).values()), "step 0")
     return f"the same command goes on from {start}, so lower training.learning_rate or mend the cause"
 
 

@@ -27,8 +27,9 @@ from transformers import (
 from open_llama.checkpoints.checkpoint import STAGING, clear_staging, commit_final, copy_model, is_spoilt
 from open_llama.checkpoints.damage import damaged_model_files, verify_model
 from open_llama.checkpoints.folder import RunFolder
-from open_llama.checkpoints.hub import Repository, Uploads, checkpoint_snapshot, final_snapshot, whole_checkpoint_folder
-from open_llama.checkpoints.hub_storage import FREE_PRIVATE_BYTES, ExpectedSize
+from open_llama.checkpoints.hub.repository import Repository
+from open_llama.checkpoints.hub.snapshots import checkpoint_snapshot, final_snapshot
+from open_llama.checkpoints.hub.uploads import FREE_PRIVATE_BYTES, ExpectedSize, Uploads
 from open_llama.checkpoints.model_card import CARD_FILE, is_users_card, run_card
 from open_llama.checkpoints.origin import INHERITED_FILES, ORIGIN_FILE
 from open_llama.config.schema import Config
@@ -227,7 +228,8 @@ class HubPush(TrainerCallback):
             if not (begun and is_transient(error)):
                 raise UserError(f"training.push_to_hub: {error}") from None
             logger.warning("%s; training goes on", error)
-        self._uploads = Uploads(self.repository)
+        pushes_all = training.hub_always_push or training.hub_strategy == "all_checkpoints"
+        self._uploads = Uploads(self.repository, drops=not pushes_all)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, *_: object, model: PreTrainedModel, **__: object
@@ -255,16 +257,15 @@ class HubPush(TrainerCallback):
         strategy = self._training.hub_strategy
         if strategy == "end" or is_spoilt(checkpoint):
             return
-        whole_at = whole_checkpoint_folder(strategy, checkpoint)
         try:
             with as_user_error(f"{checkpoint.name} cannot be pushed"):
                 snapshot = checkpoint_snapshot(
-                    checkpoint, self._snapshots / checkpoint.name, self.repository.name, whole_at
+                    checkpoint, self._snapshots / checkpoint.name, self.repository.name, strategy
                 )
         except UserError as error:
             logger.warning("%s", error)
         else:
-            self._uploads.add(snapshot, not (self._training.hub_always_push or strategy == "all_checkpoints"))
+            self._uploads.add(snapshot)
 
     def finish(self, final_model: bool) -> None:
         """Push the final model if there is one, and wait for all uploads. Only a missing final model is an error."""

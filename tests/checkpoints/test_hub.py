@@ -122,7 +122,7 @@ def test_a_failed_push_is_reported_and_the_same_command_makes_up_for_it(trilingu
 
 def test_a_server_that_never_answers_holds_up_neither_training_nor_its_end(trilingual, hub, forks):
     hub.answering.clear()
-    impatient = "from open_llama.checkpoints import hub; hub._UPLOAD_SECONDS, hub._SLOW_BYTES_PER_SECOND = 1, 1e12"
+    impatient = "import open_llama.checkpoints.hub.uploads as u; u._UPLOAD_SECONDS, u._SLOW_BYTES_PER_SECOND = 1, 1e12"
     process = forks.start(trilingual.path, "training.max_steps=8", before=impatient)
     assert "did not reach the Hub" in process.wait(status=2).stderr
     assert "checkpoint-4 gives way to checkpoint-6" in process.stderr

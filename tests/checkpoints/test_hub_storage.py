@@ -11,8 +11,9 @@ from huggingface_hub import HfApi, constants
 
 from open_llama import errors
 from open_llama.checkpoints.checkpoint import Spared
-from open_llama.checkpoints.hub import Repository, Snapshot, Uploads
-from open_llama.checkpoints.hub_storage import ExpectedSize
+from open_llama.checkpoints.hub.repository import Repository
+from open_llama.checkpoints.hub.snapshots import Snapshot
+from open_llama.checkpoints.hub.uploads import ExpectedSize, Uploads
 from open_llama.config.training_fields import Training
 from open_llama.errors import UserError
 from tests.support import ROOT, weights

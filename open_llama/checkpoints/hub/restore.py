@@ -8,8 +8,8 @@ from pathlib import Path
 
 from open_llama.checkpoints.checkpoint import STAGING, clear_staging
 from open_llama.checkpoints.folder import CONFIG_FILE, ID_FILE, RunFolder, last_names
-from open_llama.checkpoints.hub import AFRESH, RESUME_VERSION, RUN_FILES, Repository, spared_in
-from open_llama.checkpoints.hub_storage import RESUME_FILE
+from open_llama.checkpoints.hub.repository import AFRESH, Repository
+from open_llama.checkpoints.hub.snapshots import RESUME_FILE, RESUME_VERSION, RUN_FILES, spared_in
 from open_llama.checkpoints.resume import differences, relocated, resolve_in_run
 from open_llama.config.schema import Config
 from open_llama.data.data_plan import DataPlan
