@@ -15,7 +15,7 @@ from benchmarks.corpus import corpus_parser, empty_cache, read_texts, training_f
 from open_llama import load_config
 from open_llama.console import table
 from open_llama.data.cursor import Cursor
-from open_llama.data.rows import Row
+from open_llama.data.packing import Row
 from open_llama.run_data import RunData, new_run_data
 
 LENGTH, BATCH, BOOK_BYTES = 2048, 32, 1_000_000

@@ -9,7 +9,6 @@ import sys
 import time
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
 
@@ -20,14 +19,13 @@ from open_llama.base_model import tokenizer_choice
 from open_llama.checkpoints.folder import as_stored
 from open_llama.config.schema import Config
 from open_llama.console import listed
+from open_llama.data.documents import Document
+from open_llama.data.mixed_text import from_all_over
 from open_llama.data.records import Skipped
-from open_llama.data.source import Source, TokenDocument
-from open_llama.data.text_source import TextSource, text_sources
-from open_llama.data.token_folder import TokenSource
+from open_llama.data.sources import Source, both_splits, text_sources, validation_documents, withheld_hashes
+from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError
 from open_llama.evaluation.tasks import task_items
-from open_llama.evaluation.validation import validation_documents
-from open_llama.run_data import checked_against, withheld_hashes
 from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer, load_tokenizer
 
 logger = logging.getLogger("open_llama.overlap")
@@ -57,16 +55,17 @@ class Overlap:
 
 def find_overlap(config: Config, max_bytes: int | None) -> Overlap:
     """Search the sources, or an equal part of each if they hold over `max_bytes` of text."""
-    config = as_stored(config)
+    config, rules = as_stored(config)
     data, items = config.data, task_items(config, examples=False)
-    found = {name: data.source(name).both_sources() for name in data.sources}
-    decode: Callable[[TokenDocument], str] = str
-    if any(isinstance(source, TokenSource) for pair in found.values() for source in pair):
+    named = None
+    decode: Callable[[Document], str] = str
+    if any(each.keys.tokens or each.validation.tokens for each in map(data.source, data.sources)):
         key, name = tokenizer_choice(config)
         loaded = load_tokenizer(str(name), config.trust_remote_code, key)
-        tokenizer = RunTokenizer.of(loaded, [], False, data.tokens_around_documents(loaded))
-        found = checked_against(found, NamedTokenizer(tokenizer, str(name)))
+        tokenizer = RunTokenizer.of(loaded, [], False, rules.document_tokens(data, loaded))
+        named = NamedTokenizer(tokenizer, str(name))
         decode = lambda document: tokenizer.encode.decode(document.ids.tolist())  # noqa: E731
+    found = {name: both_splits(data.source(name), named, rules.divide) for name in data.sources}
     documents = validation_documents(data, {name: validation for name, (_, validation) in found.items()}, quiet=True)
     groups: dict[tuple[str, str], list[str]] = {}
     for name, chosen in documents.items():
@@ -95,7 +94,7 @@ class _Reading:
     """Reads the sources, or the same fraction from all over each."""
 
     def __init__(
-        self, sources: Sequence[Source], decode: Callable[[TokenDocument], str], max_bytes: int | None, seed: int
+        self, sources: Sequence[Source], decode: Callable[[Document], str], max_bytes: int | None, seed: int
     ) -> None:
         self._sources, self._decode, self._seed = sources, decode, seed
         self._sizes = [_text_bytes(source) if max_bytes else 0 for source in sources]
@@ -122,17 +121,16 @@ class _Reading:
 
     def _texts(self, source: Source, size: float) -> Iterator[str]:
         if not isinstance(source, TextSource):  # `sample` has shuffled it
-            with closing(source.validation_documents(None)) as documents:
-                yield from (each if isinstance(each, str) else self._decode(each) for each in documents)
+            yield from map(self._decode, source.scored_documents(None))
         elif self._fraction < 1:
-            yield from source.mixed(self._seed, self._fraction * size, epochs=1)
+            yield from from_all_over(source, self._seed, self._fraction * size, epochs=1)
         else:
             yield from source.in_order(Skipped())
 
 
 def _text_bytes(source: Source) -> float:
     """A token is taken to hold four bytes."""
-    return source.measurement.text_bytes if isinstance(source, TextSource) else 4 * source.targets  # type: ignore[attr-defined]
+    return source.measurement.text_bytes if isinstance(source, TextSource) else 4 * source.folder.tokens
 
 
 class Search:

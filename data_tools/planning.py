@@ -11,7 +11,8 @@ from open_llama.checkpoints.folder import RunFolder, saved_or_new_data
 from open_llama.checkpoints.resume import future_differs, resumed_run_data
 from open_llama.config.resolving import ResolvedConfig, resolve
 from open_llama.config.schema import Config, Mixture, with_data
-from open_llama.data.rows import IGNORED, Row
+from open_llama.data.documents import IGNORED
+from open_llama.data.packing import Row
 from open_llama.mixture.plan import MixturePlan, planned_stages
 from open_llama.mixture.policies import Size
 from open_llama.run_data import new_run_data
@@ -75,7 +76,7 @@ class Preview:
 
     def rows(self, start_step: int, steps: int) -> Iterator[PlacedRow]:
         plan, batches = self._data.plan, self._data.batches
-        for part in itertools.islice(batches.parts(batches.cursor_at(start_step)), steps):
+        for part in itertools.islice(batches.parts(batches.cursor_at(start_step, self._data.cursor)), steps):
             for slot, index, row in part.rows:
                 name, language = plan.sources[index].name, plan.sources[index].language
                 yield PlacedRow(part.step, slot, name, language, plan.languages.index(language), row)

@@ -11,12 +11,14 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import torch
 
+from open_llama.checkpoints import migrate
 from open_llama.checkpoints.folder import saved_or_new_data
-from open_llama.config.schema import Config, with_data
+from open_llama.config.schema import Config
 from open_llama.data.batches import BatchPart, PlacedRow, warn_of_repeated_work
 from open_llama.data.cursor import Cursor, Positions
 from open_llama.data.data_plan import DataPlan, checksum
-from open_llama.data.rows import IGNORED
+from open_llama.data.documents import IGNORED
+from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError, as_user_error
 from open_llama.run_data import RunData
 
@@ -25,7 +27,7 @@ Batch = dict[str, torch.Tensor]
 # Padding is on the right, where causal attention hides it from every real token. So no batch has an attention mask.
 _PADDING = {"input_ids": 0, "shift_labels": IGNORED, "position_ids": 0}
 _STEPS_AHEAD = 4
-_STATE_VERSION = 2
+_STATE_VERSION = 3
 _ONE_PROCESS = (
     "a MixtureLoader stays in the process that made it, and needs no DataLoader around it. Make one on each rank, and "
     "keep its place with state_dict()"
@@ -40,7 +42,8 @@ class MixtureLoader:
 
     An item is one step: the rows `rank::world_size` of the global batch that `open-llama preview` shows. It is a dict
     of int64 tensors. `input_ids`, `shift_labels` and `position_ids` have the shape (rows, seq_length), and `lang_code`
-    has (rows, 1). The labels are shifted already, and are -100 on padding. Positions restart at 0 with each document.
+    has (rows, 1). The labels are shifted already, and are -100 on padding and where a token folder
+    masks them. Positions restart at 0 with each document.
 
     The loader ends at `training.max_steps` or `max_tokens`, and without one never. A loop that is left and entered
     again goes on with the next step. A thread reads and tokenizes a few steps ahead. If the config's run has
@@ -112,7 +115,7 @@ class MixtureLoader:
         """Return this rank's place after the last batch that it gave, as plain JSON. Save that of every rank."""
         return {
             "format_version": _STATE_VERSION,
-            "data_version": self._data.plan.version,
+            "began_under": self._data.plan.sources[0].began_under,
             "rank": self._rank,
             "world_size": self._world_size,
             "settings": self._lasting_settings | _mixture_setting(self._data.plan, self._cursor.step),
@@ -127,19 +130,21 @@ class MixtureLoader:
         """
         with as_user_error("load_state_dict: expected what state_dict() returns, or a list of those"):
             states = [state] if isinstance(state, Mapping) else list(state)
-            if other := {each["format_version"] for each in states} - {1, _STATE_VERSION}:
+            if other := {each["format_version"] for each in states} - set(range(1, _STATE_VERSION + 1)):
                 raise UserError(f"load_state_dict: the state has format version {other.pop()}: upgrade open_llama")
+            states = migrate.loader_states(states)
             cursors = [Cursor.from_json(each) for each in states]
             self._check_ranks([(each["rank"], each["world_size"]) for each in states])
             if len(steps := {cursor.step for cursor in cursors}) > 1:
                 raise UserError(f"load_state_dict: the states are of different steps: {sorted(steps)}")
             data = self._data
-            if (version := states[0].get("data_version", 2)) != data.plan.version and not self._config.data.version:
-                data = saved_or_new_data(with_data(self._config, version=version))  # it goes on in its own order
+            if (began := states[0]["began_under"]) != data.plan.sources[0].began_under:
+                rules = migrate.rules_of_version(began, None, self._config.data.max_validation_documents)
+                data = saved_or_new_data(self._config, rules)
             lasting = self._lasting_settings if data is self._data else _lasting_settings(data)
             now = lasting | _mixture_setting(data.plan, step := steps.pop())
             for key, value in (item for each in states for item in each["settings"].items()):
-                if now.get(key) != value:
+                if now.get(key) != value and not (value is ... and key in now):
                     hint = _FIXED_TOKENIZER if key == "tokenizer" else ""
                     raise UserError(f"{key}: has changed since the state was saved, and with it the rows{hint}")
         if data is not self._data:
@@ -172,7 +177,9 @@ class MixtureLoader:
 def _lasting_settings(data: RunData) -> dict[str, Any]:
     """Return what decides the rows besides the mixture, by the config key that a user would look at."""
     plan, tokenizer = data.plan, data.tokenizer
-    may_chat = any(getattr(source.training, "text_field", "text") != "text" for source in plan.sources)
+    may_chat = any(
+        isinstance(each.training, TextSource) and each.training.reading.text_field != "text" for each in plan.sources
+    )
     return {
         "training.seed": plan.seed,
         "data.seq_length": plan.seq_length,
@@ -198,7 +205,7 @@ def _mixture_setting(plan: DataPlan, step: int) -> dict[str, str]:
 
 def _collated(parts: Iterator[BatchPart], plan: DataPlan) -> Iterator[tuple[Batch, Positions]]:
     for part in parts:
-        yield collate_rows(sorted(part.rows, key=lambda row: row.slot), plan, with_positions=True), part.positions
+        yield collate_rows(part.rows, plan, with_positions=True), part.positions
 
 
 def collate_rows(rows: Sequence[PlacedRow], plan: DataPlan, with_positions: bool) -> Batch:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from open_llama.checkpoints import migrate
 from open_llama.config.loading import ConfigInput, check_training_keys, config_tree, validated
 from open_llama.config.schema import AnyConfig, Config
 from open_llama.config.training_fields import checked_training
@@ -32,7 +33,7 @@ def load_config(config: ConfigInput, overrides: Sequence[str] = ()) -> Config:
 
 def config_from(schema: type[AnyConfig], given: ConfigInput, overrides: Sequence[str] = ()) -> AnyConfig:
     """Return a config as `load_config` does, for a `schema` that may have more sections than `Config`."""
-    tree = config_tree(given, overrides)
+    tree = migrate.given_config(config_tree(given, overrides))
     matched_by = expand_languages(tree)
     config = validated(schema, tree)
     check_training_keys(config.training)

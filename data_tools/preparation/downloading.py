@@ -17,9 +17,10 @@ import fsspec
 from data_tools.preparation.outputs import Job, Result, write_documents
 from data_tools.preparation.settings import AMOUNT_SETTINGS
 from data_tools.preparation.workspace import Workspace
-from open_llama.data.order import hash64, permutation
+from open_llama.data.listing import listed_shards, remote_splits
 from open_llama.data.records import Skipped
 from open_llama.data.shards import Shard, confirmed_stamp
+from open_llama.data.shuffling import hash64, permutation
 from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError, as_user_error, retried
 
@@ -40,7 +41,7 @@ class Download:
     def __init__(self, workspace: Workspace, name: str) -> None:
         self._workspace, self._name, self._data = workspace, name, workspace.config.data
         self._output = workspace.outputs["download"][name]
-        self._splits = self._data.source(name).remote_splits
+        self._splits = remote_splits(self._data.source(name))
         self._max_documents = self._data.sources[name].max_documents
 
     def listing(self) -> list[Job]:
@@ -68,14 +69,16 @@ class Download:
 
     def publish(self) -> None:
         results = {split: self._output.result(split) for split in self._splits}
-        jobs = {split: [self._shard_job(split, i).name for i in result["fetched"]] for split, result in results.items()}
+        jobs: dict[str, list[str]] = {
+            split: [self._shard_job(split, i).name for i in result["fetched"]] for split, result in results.items()
+        }
         # A whole download serves any budget.
         ignores = _CHOICE_SETTINGS if all(result["whole"] for result in results.values()) else ()
         self._output.publish(jobs, {"source_bytes": self._output.result("keep")["source_bytes"]}, ignores)
 
     def _list(self, _: Path) -> Result:
         source = self._data.source(self._name)
-        found = retried(lambda: {split: source.find(split).shards for split in self._splits})
+        found = retried(lambda: {split: listed_shards(source, split) for split in self._splits})
         for split, shards in found.items():
             if not shards:
                 raise UserError(f"data.sources.{self._name}: the source has no {split} documents")

@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 from data_tools.preparation.config import DRY_RUN_FOLDER, load_corpus_config
 from data_tools.preparation.outputs import SETTINGS_FILE, UNFINISHED
 from data_tools.preparation.workspace import FOLDERS
-from open_llama.data.manifest import MANIFEST_FILE, FileRecord, Manifest
-from open_llama.data.token_files import INDEX
-from open_llama.data.token_folder import TokenSource, open_token_folder
+from open_llama.data.token_folder import INDEX, MANIFEST_FILE, Manifest, TokenFolder, open_token_folder
+from open_llama.data.token_source import TokenSource
 from open_llama.errors import UserError, as_user_error
 from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer, load_tokenizer
 
@@ -89,7 +88,7 @@ def _figures_of(folder: Path) -> dict[str, Any]:
     documents: int | None
     tokens: int | None
     if _holds_tokens(folder):
-        texts = open_token_folder(folder.name, str(folder))
+        texts = open_token_folder(str(folder))
         text_bytes = Manifest.load(folder).text_bytes if texts.tokenizer_checksum else None
         documents, tokens = texts.documents, sum(shard.tokens for shard in texts.shards)
         kind = {"token_size": texts.token_size, "tokenizer": texts.tokenizer}
@@ -110,8 +109,8 @@ def verify_folder(folder: Path, tokenizer: NamedTokenizer | None) -> str:
     """Read a prepared folder whole, and return in words what was checked. A fault is raised as a `UserError`."""
     if not _holds_tokens(folder):
         return _verify_checksums(folder)
-    texts = open_token_folder(folder.name, str(folder))
-    texts = texts.checked_against(tokenizer) if tokenizer else texts
+    texts = open_token_folder(str(folder))
+    texts = TokenSource(folder.name, texts).checked_against(tokenizer).folder if tokenizer else texts
     if texts.tokenizer_checksum:
         return _verify_checksums(folder)
     _verify_indexes_and_ids(texts)
@@ -119,15 +118,11 @@ def verify_folder(folder: Path, tokenizer: NamedTokenizer | None) -> str:
 
 
 def _verify_checksums(folder: Path) -> str:
-    files = Manifest.load(folder).files
-    for name, record in files.items():
-        with as_user_error(f"cannot read {folder / name}"):
-            if FileRecord.of(folder / name) != record:
-                raise UserError(f"{folder / name} is damaged: its checksum is not the manifest's")
-    return f"the checksums of {len(files)} files"
+    (manifest := Manifest.load(folder)).verify(folder)
+    return f"the checksums of {len(manifest.files)} files"
 
 
-def _verify_indexes_and_ids(texts: TokenSource) -> None:
+def _verify_indexes_and_ids(texts: TokenFolder) -> None:
     for shard in texts.shards:
         before = 0
         for ends in _blocks(shard.url + INDEX, "<i8"):

@@ -17,8 +17,8 @@ from filelock import FileLock
 
 from data_tools.preparation.settings import Settings
 from open_llama.credentials import has_credentials
-from open_llama.data.manifest import FileRecord, Manifest
 from open_llama.data.shards import Shard
+from open_llama.data.token_folder import FileRecord, Manifest
 from open_llama.errors import UserError, as_user_error
 from open_llama.storage import publish_folder, read_versioned, whole_folder, write_versioned
 

@@ -22,8 +22,9 @@ from data_tools.preparation.tokenizing import Tokenize, check_tokenizer, write_r
 from data_tools.preparation.workspace import Workspace
 from open_llama.base_model import tokenizer_choice
 from open_llama.config.resolving import resolve
+from open_llama.data.listing import remote_splits
+from open_llama.data.mixed_text import mixture_tokenizer
 from open_llama.errors import UserError
-from open_llama.run_data import mixture_tokenizer
 
 logger = logging.getLogger("open_llama.prepare")
 
@@ -209,7 +210,7 @@ class Amounts:
 
     def _awaits_download(self, name: str) -> bool:
         return (
-            "train" in self._data.source(name).remote_splits and not self._workspace.outputs["download"][name].finished
+            "train" in remote_splits(self._data.source(name)) and not self._workspace.outputs["download"][name].finished
         )
 
     def _sample(self, name: str) -> Sample:

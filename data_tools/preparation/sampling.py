@@ -23,8 +23,8 @@ import numpy as np
 from data_tools.preparation.outputs import Job, Result, write_documents
 from data_tools.preparation.settings import AMOUNT_SETTINGS
 from data_tools.preparation.workspace import Workspace
-from open_llama.data.order import hash64
 from open_llama.data.records import Skipped
+from open_llama.data.shuffling import hash64
 from open_llama.errors import UserError
 from open_llama.tokenizer.chat import Conversation
 

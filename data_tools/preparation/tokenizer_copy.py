@@ -18,8 +18,9 @@ from data_tools.preparation.settings import Settings, tokenizer_settings
 from data_tools.preparation.workspace import FOLDERS, Workspace
 from open_llama.base_model import tokenizer_choice
 from open_llama.config.schema import Data, TrainedTokenizer
-from open_llama.data.manifest import TokenizerRecord
+from open_llama.data.token_folder import TokenizerRecord
 from open_llama.errors import UserError, as_user_error
+from open_llama.run_data import TODAYS_RULES
 from open_llama.storage import read_text, read_versioned, whole_folder, write_versioned
 from open_llama.tokenizer.delimiters import DocumentTokens, default_template
 from open_llama.tokenizer.encoding import Encoder
@@ -84,7 +85,7 @@ class TokenizerCopy:
 
     def store(self, tokenizer: Any, name: str, data: Data, trained_on: dict[str, Any] | None = None) -> TokenizerRecord:
         """Make `tokenizer` the copy, unless the copy has its checksum already. The caller holds the lock."""
-        before, tokens = self.record, data.tokens_around_documents(tokenizer)
+        before, tokens = self.record, TODAYS_RULES.document_tokens(data, tokenizer)
         if before and not data.document_tokens and "document_tokens" not in self._origin():
             tokens = DocumentTokens.own(tokenizer)  # as the release that began the corpus had it
         eos = delimiters(tokenizer, tokens).eos

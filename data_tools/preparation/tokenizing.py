@@ -1,43 +1,33 @@
 """The tokenize stage writes a token folder for each source, and `run.yaml`, a config that trains on them.
 
-datatrove's `DocumentTokenizer` writes the files, from the same documents and with the same encoder as a streaming run.
+The documents are those that a run makes of the text, and the writer is the one that fills the cache.
 """
 
 import hashlib
-import itertools
 import logging
-from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
-
-import numpy as np
-from datatrove.data import Document
-from datatrove.pipeline.tokens.tokenizer import DocumentTokenizer
 
 from data_tools.preparation.outputs import Job, Result
 from data_tools.preparation.tokenizer_copy import TokenizerCopy
 from data_tools.preparation.workspace import Workspace
 from open_llama.config.loading import dump_yaml
 from open_llama.config.schema import global_batch_size
-from open_llama.data.manifest import Manifest, TokenizerRecord
-from open_llama.data.measuring import spread_places
+from open_llama.data.documents import DocumentMaker
 from open_llama.data.records import Skipped
-from open_llama.data.token_folder import TEXT_BYTES
+from open_llama.data.sizes import spread_places, stored_size
+from open_llama.data.store import Store
+from open_llama.data.token_folder import open_token_folder, token_size, write_documents
 from open_llama.errors import UserError
 from open_llama.storage import read_text, write_whole
 from open_llama.tokenizer.chat import Conversation
-from open_llama.tokenizer.encoding import Encoder
 from open_llama.tokenizer.fidelity import MOST_SAMPLED_CHARACTERS
 
 logger = logging.getLogger("open_llama.tokenize")
 
-_BATCH_DOCUMENTS = 256
-_BATCH_CHARACTERS = 1 << 19
-_FILE_DOCUMENTS = 1 << 17  # datatrove holds a file's index in memory
 _CHECKED_CHARACTERS, _CHECKED_PLACES = 2_000_000, 4  # of all sources, and in each
 RUN_FILE = "run.yaml"
 _SMALL_LLAMA = {
@@ -48,23 +38,6 @@ _SMALL_LLAMA = {
     "num_attention_heads": 4,
     "tie_word_embeddings": True,
 }
-
-
-class _TrainingEncoder:
-    """Training's encoder, with the interface of datatrove's tokenizer.
-
-    datatrove's own would let a document spell out EOS, and would encode a long document in a single piece.
-    """
-
-    def __init__(self, encoder: Encoder, eos: int) -> None:
-        self._encoder, self._eos, self.met_conversations = encoder, eos, False
-
-    def encode_batch(self, texts: Sequence[str]) -> Iterator[SimpleNamespace]:
-        self.met_conversations |= any(isinstance(text, Conversation) for text in texts)
-        ends = zip(itertools.accumulate(map(len, texts)), texts, strict=True)
-        for _, batch in itertools.groupby(ends, lambda pair: pair[0] // _BATCH_CHARACTERS):
-            for ids in self._encoder([text for _, text in batch]):
-                yield SimpleNamespace(ids=[*ids.tolist(), self._eos])
 
 
 class Tokenize:
@@ -89,7 +62,7 @@ class Tokenize:
         if record is None or any(result["fingerprint"] != record.checksum for result in results):
             raise UserError(f"tokenizer: {self._output.work} was begun with another; remove that folder")
         chat = next((result["chat_checksum"] for result in results if result.get("chat_checksum")), None)
-        fields = {"tokenizer": record, "token_size": _token_size(record), "chat_checksum": chat}
+        fields = {"tokenizer": record, "token_size": token_size(record.vocab_size), "chat_checksum": chat}
         sample = self._workspace.outputs["sample"].get(self._name)
         summary = {"source_bytes": sample.summary()["source_bytes"] if sample else None}
         self._output.publish({"train": train, "validation": [validation]}, summary, manifest=fields)
@@ -107,23 +80,16 @@ class Tokenize:
 
     def _tokenize(self, number: int, read: Callable[[], Iterator[str]], folder: Path) -> Result:
         encoder, record = self._copy.encoder(self._workspace.config.trust_remote_code)
-        step = DocumentTokenizer(str(folder), record.name.replace("|", " "), batch_size=_BATCH_DOCUMENTS)
-        step.tokenizer, step.token_size = _TrainingEncoder(encoder, record.eos_token_id), _token_size(record)
-        step.shuffle_documents = False  # `sample` has shuffled the documents, and training shuffles rows
-        texts, documents, text_bytes, tokens = read(), 0, 0, 0
-        for part, first in enumerate(texts):
-            name, sizes = f"{number:05}_{part:05}.ds", array("q")
-            batch = itertools.chain([first], itertools.islice(texts, _FILE_DOCUMENTS - 1))
-            tokens += len(step.write_unshuffled(_recording_sizes(batch, sizes), name))
-            (folder / (name + TEXT_BYTES)).write_bytes(np.cumsum(sizes).astype("<u8").tobytes())
-            documents, text_bytes = documents + len(sizes), text_bytes + sum(sizes)
-        chat = {"chat_checksum": encoder.chat_checksum} if step.tokenizer.met_conversations else {}
-        return {
-            "documents": documents,
-            "text_bytes": text_bytes,
-            "tokens": tokens,
-            "fingerprint": record.checksum,
-        } | chat
+        result: Result = {"fingerprint": record.checksum}
+
+        def texts() -> Iterator[str]:
+            for text in read():
+                if isinstance(text, Conversation):
+                    result["chat_checksum"] = encoder.chat_checksum
+                yield text
+
+        documents = DocumentMaker(encoder, record.eos_token_id).each(texts(), ahead=1)
+        return write_documents(folder / f"{number:05}.ds", documents, record.vocab_size, record.name)._asdict() | result
 
 
 def check_tokenizer(workspace: Workspace) -> None:
@@ -145,17 +111,6 @@ def check_tokenizer(workspace: Workspace) -> None:
     fidelity.report()
 
 
-def _recording_sizes(texts: Iterator[str], sizes: "array[int]") -> Iterator[Document]:
-    """Yield the texts as datatrove's documents, and append the bytes of each to `sizes`."""
-    for text in texts:
-        sizes.append(len(text.encode()))
-        yield Document(text, id="")
-
-
-def _token_size(record: TokenizerRecord) -> int:
-    return 2 if record.vocab_size <= 1 << 16 else 4
-
-
 def write_run_config(workspace: Workspace) -> None:
     """Write `run.yaml`, unless the user has edited it. A checksum in its first line shows whether they have."""
     workspace.check()
@@ -175,12 +130,13 @@ def _run_config(workspace: Workspace) -> dict[str, Any]:
     """Return the corpus config with its sources replaced by their token folders."""
     config = workspace.config
     tree = config.model_dump(mode="json", exclude_unset=True, exclude={"corpus"})
-    data = {key: value for key, value in tree["data"].items() if key not in ("validation", "packing", "skip_bad_rows")}
-    tokens = 0
+    data = {key: value for key, value in tree["data"].items() if key not in ("validation", "skip_bad_rows")}
+    rows = 0.0
     for name, output in workspace.outputs["tokenize"].items():
         source = {key: value for key, value in data["sources"][name].items() if key in ("lang", "weight")}
         data["sources"][name] = {"tokens": str(output.folder / "train"), **source}
-        tokens += Manifest.load(output.folder / "train").tokens or 0
+        folder = open_token_folder(str(output.folder / "train"))
+        rows += stored_size(Store(folder, end=folder.eos[0]), config.data.packing, config.data.seq_length).epoch_rows
         if (output.folder / "validation").exists():
             data["sources"][name]["validation"] = {"tokens": str(output.folder / "validation")}
         else:
@@ -190,7 +146,7 @@ def _run_config(workspace: Workspace) -> dict[str, Any]:
         training.get("max_steps") or training.get("max_tokens")
     ):  # train one epoch, with a global batch that the world size does not change
         data["global_batch_size"] = batch_size = global_batch_size(config, ranks=1)
-        training["max_steps"] = max(1, tokens // (batch_size * config.data.seq_length))
+        training["max_steps"] = max(1, int(rows / batch_size))
     return tree | {
         "model": tree.get("model") or {"config": _SMALL_LLAMA},
         "tokenizer": str(TokenizerCopy(config.root).folder),

@@ -8,9 +8,12 @@ from data_tools.preparation.config import STAGES, CorpusConfig, Stage
 from data_tools.preparation.outputs import Output, stored_shards
 from data_tools.preparation.settings import stage_settings
 from open_llama.config.schema import Data
+from open_llama.config.source_keys import Split
+from open_llama.data.listing import remote_splits
 from open_llama.data.records import Skipped
 from open_llama.data.shards import Shard
-from open_llama.data.text_source import TextSource, as_text
+from open_llama.data.sources import text_of, training_text
+from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError
 
 FOLDERS = {"download": "download", "sample": "sample", "tokenize": "tokens"}
@@ -31,7 +34,7 @@ class Workspace:
         """Find what is left to do up to the stage `last`. Settings that do not fit the folder's content are refused."""
         workspace = cls(config, {}, {stage: {} for stage in STAGES}, {stage: [] for stage in STAGES}, dry_run)
         for name in config.data.sources:
-            remote = config.data.source(name).remote_splits
+            remote = remote_splits(config.data.source(name))
             used = {"download": bool(remote), "sample": config.corpus.sample}
             stages = [stage for stage in STAGES if used.get(stage, last == "tokenize")]
             asked = [stage for stage in stages if STAGES.index(stage) <= STAGES.index(last)]
@@ -66,12 +69,12 @@ class Workspace:
             for output in outputs.values():
                 output.check()
 
-    def original(self, name: str, split: str) -> TextSource | None:
+    def original(self, name: str, split: Split) -> TextSource | None:
         """Return a split's documents as a streaming run would read them, but from the user's files or the download."""
         data = self.config.data
         if split == "validation" and data.source(name).validation.holdout:
             return replace(self.training(name), held_out=True)
-        if split not in data.source(name).remote_splits:
+        if split not in remote_splits(data.source(name)):
             return self.local[name].get(split)
         return self.downloaded(name, split, stored_shards(self.outputs["download"][name].folder / split))
 
@@ -81,7 +84,7 @@ class Workspace:
     def validation_documents(self, name: str) -> Iterator[str]:
         texts = self.original(name, "validation") or TextSource(name, ())
         count = self.config.data.max_validation_documents
-        return itertools.islice(texts.scored_documents(count, Skipped(quiet=texts.held_out)), count)
+        return itertools.islice(texts.scored_documents(count) if texts.shards else (), count)
 
     def downloaded(self, name: str, split: str, shards: list[Shard]) -> TextSource:
         """Return the documents in downloaded shards. Under `max_documents` the shards are in our own format."""
@@ -95,8 +98,9 @@ class Workspace:
     def _written(self, name: str, shards: list[Shard]) -> TextSource:
         """Return the documents in shards that `write_documents` made."""
         source = self.config.data.source(name)
-        texts = TextSource(name, tuple(shards), skip_bad_rows=source.skip_bad_rows, version=source.version)
-        return texts.cached_if_small(source.max_cached_bytes)
+        return TextSource(name, tuple(shards), skip_bad_rows=source.skip_bad_rows).cached_if_small(
+            source.max_cached_bytes
+        )
 
     def final_texts(self, name: str) -> TextSource:
         """Return the training documents that are tokenized: the sample, or all if the corpus is not sampled."""
@@ -118,10 +122,10 @@ class Workspace:
 def _local_texts(data: Data, name: str) -> dict[str, TextSource]:
     """Return the source's splits that need no download, after reading one document of each."""
     source, found = data.source(name), {}
-    if "train" not in source.remote_splits:
-        found["train"] = as_text(source.training_source())
-    if "validation" not in source.remote_splits and source.kind("validation"):
-        found["validation"] = as_text(source.find("validation"))
+    if "train" not in remote_splits(source):
+        found["train"] = training_text(source)
+    if "validation" not in remote_splits(source) and source.kind("validation"):
+        found["validation"] = text_of(source, "validation")
     for split, texts in found.items():  # a wrong text_field or encoding shows before any job is submitted
         if next(replace(texts, holdout=0).in_order(skipped := Skipped(quiet=True)), None) is None:
             raise UserError(f"data.sources.{name}: the source has no {split} documents; {skipped}")

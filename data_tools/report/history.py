@@ -145,7 +145,7 @@ def histories(folders: Sequence[Path]) -> list[History]:
 
 def _history(name: str, run: RunFolder) -> History:
     config = run.saved_config() if (run.path / CONFIG_FILE).exists() else None
-    plan = DataPlan.load(run.path) if (run.path / PLAN_FILE).exists() else None
+    plan = run.plan() if (run.path / PLAN_FILE).exists() else None
     history = History(
         name,
         read_metrics(run.path, most=max(_FEWEST_LINES, _MOST_VALUES // (len(plan.languages) if plan else 1))),

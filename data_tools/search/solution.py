@@ -11,8 +11,9 @@ import numpy as np
 from data_tools.planning import mixture_plan
 from data_tools.search.evidence import Evidence
 from data_tools.search.laws import Array, Law, Objective, best_law, best_shares, errors_by_law, overall_error, predicted
+from open_llama.checkpoints.folder import RunFolder
 from open_llama.config.schema import Config, FromScratch, TrainedTokenizer
-from open_llama.data.data_plan import PLAN_FILE, DataPlan
+from open_llama.data.data_plan import PLAN_FILE
 from open_llama.errors import UserError
 from open_llama.mixture.plan import MixturePlan
 from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, alpha_shares, unimax_shares
@@ -120,7 +121,7 @@ class RealRun:
         """Return a run of the size of the small one in `folder`, or None if no plan there gives the sizes."""
         if not (folder / PLAN_FILE).exists():
             return None
-        plan = DataPlan.load(folder)
+        plan = RunFolder(folder).plan()
         if not set(languages) <= {source.language for source in plan.sources}:
             return None
         return cls._of(plan.mixture_plan(None), languages, tokens / plan.seq_length, None)

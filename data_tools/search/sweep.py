@@ -11,7 +11,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from scipy.stats import qmc
 
 from data_tools.folders import SWEEP_FILE, checked_output, new_output
 from data_tools.search.laws import Array
+from open_llama.checkpoints import migrate
 from open_llama.checkpoints.folder import RunFolder
 from open_llama.checkpoints.resume import leaves
 from open_llama.config.loading import dump_yaml
@@ -34,7 +35,7 @@ from open_llama.storage import read_versioned, write_versioned, write_whole
 
 logger = logging.getLogger("open_llama.sweep")
 
-_VERSION = 3
+_VERSION = 4
 _TOKENIZER = "tokenizer"
 _FEWEST_STEPS = 10
 _SBATCH_HEADER = (
@@ -68,8 +69,7 @@ class Design:
     steps: int
     batch_size: int
     mixtures: list[dict[str, float]]
-    optimizer: dict[str, Any] | None = None  # the defaults when the sweep began, which version 1 does not store
-    data_version: int = 2  # so that all runs have the same order of rows, and the same holdout
+    optimizer: dict[str, Any]  # the defaults when the sweep began
 
 
 @dataclass(frozen=True)
@@ -86,14 +86,12 @@ class Sweep:
         if not (folder / SWEEP_FILE).exists():
             _create(checked_output(folder), config, settings, runs, budget)
         with as_user_error(f"{folder / SWEEP_FILE} is damaged"):
-            design = Design(**read_versioned(folder / SWEEP_FILE, _VERSION))
+            saved = read_versioned(folder / SWEEP_FILE, _VERSION)
+            design = Design(**migrate.sweep(saved, bool(config.lora) or not isinstance(config.model, str)))
         for key in settings | design.settings:
             now, before = (each.get(key, "not set") for each in (settings, design.settings))
             if now != before and not has_credentials(before):  # a config can no longer hold credentials
                 raise UserError(f"{key}: is {now}, and was {before} in the sweep in {folder}; choose another --output")
-        if design.optimizer is None:  # version 1 had these rates, and any rate in a config keeps it on AdamW
-            rate = 1e-4 if isinstance(config.model, str) and not config.lora else 3e-4
-            design = replace(design, optimizer={"learning_rate": rate})
         return cls(folder, config, design)
 
     def run_folder(self, number: int) -> Path:
@@ -111,10 +109,9 @@ class Sweep:
         tree["data"].pop("stages", None)
         tree["training"].pop("max_tokens", None)
         tree["data"] |= {"global_batch_size": design.batch_size, "mixture": {"weights": design.mixtures[number]}}
-        tree["data"]["version"] = self.config.data.version or design.data_version
         defaults = {"eval_steps": design.steps, "eval_on_start": False, "save_total_limit": 1}
         fixed = {"output_dir": str(self.run_folder(number)), "max_steps": design.steps, "eval_strategy": "steps"}
-        tree["training"] = defaults | (design.optimizer or {}) | tree["training"] | fixed
+        tree["training"] = defaults | design.optimizer | tree["training"] | fixed
         path = self.folder / "configs" / f"{self.run_folder(number).name}.yaml"
         write_whole(path, dump_yaml(tree))
         return path
@@ -185,7 +182,7 @@ def _create(folder: Path, config: Config, settings: dict[str, Any], runs: int, b
     if missing := [language for language in sizes if scored[language] == 0]:
         raise UserError(f"data.validation: a sweep needs scores of every language, and lacks {', '.join(missing)}")
     mixtures = designed_mixtures(sizes, runs, steps * batch_size, config.seed)
-    design = Design(settings, steps, batch_size, mixtures, optimizer, data.plan.version)
+    design = Design(settings, steps, batch_size, mixtures, optimizer)
     with new_output(folder) as new:
         # If each run trained a tokenizer on its own mixture, their scores could not be compared.
         if isinstance(config.tokenizer, TrainedTokenizer) and isinstance(config.model, FromScratch):

@@ -8,12 +8,12 @@ from transformers import PreTrainedTokenizerBase
 
 from open_llama.config.resolving import resolve
 from open_llama.config.schema import Config, Data, TokenizerTraining, TrainedTokenizer, with_data
+from open_llama.data.mixed_text import from_all_over, in_short_pieces, mixture_tokenizer, rough_shares
 from open_llama.data.records import Skipped
-from open_llama.data.text_source import TextSource, as_text
+from open_llama.data.sources import training_text, validation_documents, validation_split
+from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError
-from open_llama.evaluation.validation import validation_documents
 from open_llama.mixture.policies import normalised
-from open_llama.run_data import in_short_pieces, mixture_tokenizer, rough_shares
 
 _JUDGED_DOCUMENTS = 1000
 _JUDGED_BYTES = 5_000_000
@@ -75,7 +75,7 @@ def mixture_sample(config: Config, languages: Sequence[str], max_bytes: int) -> 
         raise UserError(f"--languages: the mixture gives {', '.join(languages)} no weight")
     for name, share in normalised(shares).items():
         wanted = max_bytes * (share + 1 / len(shares)) / 2
-        texts = list(_up_to(in_short_pieces(sources[name].mixed(config.seed, wanted, epochs=1)), wanted))
+        texts = list(_up_to(in_short_pieces(from_all_over(sources[name], config.seed, wanted, epochs=1)), wanted))
         portions.append(Portion(config.data.language_of(name), texts, share / sum(len(t.encode()) for t in texts)))
     return portions
 
@@ -84,15 +84,13 @@ def judged_documents(config: Config, languages: Sequence[str]) -> dict[str, list
     """Return each language's first validation documents or, if it has none as text, its first training documents."""
     data = restricted(config, languages).data
     configured = [data.source(name) for name in data.sources]
-    sources = {each.name: None if each.validation.tokens else each.validation_source() for each in configured}
+    sources = {each.name: None if each.validation.tokens else validation_split(each) for each in configured}
     chosen, judged = validation_documents(data, sources, quiet=True), {}
     for language in languages:
         names = [name for name in data.sources if data.language_of(name) == language]
         documents: Iterable[object] = [document for name in names for document in chosen[name]]
         if not documents:
-            turns = itertools.zip_longest(
-                *(as_text(data.source(name).training_source()).in_order(Skipped()) for name in names)
-            )
+            turns = itertools.zip_longest(*(training_text(data.source(name)).in_order(Skipped()) for name in names))
             documents = itertools.islice(itertools.chain.from_iterable(turns), _JUDGED_DOCUMENTS * len(names))
         texts = (str(text) for text in documents if isinstance(text, str))  # of a conversation, only what is said
         judged[language] = list(_up_to(texts, _JUDGED_BYTES))
@@ -108,7 +106,7 @@ def text_languages(data: Data) -> list[str]:
 
 
 def _training_text(data: Data) -> dict[str, TextSource]:
-    return {name: as_text(data.source(name).training_source()) for name in data.sources}
+    return {name: training_text(data.source(name)) for name in data.sources}
 
 
 def _up_to(texts: Iterable[str], size: float) -> Iterator[str]:

@@ -28,11 +28,11 @@ from open_llama.config.loading import dump_yaml, stored_config
 from open_llama.config.schema import Config, DocumentTokenKeys, with_data
 from open_llama.console import listed
 from open_llama.data.cursor import CURSOR_FILE, Cursor
-from open_llama.data.data_plan import PLAN_FILE, DataPlan
+from open_llama.data.data_plan import PLAN_FILE, PLAN_VERSION, DataPlan
 from open_llama.errors import UserError, as_user_error
 from open_llama.evaluation.metrics_file import FORMAT_VERSION, METRICS_FILE, metrics_lines, write_lines
 from open_llama.evaluation.results import samples_up_to, write_samples
-from open_llama.run_data import RunData, new_run_data
+from open_llama.run_data import TODAYS_RULES, Rules, RunData, new_run_data
 from open_llama.storage import read_versioned, whole_folder, write_versioned, write_whole
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class RunFolder:
         if not (self.has_final_model() or checkpoints_in(self.path)):
             self._check_requested_checkpoint(config, None)
             return None
-        plan = DataPlan.load(self.path)
+        plan = self.plan()
         if late := config.late_matches({source.name for source in plan.sources}):
             logger.warning(
                 "{lang} did not match %s when the run began, so that is not read. To add it, give the entry languages",
@@ -106,6 +106,7 @@ class RunFolder:
         if cursor.step > steps:
             raise UserError(f"training.max_steps: {steps} is below the step of {checkpoint}")
         self._check_optimizer(config)
+        migrate.announce(self.path)
         return SavedRun(before, config, plan, checkpoint, cursor)
 
     def _check_requested_checkpoint(self, config: Config, newest: Path | None) -> None:
@@ -144,7 +145,7 @@ class RunFolder:
 
     def run_at(self, folder: Path, config: Config) -> SavedRun:
         """Return the run at a checkpoint or at its final model, whether or not `config` can go on from there."""
-        before, plan = self.saved_config(), DataPlan.load(self.path)
+        before, plan = self.saved_config(), self.plan()
         return SavedRun(before, resolve_in_run(config, before, plan), plan, folder, Cursor.load(folder))
 
     def branch(self, config: Config) -> None:
@@ -155,6 +156,7 @@ class RunFolder:
         best = parent.source_of_final_model(step, best=True) if config.training.load_best_model_at_end else None
         verify_model(best or saved.folder, "branch_from")
         logger.info("branching from %s", saved.folder)
+        migrate.announce(parent.path)
         self.save(saved.config.replaced(branch_from=os.path.abspath(saved.folder)), saved.plan)
         write_lines(self.path, (line for line in metrics_lines(parent.path) if line.step <= step))
         write_samples(self.path, [each for each in samples_up_to(parent.path, step) if each.step is not None])
@@ -180,7 +182,12 @@ class RunFolder:
         write_whole(self.path / CONFIG_FILE, dump_yaml(stored_form(config, plan)))
 
     def saved_config(self) -> Config:
-        return stored_config(self.path / CONFIG_FILE)
+        return stored_config(self.path / CONFIG_FILE, migrate.without_data_version)
+
+    def plan(self) -> DataPlan:
+        saved = read_versioned(self.path / PLAN_FILE, PLAN_VERSION)
+        with as_user_error(f"{self.path / PLAN_FILE} is damaged"):
+            return DataPlan.from_json(migrate.plan(saved, self.path))
 
     def has_final_model(self) -> bool:
         return (self.path / CURSOR_FILE).exists()
@@ -269,27 +276,24 @@ def last_names(checkpoint: str | None) -> tuple[str, ...]:
     return Path(os.path.abspath(checkpoint)).parts[-2:] if checkpoint else ()
 
 
-def as_stored(config: Config) -> Config:
-    """Return the config with what it leaves open taken from the run in `output_dir` or `model`.
-
-    That is `data.version`, and so the holdout, and the tokens that the model's documents began with.
-    """
+def as_stored(config: Config) -> tuple[Config, Rules]:
+    """Return what gives the holdout of the run in `output_dir` or `model`, and the tokens around its documents."""
     model = Path(config.model).expanduser() if isinstance(config.model, str) else None
-    run, of_model = Path(config.output_dir), stored_plan(model) if model else None
-    own = DataPlan.load(run) if (run / PLAN_FILE).exists() else None
-    if (plan := own or of_model) and not config.data.version:
-        config = with_data(config, version=plan.version)
+    run, of_model = RunFolder(Path(config.output_dir)), stored_plan(model) if model else None
+    own = run.plan() if (run.path / PLAN_FILE).exists() else None
     if (plan := of_model if model else own) and plan.document_tokens and not config.data.document_tokens:
         config = with_data(config, document_tokens=DocumentTokenKeys(**plan.document_tokens._asdict()))
-    return config
+    plan = own or of_model
+    return config, migrate.rules_of_run(plan, config.data.max_validation_documents) if plan else TODAYS_RULES
 
 
 def stored_plan(model: Path) -> DataPlan | None:
     """Return the plan of the run whose final model or checkpoint is in this folder, if there is one."""
-    return next((DataPlan.load(each) for each in (model, model.parent) if (each / PLAN_FILE).exists()), None)
+    return next((RunFolder(each).plan() for each in (model, model.parent) if (each / PLAN_FILE).exists()), None)
 
 
-def saved_or_new_data(config: Config) -> RunData:
+def saved_or_new_data(config: Config, rules: Rules | None = None) -> RunData:
     """Return the data that the config's run gets: that of the run begun in its `output_dir`, or else of a new one."""
     begun = RunFolder(Path(config.output_dir)).started_run(config)
-    return resumed_run_data(begun) if begun else new_run_data(config, ranks=1)
+    rules = rules or migrate.rules_in(config.output_dir, config.data.max_validation_documents)
+    return resumed_run_data(begun) if begun else new_run_data(config, 1, rules)

@@ -46,7 +46,7 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
 
     `model` is the folder that holds it, and `repo` its name on the Hub, if any.
     """
-    plan, adapter, origin = DataPlan.load(run), AdapterBase.load(model), Origin.load(model)
+    plan, adapter, origin = RunFolder(run).plan(), AdapterBase.load(model), Origin.load(model)
     languages = list(dict.fromkeys(source.language for source in plan.sources))
     scores, name = last_with(run, SCORES, step), repo.rpartition("/")[2] if repo else None
     config = RunFolder(run).saved_config()

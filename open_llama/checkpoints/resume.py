@@ -15,29 +15,27 @@ from open_llama.base_model import tokenizer_choice
 from open_llama.checkpoints.migrate import unrecorded_base
 from open_llama.config.resolving import ResolvedConfig, resolve
 from open_llama.config.schema import Config, Data, with_data
+from open_llama.config.source_keys import LOCATIONS, SourceConfig, Split
 from open_llama.console import with_progress
 from open_llama.credentials import has_credentials
 from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import DataPlan, PlannedSource
 from open_llama.data.holdout import content_hash
-from open_llama.data.source import Source, SourceConfig, source_kinds
-from open_llama.data.text_source import text_sources
+from open_llama.data.listing import remote_splits
+from open_llama.data.sources import Source, both_splits, source_type, text_sources, validation_documents
 from open_llama.errors import UserError
-from open_llama.evaluation.validation import ValidationSet, validation_documents
+from open_llama.evaluation.validation import ValidationSet
 from open_llama.fingerprint import base_difference, is_local, model_name
 from open_llama.mixture.plan import catching_up, planned_stages
 from open_llama.mixture.policies import POLICIES
-from open_llama.run_data import RunData, checked_against, planned_sources
+from open_llama.run_data import RunData, planned_sources
 from open_llama.tokenizer.encoding import Encoder
-from open_llama.tokenizer.fidelity import FidelityCheck
 from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
-
-_LOCATIONS = {key for kind in source_kinds() for key in kind.locations}
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ def resolve_in_run(config: Config, before: Config, plan: DataPlan) -> ResolvedCo
     """
     late = set(config.late_matches({source.name for source in plan.sources}))
     sources = {name: source for name, source in config.data.sources.items() if name not in late}
-    config = with_data(config, sources=sources, version=plan.version)
+    config = with_data(config, sources=sources)
     steps = config.training.in_steps(plan.global_batch_size * config.data.seq_length).max_steps
     fixed = plan.fixed_fractions if steps in (0, before.training.max_steps) else None
     return resolve(config, batch_size=plan.global_batch_size, fixed=fixed)
@@ -70,7 +68,6 @@ def stored_form(config: Config, plan: DataPlan) -> dict[str, Any]:
     """Return the config with its defaults and derived values filled in. The result is a valid config itself."""
     tree = config.model_dump(mode="json", exclude_none=True)
     derived = {"global_batch_size": plan.global_batch_size, "lanes": plan.lanes, "languages": list(plan.languages)}
-    derived["version"] = plan.version
     tree["data"] = derived | tree["data"] | {"max_validation_documents": config.data.max_validation_documents}
     if plan.document_tokens:
         tree["data"]["document_tokens"] = plan.document_tokens._asdict() | tree["data"].get("document_tokens", {})
@@ -120,14 +117,14 @@ def future_differs(saved: SavedRun) -> bool:
     return old != new or (bool(new[1]) and before.data.mixture.weights != now.data.mixture.weights)
 
 
-def pinned_splits(before: Data, now: Data, name: str) -> list[str]:
+def pinned_splits(before: Data, now: Data, name: str) -> list[Split]:
     """Return the splits of a source that are read from the URLs in the plan. The files of the others may move.
 
     URLs that were saved with credentials have to move, because a config can no longer hold them.
     """
     source, validation = before.sources[name].model_dump(exclude={"validation"}), before.source(name).validation
     saved = {"train": source, "validation": source if validation.split else validation.files}
-    return [split for split in now.source(name).remote_splits if not has_credentials(saved[split])]
+    return [split for split in remote_splits(now.source(name)) if not has_credentials(saved[split])]
 
 
 def _past(config: Config, before: Config, now: Config, plan: DataPlan, step: int) -> dict[str, Any]:
@@ -136,7 +133,7 @@ def _past(config: Config, before: Config, now: Config, plan: DataPlan, step: int
     data = tree["data"]
     for key in ("trust_remote_code", "attn_implementation", "time_limit", "branch_from", "tasks", "samples"):
         tree.pop(key, None)
-    for key in ("skip_bad_rows", "languages", "version", "max_cached_bytes"):  # the plan says which sources are cached
+    for key in ("skip_bad_rows", "languages", "max_cached_bytes"):  # the plan says which sources are cached
         data.pop(key, None)
     tree["training"] = {"seed": config.seed}
 
@@ -150,9 +147,9 @@ def _past(config: Config, before: Config, now: Config, plan: DataPlan, step: int
     for name, source in data["sources"].items():
         remote, validation = pinned_splits(before.data, now.data, name), dict(source.get("validation", default))
         if "train" not in remote:
-            source = {key: value for key, value in source.items() if key not in _LOCATIONS}
+            source = {key: value for key, value in source.items() if key not in LOCATIONS}
         if "validation" not in remote:
-            validation |= {key: "local" for key in validation if key in _LOCATIONS}
+            validation |= {key: "local" for key in validation if key in LOCATIONS}
         data["sources"][name] = source | {"validation": validation}
 
     if all(isinstance(each.tokenizer, str | None) for each in (before, now)):
@@ -185,7 +182,7 @@ def resumed_run_data(saved: SavedRun) -> RunData:
         plan = _with_future_stages(config, _with_new_sources(config, plan, tokenizer), step)
     documents = validation_documents(data, {source.name: source.validation for source in plan.sources})
     validation = ValidationSet.build(data, documents, languages, tokenizer)
-    return RunData(plan, tokenizer, validation, config.steps)
+    return RunData(plan, tokenizer, validation, config.steps, cursor=saved.cursor)
 
 
 def check_same_corpus(saved: SavedRun) -> None:
@@ -211,7 +208,7 @@ def check_same_corpus(saved: SavedRun) -> None:
 
 def _is_there(source: SourceConfig) -> bool:
     try:
-        return bool(source.find("train"))
+        return bool(source_type(source, "train").find(source, "train"))
     except UserError:
         return False
 
@@ -220,9 +217,8 @@ def relocated(source: PlannedSource, data: Data, before: Data) -> PlannedSource:
     """Return a source with its files where `data` has them now. `before` is the config of the last launch."""
     now, then, pinned = data.source(source.name), before.source(source.name), pinned_splits(before, data, source.name)
 
-    def found(saved: Source, split: str, renamed: bool | None) -> Source:
-        kind = now.kind(split)
-        if not (kind and isinstance(saved, kind.source_type)):
+    def found(saved: Source, split: Split, renamed: bool | None) -> Source:
+        if not (now.kind(split) and isinstance(saved, source_type(now, split))):
             raise UserError(f"{now.key(split)}: was {saved.description} when the run began")
         return saved.relocated(now, split, split in pinned, renamed)
 
@@ -264,13 +260,11 @@ def _identity(tokenizer: "PreTrainedTokenizerBase", default_eos: int) -> tuple[s
 def _with_new_sources(config: Config, plan: DataPlan, tokenizer: RunTokenizer) -> DataPlan:
     """Return the plan with the config's new sources. They come last, so that the past schedule stays the same."""
     data, old = config.data, {source.name for source in plan.sources}
-    found = {name: data.source(name).both_sources() for name in data.sources if name not in old}
-    found = checked_against(found, NamedTokenizer(tokenizer, str(tokenizer_choice(config)[1])))
-    withheld = _held_out_hashes(data, plan) if found else frozenset()
-    withheld |= plan.withheld if plan.version >= 3 else frozenset()  # so that it is measured just as it will be read
-    pairs = [(training.withholding(withheld), validation) for training, validation in found.values()]
-    fidelity = FidelityCheck(tokenizer.load(config.trust_remote_code), tokenizer.encode)
-    added = planned_sources(config, pairs, fidelity, plan.lanes)
+    named = NamedTokenizer(tokenizer, str(tokenizer_choice(config)[1]))
+    found = [both_splits(data.source(name), named) for name in data.sources if name not in old]
+    withheld = plan.withheld | (_held_out_hashes(data, plan) if found else frozenset())
+    pairs = [(training.withholding(withheld), validation) for training, validation in found]
+    added = planned_sources(config, pairs, tokenizer, tokenizer.load(config.trust_remote_code), plan.lanes)
     return replace(plan, sources=(*plan.sources, *added))
 
 

@@ -17,7 +17,6 @@ from open_llama.checkpoints.folder import RunFolder
 from open_llama.config.loading import SMOKE_RECIPE, config_tree
 from open_llama.config.training_fields import Training, checked_training
 from open_llama.data.cursor import Cursor
-from open_llama.data.data_plan import DataPlan
 from open_llama.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -94,7 +93,7 @@ def _progress(arguments: list[str]) -> str:
     training = checked_training(Training(needed))
     run = Path(training.output_dir)
     if RunFolder(run).has_final_model():
-        plan = DataPlan.load(run)
+        plan = RunFolder(run).plan()
         if Cursor.load(run).step >= training.in_steps(plan.global_batch_size * plan.seq_length).max_steps:
             return "finished"
     checkpoint = newest_checkpoint(run, verify_checksums=False)

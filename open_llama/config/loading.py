@@ -5,7 +5,7 @@ import io
 import numbers
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -101,9 +101,9 @@ def check_training_keys(training: Training) -> None:
         raise UserError(_explain_unknown_key("training", key, list(training_field_types())))
 
 
-def stored_config(path: Path) -> Config:
-    """Return the config that a run has saved. Earlier releases saved credentials too, which are masked here."""
-    return _validated(Config, _plain(_stored_tree(read_text(path), path)))
+def stored_config(path: Path, convert: Callable[[dict[str, Any]], dict[str, Any]]) -> Config:
+    """Return the config that a run has saved, with any credentials masked. `convert` brings it into today's form."""
+    return _validated(Config, convert(_plain(_stored_tree(read_text(path), path))))
 
 
 @functools.lru_cache(maxsize=2)

@@ -1,4 +1,4 @@
-"""The schema of a run config. Sources and mixtures declare their own keys. docs/config.md is the users' reference."""
+"""The schema of a run config, without the keys of a source and of a mixture. docs/config.md is the users' reference."""
 
 import itertools
 import math
@@ -8,28 +8,14 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from open_llama.config.source_keys import SourceConfig, SourceKeys, Validation
 from open_llama.config.training_fields import Training
-from open_llama.data.order import largest_divisor
-from open_llama.data.source import DATA_VERSION, CommonKeys, SourceConfig, Validation, kind_of, source_kinds
 from open_llama.errors import UserError
 from open_llama.mixture.policies import POLICIES, ConfiguredStage, Mixture
+from open_llama.mixture.schedule import largest_divisor
 from open_llama.sections import Count, Duration, Globs, Name, Packing, Section, Step, StepOrFraction, Weight
-from open_llama.tokenizer.delimiters import DocumentTokens
 
 _DEFAULT_LANES = 8
-
-
-class SourceKeys(CommonKeys, *(kind.Keys for kind in source_kinds())):  # type: ignore[misc]
-    """One entry of `data.sources`: the keys that every source takes, and those of exactly one kind."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        self.require_one_of(*(kind.key for kind in source_kinds()))
-        for kind in source_kinds():
-            for key in kind.Keys.model_fields:
-                if getattr(self, kind.key) is None and getattr(self, key) is not None:
-                    raise ValueError(f"{key} needs a source with {kind.key}")
-        return self
 
 
 class Stage(Section):
@@ -69,17 +55,6 @@ class Data(Section):
     skip_bad_rows: bool = False
     lanes: Count | None = None
     max_cached_bytes: Step | None = None  # of a source as it is stored. A larger one is streamed.
-    version: Annotated[Count, Field(le=DATA_VERSION)] | None = None  # for a new run, the newest
-
-    @property
-    def follows_earlier_rules(self) -> bool:
-        return (self.version or DATA_VERSION) < 3
-
-    def tokens_around_documents(self, tokenizer: Any) -> DocumentTokens:
-        """Return the tokens that open and close the documents of a new run."""
-        usual = DocumentTokens.own if self.follows_earlier_rules else DocumentTokens.as_trained
-        given = self.document_tokens or DocumentTokenKeys()
-        return usual(tokenizer).with_given(tokenizer, given.start, given.end)
 
     def language_of(self, name: str) -> str:
         return self.sources[name].lang or name
@@ -87,18 +62,12 @@ class Data(Section):
     def source(self, name: str) -> SourceConfig:
         """Return all that this config says about one source."""
         validation = self.sources[name].validation or self.validation or Validation(holdout=0)
-        version = self.version or DATA_VERSION
-        return SourceConfig(name, self.sources[name], validation, self.skip_bad_rows, version, self.max_cached_bytes)
+        return SourceConfig(name, self.sources[name], validation, self.skip_bad_rows, self.max_cached_bytes)
 
     @property
     def source_languages(self) -> list[str]:
         """The languages that have a source, in order of first appearance."""
         return list(dict.fromkeys(map(self.language_of, self.sources)))
-
-    @property
-    def packs_documents(self) -> bool:
-        """Whether a row may hold several documents."""
-        return self.packing != "pad" or any(kind_of(keys).source_type.always_packed for keys in self.sources.values())
 
     @property
     def configured_stages(self) -> list[ConfiguredStage]:

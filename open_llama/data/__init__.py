@@ -1,1 +1,5 @@
-"""Documents to rows to global batches, in an order that depends on the config alone."""
+"""From files to global batches.
+
+records ─► Document ─► stream ───────┐
+               └─────► token store ──┴─► packer ─► rows ─► global batches
+"""

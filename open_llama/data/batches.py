@@ -4,18 +4,22 @@ import itertools
 import logging
 import math
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from open_llama.data.cursor import Cursor, Positions
-from open_llama.data.data_plan import DataPlan
-from open_llama.data.rows import Position, Row, RowReader, RowRequest
+from open_llama.data.data_plan import DataPlan, PlannedSource
+from open_llama.data.packing import Packer, Position, Row
+from open_llama.data.shards import confirmed_stamp
+from open_llama.data.text_source import TextSource
 from open_llama.mixture.schedule import Schedule
-from open_llama.tokenizer.encoding import Encoder
-from open_llama.tokenizer.run_tokenizer import Delimiters
+from open_llama.tokenizer.run_tokenizer import RunTokenizer
 
 logger = logging.getLogger(__name__)
+
+_SHARDS_CHECKED_EACH_STEP = 8
 
 
 class PlacedRow(NamedTuple):
@@ -33,81 +37,102 @@ class BatchPart(NamedTuple):
     positions: Positions
 
 
+class _Process(NamedTuple):
+    rank: int
+    ranks: int
+    worker: int  # of this rank's loader
+    workers: int
+
+
 @dataclass(frozen=True)
 class Batches:
     """The endless sequence of a run's batches. Slot j of a batch belongs to rank j mod ranks."""
 
     plan: DataPlan
-    encoder: Encoder
-    delimiters: dict[str, Delimiters]  # by language
+    tokenizer: RunTokenizer
 
     def parts(
         self, cursor: Cursor, rank: int = 0, ranks: int = 1, worker: int = 0, workers: int = 1
     ) -> Iterator[BatchPart]:
         """Yield the part of each step, from the cursor's on, that this worker of this rank makes."""
-        plan, readers = self.plan, self._readers(cursor, rank, ranks, worker, workers)
-        starts, schedules = [stage.start_step for stage in plan.stages], self._schedules()
+        sources, starts = self.plan.sources, [stage.start_step for stage in self.plan.stages]
+        readers: dict[int, _SourceRows] = {}
+        schedules, cursor = self._schedules(), Cursor(cursor.step, dict(cursor.positions))
         for step in itertools.count(cursor.step):
-            spans = list(schedules[bisect_right(starts, step) - 1].spans(step))
-            rows = [
-                PlacedRow(slot, source, row) for source, slots in spans for slot, row in readers[source].read(slots)
-            ]
-            positions = {
-                (plan.sources[source].name, lane): position
-                for source in {source for source, _ in spans}
-                for lane, position in readers[source].moved().items()
-            }
-            yield BatchPart(step, rows, positions)
+            part = BatchPart(step, [], {})
+            for index, slots in schedules[bisect_right(starts, step) - 1].spans(step):
+                if index not in readers:
+                    # The workers take turns, or the first would get every stream that has a single lane.
+                    process = _Process(rank, ranks, (worker + index) % workers, workers)
+                    readers[index] = _SourceRows(self, sources[index], cursor, process)
+                for lane, position, rows in readers[index].read(slots):
+                    part.positions[sources[index].name, lane] = position
+                    part.rows.extend(PlacedRow(slot, index, row) for slot, row in rows)
+            part.rows.sort(key=lambda row: row.slot)
+            yield part
 
-    def cursor_at(self, step: int) -> Cursor:
-        """Return the cursor after so many steps. If a source is streamed, all those steps are read and tokenized."""
-        plan, starts = self.plan, [min(stage.start_step, step) for stage in self.plan.stages]
+    def cursor_at(self, step: int, known: Cursor | None = None) -> Cursor:
+        """Return the cursor after so many steps, going on from a `known` one unless that lies beyond them.
+
+        A stream is tokenized up to there, and of a store only the index is read.
+        """
+        cursor = Cursor(known.step, dict(known.positions)) if known and known.step <= step else Cursor()
+        if any(source.lanes > 1 for source in self.plan.sources):  # which lane gets a row depends on its slot
+            for part in itertools.islice(self.parts(cursor), step - cursor.step):
+                cursor.positions |= part.positions
+            return Cursor(step, cursor.positions)
+        starts = [min(max(stage.start_step, cursor.step), step) for stage in self.plan.stages]
         by_stage = map(Schedule.rows, self._schedules(), starts, [*starts[1:], step])
-        cursor = Cursor(step)
-        for source, rows in zip(plan.sources, map(sum, zip(*by_stage, strict=True)), strict=True):
-            if not rows:
-                continue
-            position = source.training.position_after(rows, plan.seq_length, plan.packing)
-            if position is None:
-                return self._cursor_by_reading(step)
-            cursor.positions[source.name, 0] = position
-        return cursor
+        for source, rows in zip(self.plan.sources, map(sum, zip(*by_stage, strict=True)), strict=True):
+            if rows:
+                packer = self.packer(source, 0, cursor)
+                packer.take(rows, wanted=())
+                cursor.positions[source.name, 0] = packer.position
+        return Cursor(step, cursor.positions)
 
-    def _cursor_by_reading(self, step: int) -> Cursor:
-        cursor = Cursor(step)
-        for part in itertools.islice(self.parts(Cursor()), step):
-            cursor.positions |= part.positions
-        return cursor
+    def packer(self, source: PlannedSource, lane: int, cursor: Cursor) -> Packer:
+        plan, training, start = self.plan, source.training, cursor.positions.get((source.name, lane), Position())
+        withheld = plan.withheld | training.withheld if training.withheld else plan.withheld  # not a copy for each
+        documents = training.withholding(withheld).lane(lane, source.lanes, plan.seed, self.tokenizer)
+        delimiters = self.tokenizer.delimiters[source.language]
+        return Packer(documents, delimiters, training.packing or plan.packing, plan.seq_length, start)
 
     def _schedules(self) -> list[Schedule]:
         return [Schedule(list(stage.shares.values()), self.plan.global_batch_size) for stage in self.plan.full_stages]
 
-    def _readers(self, cursor: Cursor, rank: int, ranks: int, worker: int, workers: int) -> dict[int, RowReader]:
-        """Return a reader for each source that has a share in some stage, by its index in the plan."""
-        plan, readers = self.plan, {}
-        starts: dict[str, dict[int, Position]] = {}
-        for (name, lane), position in cursor.positions.items():
-            starts.setdefault(name, {})[lane] = position
-        shared: dict[str, Any] = {}
-        for index, source in enumerate(plan.sources):
-            if any(stage.shares.get(source.name) for stage in plan.stages):
-                request = RowRequest(
-                    seed=plan.seed,
-                    length=plan.seq_length,
-                    packing=plan.packing,
-                    encoder=self.encoder,
-                    delimiters=self.delimiters[source.language],
-                    withheld=plan.withheld,
-                    lanes=source.lanes,
-                    start=starts.get(source.name, {}),
-                    rank=rank,
-                    ranks=ranks,
-                    worker=(worker + index) % workers,  # or worker 0 would get every source that has a single lane
-                    workers=workers,
-                    shared=shared,
-                )
-                readers[index] = source.training.rows(request)
-        return readers
+
+class _SourceRows:
+    """One process's rows of one source. Slot j takes the next row of lane j mod lanes.
+
+    Every process follows the one lane of a store, and reads only its own rows. A stream's lane has to be tokenized to
+    be followed, so that is left to one worker of each rank that gets rows from it.
+    """
+
+    def __init__(self, batches: Batches, source: PlannedSource, start: Cursor, process: _Process) -> None:
+        rank, ranks, worker, workers = process
+        training, self._lanes = source.training, source.lanes
+        if training.is_streamed:
+            period = math.gcd(ranks, source.lanes)
+            lanes, self._own = range(rank % period, source.lanes, period)[worker::workers], (rank, ranks)
+        else:
+            lanes, self._own = range(1), (worker * ranks + rank, workers * ranks)
+        self._packers = {lane: batches.packer(source, lane, start) for lane in lanes}
+        # The cache would go on giving the right rows after a file has changed, but the run could not be resumed.
+        cached = isinstance(training, TextSource) and not training.is_streamed
+        self._unchecked = deque(shard for shard in training.shards if cached and "://" not in shard.url)
+
+    def read(self, slots: range) -> Iterator[tuple[int, Position, Iterator[tuple[int, Row]]]]:
+        """Fill these slots. Yield each lane that moves, with its new position and this process's slots and rows."""
+        for _ in range(min(len(self._unchecked), _SHARDS_CHECKED_EACH_STEP)):
+            confirmed_stamp(self._unchecked[0])
+            self._unchecked.rotate(-1)
+        remainder, period = self._own
+        for first in slots[: self._lanes]:
+            if packer := self._packers.get(lane := first % self._lanes):
+                of_lane = range(first, slots.stop, self._lanes)
+                own = [number for number, slot in enumerate(of_lane) if slot % period == remainder]
+                rows = packer.take(len(of_lane), own)
+                yield lane, packer.position, zip((of_lane[number] for number in own), rows, strict=True)
 
 
 def warn_of_repeated_work(plan: DataPlan, ranks: int) -> None:

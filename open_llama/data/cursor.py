@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from open_llama.data.order import BlockStart
-from open_llama.data.rows import Position
+from open_llama.data.packing import BlockStart, Position
 from open_llama.errors import as_user_error
 from open_llama.storage import read_versioned, write_versioned
 
 CURSOR_FILE = "cursor.json"
-CURSOR_VERSION = 2
+CURSOR_VERSION = 3
 
 Positions = dict[tuple[str, int], Position]  # by source and lane
 
@@ -23,7 +22,8 @@ class Cursor:
 
     def to_json(self) -> dict[str, Any]:
         lanes = [
-            {"source": source, "lane": lane, **position._asdict(), "block": position.block._asdict()}
+            {"source": source, "lane": lane, **position._asdict()}
+            | {"block": position.block._asdict(), "taken": list(map(list, position.taken))}
             for (source, lane), position in sorted(self.positions.items())
         ]
         return {"step": self.step, "lanes": lanes}
@@ -32,7 +32,11 @@ class Cursor:
     def from_json(cls, saved: Mapping[str, Any]) -> "Cursor":
         positions = {
             (lane["source"], lane["lane"]): Position(
-                BlockStart(**lane["block"]), lane["document"], lane["offset"], lane["tokens"], lane.get("row", 0)
+                BlockStart(**lane["block"]),
+                lane["document"],
+                lane["offset"],
+                lane["tokens"],
+                tuple(map(tuple, lane.get("taken", ()))),
             )
             for lane in saved["lanes"]
         }

@@ -1,45 +1,39 @@
 """The data plan: everything that decides the order of the rows. The first launch makes it, and a resume reads it."""
 
 import json
-import operator
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, cached_property, reduce
+from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
 import xxhash
-from pydantic import Field, TypeAdapter
+from pydantic import TypeAdapter
 
 from open_llama.credentials import masked
-from open_llama.data.source import Source, source_kinds
+from open_llama.data.packing import Position
+from open_llama.data.sources import Source
 from open_llama.data.text_source import TextSource
-from open_llama.errors import as_user_error
 from open_llama.fingerprint import Fingerprint
 from open_llama.mixture.plan import MixturePlan, PlannedStage
 from open_llama.mixture.policies import Size
 from open_llama.sections import Packing
-from open_llama.storage import read_versioned, write_versioned
+from open_llama.storage import write_versioned
 from open_llama.tokenizer.delimiters import DocumentTokens
 from open_llama.tokenizer.run_tokenizer import DocumentStart
 
 PLAN_FILE = "data_plan.json"
-_PLAN_VERSION = 3
-# These fields of a source and of its shards can change without changing a row. Where another `version` reads other
-# text, the bytes of text that were measured differ too.
-_NOT_CONTENT: Any = dict.fromkeys(("folder", "tokenizer", "skip_bad_rows", "version"), True)
-_NOT_CONTENT |= {"shards": {"__all__": {"url"}}, "counted": {"tokenizer"}}
-
-if TYPE_CHECKING:
-    StoredSource = Source
-else:  # pydantic tells from a stored source's fields which class it is
-    StoredSource = reduce(operator.or_, (kind.source_type for kind in source_kinds()))
-
+PLAN_VERSION = 4
+# These fields of a source can change without changing a row.
+_URLS = {"shards": {"__all__": {"url"}}}
+_NOT_CONTENT: Any = _URLS | {"skip_bad_rows": True, "counted": {"tokenizer"}}
+_NOT_CONTENT["folder"] = _URLS | {"path": True, "tokenizer": True}
 
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)  # building one takes milliseconds
 
 
-def checksum(value: Any) -> str:
+def checksum(value: object) -> str:
     """Return a short checksum of a JSON value."""
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
@@ -47,10 +41,11 @@ def checksum(value: Any) -> str:
 @dataclass(frozen=True)
 class PlannedSource:
     language: str
-    training: Annotated[StoredSource, Field(alias="texts")]
-    validation: StoredSource | None
+    training: Source
+    validation: Source | None
     size: Size
     lanes: int
+    began_under: int | None = None  # for checkpoints/migrate.py
 
     @property
     def name(self) -> str:
@@ -60,10 +55,14 @@ class PlannedSource:
     def checksum(self) -> str:
         """A value that changes with the rows which the source gives, and not with where its files lie."""
         adapter = _adapter(type(self.training))
-        fields = adapter.dump_python(
-            self.training, mode="json", by_alias=True, exclude_defaults=True, exclude=_NOT_CONTENT
-        )
+        fields = adapter.dump_python(self.training, mode="json", exclude_defaults=True, exclude=_NOT_CONTENT)
         return checksum([self.language, self.lanes, fields | {"withheld": sorted(fields.get("withheld", ()))}])
+
+    def skipped_records(self, position: Position) -> int:
+        """Return the blank and bad records that a lane has passed. A cached source passes all in each epoch begun."""
+        if isinstance(self.training, TextSource) and self.training.counted:
+            return self.training.counted.skipped * math.ceil(position.tokens / self.size.epoch_tokens)
+        return position.block.skipped
 
 
 @dataclass(frozen=True)
@@ -79,22 +78,22 @@ class DataPlan:
     stages: tuple[PlannedStage, ...]  # each has shares only for the sources that the run had when it began
     withheld: frozenset[int]  # hashes of held-out documents that a source with a smaller holdout could also hold
     fixed_fractions: dict[float, int] = field(default_factory=dict)  # the step of each stage that starts at a fraction
-    version: int = 2  # `data.version`. A plan that lacks it may have sources of version 1 too.
     start: DocumentStart | None = None  # of the first language, for the model card
     document_tokens: DocumentTokens | None = None  # a plan that lacks them has the tokenizer's own BOS and EOS
     tasks: dict[str, str] = field(default_factory=dict)  # of each that the run has had: its items and start token
     chosen_settings: tuple[str, ...] = ()  # of the optimizer: a launch gave them, so they do not follow the length
     base: Fingerprint | None = None  # of the model that the run began with
+    balances_experts: bool = True  # even if the model's config does not ask for that loss
 
     @property
     def streams(self) -> list[PlannedSource]:
         """The sources that are tokenized as they are read."""
-        return [each for each in self.sources if isinstance(each.training, TextSource) and not each.training.is_cached]
+        return [each for each in self.sources if each.training.is_streamed]
 
     @property
     def packs_documents(self) -> bool:
         """Whether a row may hold several documents."""
-        return self.packing != "pad" or any(source.training.always_packed for source in self.sources)
+        return self.packing != "pad" or any(source.training.packing for source in self.sources)
 
     @cached_property
     def language_codes(self) -> list[int]:
@@ -121,17 +120,11 @@ class DataPlan:
 
     def to_json(self) -> dict[str, Any]:
         """Return the plan as it is stored. A dataset's card may list signed URLs, so credentials are masked."""
-        return masked(_adapter(DataPlan).dump_python(self, mode="json", by_alias=True))
+        return masked(_adapter(DataPlan).dump_python(self, mode="json"))
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "DataPlan":
         return _adapter(cls).validate_python(saved)
 
     def save(self, folder: Path) -> None:
-        write_versioned(folder / PLAN_FILE, _PLAN_VERSION, self.to_json())
-
-    @classmethod
-    def load(cls, folder: Path) -> "DataPlan":
-        saved = read_versioned(folder / PLAN_FILE, _PLAN_VERSION)
-        with as_user_error(f"{folder / PLAN_FILE} is damaged"):
-            return cls.from_json(saved)
+        write_versioned(folder / PLAN_FILE, PLAN_VERSION, self.to_json())

@@ -1,50 +1,23 @@
-"""The document that a record holds: one of its fields, several of them in a template, or a conversation."""
+"""The text that a record holds: one of its fields, several of them in a template, or a conversation."""
 
 import hashlib
 import json
-import logging
 import re
-from collections.abc import Sequence
-from functools import cache
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import AfterValidator
-
+from open_llama.config.source_keys import TEMPLATE_SLOT, Reading
 from open_llama.data.records import MAX_DOCUMENT_CHARACTERS, TOO_LONG, Malformed
-from open_llama.sections import Globs
 from open_llama.tokenizer.chat import Conversation
 
-logger = logging.getLogger(__name__)
-
-_SLOT = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # a doubled brace stands for one
 _MISSING = object()
 
 
-@cache  # a config is validated more than once
-def _warn_of_backslash(template: str) -> None:
-    logger.warning("the template %s has a backslash and an n; for a newline, put it in double quotes", template)
-
-
-def _checked(templates: list[str]) -> list[str]:
-    for template in templates:
-        if not any(_SLOT.findall(template)):
-            raise ValueError("names no field; write one in braces, as in {translation.sw}")
-        if "\\n" in template:
-            _warn_of_backslash(template)
-        if re.search("[{}]", _SLOT.sub("", template)):
-            raise ValueError("has a brace that belongs to no field; double it to keep it as text")
-    return templates
-
-
-Templates = Annotated[Globs, AfterValidator(_checked)]
-
-
 class Fields:
-    """Makes a record's document by a source's `text_field` or `template`. If `flat`, only a top-level string counts."""
+    """Takes the text of a document out of a record, by a source's `text_field` or `template`."""
 
-    def __init__(self, field: str, templates: Sequence[str], flat: bool) -> None:
-        self._field, self._templates, self._flat = field, templates, flat
-        in_templates = sorted({name for template in templates for name in _SLOT.findall(template) if name})
+    def __init__(self, reading: Reading) -> None:
+        field, templates = self._field, self._templates = reading.text_field, reading.template or []
+        in_templates = sorted({name for template in templates for name in TEMPLATE_SLOT.findall(template) if name})
         self.names = tuple(in_templates or (("text", "title", "content") if field == "text" else (field,)))
 
     def text(self, record: Any) -> str | Malformed | None:
@@ -53,7 +26,7 @@ class Fields:
             text = self._filled(record if isinstance(record, dict) else {"text": record})
         else:
             text = self._whole_field(record) if isinstance(record, dict) else record
-        if isinstance(text, list) and not self._flat:
+        if isinstance(text, list):
             text = _conversation(text, self._field)
         if text is None or isinstance(text, Malformed):
             return text
@@ -79,7 +52,7 @@ class Fields:
             if not all(isinstance(part, str) for part in parts):
                 return Malformed("title and content must be strings")
             return "\n".join(parts)
-        value = record.get(self._field, _MISSING) if self._flat else _value(record, self._field)
+        value = _value(record, self._field)
         return _lacking(record, self._field, "text_field") if value is _MISSING else value
 
     def _filled(self, record: dict[str, Any]) -> str | Malformed | None:
@@ -94,9 +67,9 @@ class Fields:
         # Runs depend on this choice, so it can never change.
         choice = hashlib.blake2b(json.dumps(values).encode(), digest_size=8).digest()
         template = self._templates[int.from_bytes(choice, "big") % len(self._templates)]
-        if not all(values[name].strip() for name in _SLOT.findall(template) if name):
+        if not all(values[name].strip() for name in TEMPLATE_SLOT.findall(template) if name):
             return None
-        return _SLOT.sub(lambda slot: values[slot[1]] if slot[1] else slot[0][0], template)
+        return TEMPLATE_SLOT.sub(lambda slot: values[slot[1]] if slot[1] else slot[0][0], template)
 
 
 def _value(record: Any, name: str) -> Any:

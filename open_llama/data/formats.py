@@ -168,17 +168,15 @@ def reading_function(shard: Shard) -> Callable[[ShardReader], Iterator[Record]]:
     return FORMATS[shard.format].read if shard.options is None else _read_through_datasets
 
 
-def format_named(name: str) -> str:
-    """Return the key in `FORMATS` of the format that a config calls so, which is by one of its suffixes."""
-    for key, each in FORMATS.items():
-        if name in each.suffixes:
-            return key
-    raise ValueError(f"expected one of {', '.join(suffix for each in FORMATS.values() for suffix in each.suffixes)}")
+def chosen_format(by_suffix: str | None, named: str | None) -> str | None:
+    """Return the format of a file whose source may name one. Names such as `.txt` and `.csv` are given to anything."""
+    if named is None or by_suffix not in (None, "text", "csv", "tsv"):
+        return by_suffix
+    return next(key for key, each in FORMATS.items() if named in each.suffixes)
 
 
-def chosen_format(by_suffix: str | None, named: str) -> str:
-    """Return the format of a file whose source names one. Names such as `.txt` and `.csv` are given to anything."""
-    return by_suffix if by_suffix and by_suffix not in ("text", "csv", "tsv") else format_named(named)
+def format_suffixes() -> list[str]:
+    return [suffix for each in FORMATS.values() for suffix in each.suffixes]
 
 
 def format_and_compression(url: str) -> tuple[str | None, str | None]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import fsspec
 
-from open_llama.data.dataset import BUILDERS, card_configurations
 from open_llama.data.hub_files import HubPath, Repository, within_rate_limit
+from open_llama.data.listing import BUILDERS, card_configurations
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub, near_matches, retried
 
 _LANG = "{lang}"

@@ -3,27 +3,32 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import datasets
 import numpy as np
 from pydantic import Field
 
 from open_llama.config.loading import validated
-from open_llama.data.earlier_rules import source_lanes
-from open_llama.data.files import file_shards
-from open_llama.data.order import Lane
-from open_llama.data.rows import IGNORED, Packer, Position
+from open_llama.config.source_keys import Reading
+from open_llama.data.documents import IGNORED, DocumentMaker
+from open_llama.data.listing import file_shards
+from open_llama.data.packing import Packer, Position
+from open_llama.data.streams import LANE_DOCUMENTS, Stream, TextLane, TokenizedLane
 from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError
-from open_llama.mixture.schedule import Schedule
+from open_llama.mixture.schedule import Schedule, largest_divisor
 from open_llama.sections import Count, Globs, Name, Packing, Section
 from open_llama.tokenizer.delimiters import DocumentTokens
 from open_llama.tokenizer.encoding import Encoder
 from open_llama.tokenizer.run_tokenizer import Delimiters, delimiters
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _SEED = 42
 _MAX_LANES = 32
+_CHECKED_BYTES = 16_000_000  # a source up to this size is read whole at once, which finds its bad records
 
 
 class _DatasetConfig(Section):
@@ -46,14 +51,16 @@ class _Rows:
     packing: Packing
     length: int
 
-    def of(self, lane: Lane) -> Iterator[dict[str, Any]]:
-        for row in Packer(lane, self.encoder, self.delimiters, self.packing, self.length, Position()):
-            labels = row.shift_labels.astype(np.int64)  # stock models shift for themselves
+    def of(self, text: TextLane) -> Iterator[dict[str, Any]]:
+        lane = TokenizedLane(text, DocumentMaker(self.encoder, self.delimiters.eos))
+        packer = Packer(lane, self.delimiters, self.packing, self.length, Position())
+        while rows := packer.take(1, wanted=[0]):
+            labels = rows[0].shift_labels.astype(np.int64)  # stock models shift for themselves
             yield {"input_ids": np.where(labels == IGNORED, self.delimiters.pad, labels), "labels": labels}
 
 
 def construct_dataset(
-    dataset_config: Mapping[str, Any], tokenizer: Any, return_raw_text: bool = False
+    dataset_config: Mapping[str, Any], tokenizer: "PreTrainedTokenizerBase | None", return_raw_text: bool = False
 ) -> datasets.IterableDataset:
     """Stream a shuffled mixture of local files, until its first source ends.
 
@@ -70,17 +77,20 @@ def construct_dataset(
     Raises:
         UserError: for a bad config or file.
     """
-    config, sources = validated(_DatasetConfig, dataset_config), []
+    config, sources, counts = validated(_DatasetConfig, dataset_config), [], []
     for name, globs in config.data.items():
         shards = tuple(file_shards(globs, f"data.{name}"))
-        sources.append(TextSource(name, shards, config.text_field, skip_bad_rows=config.skip_bad_rows).with_checksums())
-    measured = [source.measurement for source in sources]
+        source = TextSource(name, shards, Reading(text_field=config.text_field), config.skip_bad_rows)
+        source = source.with_checksums().cached_if_small(_CHECKED_BYTES)
+        found = source.measurement
+        stream, count = Stream(remote=False).dealt(source, _MAX_LANES)
+        sources.append(replace(source, shards=found.shards, stream=stream))
+        counts.append(largest_divisor(count, int(found.documents / LANE_DOCUMENTS)))
     if return_raw_text:
         rows = None
-        amounts = [(found.documents, found.documents, found.text_bytes) for found in measured]
     elif config.seq_length is None:
         raise UserError("seq_length: required")
-    elif not hasattr(tokenizer, "eos_token_id"):
+    elif tokenizer is None or not hasattr(tokenizer, "eos_token_id"):
         raise UserError(
             f"tokenizer: expected the result of AutoTokenizer.from_pretrained, not {type(tokenizer).__name__}"
         )
@@ -89,16 +99,8 @@ def construct_dataset(
         rows = _Rows(
             Encoder(tokenizer), delimiters(tokenizer, DocumentTokens.own(tokenizer)), packing, config.seq_length
         )
-        sizes = [found.size(rows.encoder, packing, rows.length) for found in measured]
-        amounts = [(size.epoch_rows, found.documents, size.tokens) for size, found in zip(sizes, measured, strict=True)]
-    count = min(source_lanes(_MAX_LANES, *amount) for amount in amounts)
     # `datasets` deals the items of a list argument to workers and nodes.
-    arguments = {
-        "lanes": list(range(count)),
-        "count": count,
-        "sources": tuple(replace(source, shards=source.measurement.shards) for source in sources),
-        "rows": rows,
-    }
+    arguments = {"lanes": list(range(min(counts))), "count": min(counts), "sources": tuple(sources), "rows": rows}
     dataset = datasets.IterableDataset.from_generator(_mixed, gen_kwargs=arguments)
     return dataset if return_raw_text else dataset.with_format("torch")
 
@@ -107,7 +109,7 @@ def _mixed(lanes: list[int], count: int, sources: Sequence[TextSource], rows: _R
     """Yield the items of each of these lanes, weighted by shard count, until the lane's first source ends."""
     schedule = Schedule([len(source.shards) for source in sources], batch_size=1)
     for index in lanes:
-        parts = [Lane(source, _SEED, index, count, epochs=1) for source in sources]
+        parts = [TextLane(source, _SEED, index, count, epochs=1) for source in sources]
         streams = [rows.of(lane) if rows else ({"text": text} for text in lane.documents()) for lane in parts]
         for step in itertools.count():
             item = next(streams[schedule.sources(step)[0]], None)

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, Any, Literal, NamedTuple, cast
+from typing import IO, Any, NamedTuple, cast
 
 import fsspec
 
 from open_llama import errors
+from open_llama.config.source_keys import TextUnit
 from open_llama.data.shards import Shard, line_start, open_shard
 from open_llama.errors import UserError, as_user_error
 
@@ -24,7 +25,6 @@ TOO_LONG = f"longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters for
 
 # `zstd --long=31` needs this, and large dumps are made with it.
 _LONG_WINDOW = {int(zstd.DecompressionParameter.window_log_max): 31}
-TextUnit = Literal["line", "paragraph", "file"]
 
 # A record is its index in the shard; its place for a message, as a word and a number such as "line" and 7; and its
 # content, which is a text, a dict of fields or a `Malformed`.

@@ -44,7 +44,7 @@ class StoredFile:
 
     url: str
     size: int  # bytes as stored
-    checksum: Annotated[str | None, Field(alias="digest")] = field(default=None, kw_only=True)
+    checksum: str | None = field(default=None, kw_only=True)
     stamp: Annotated[Stamp | None, Field(exclude=True)] = field(default=None, kw_only=True, compare=False)
 
     @property
@@ -70,7 +70,7 @@ class Shard(StoredFile):
 
     def saved(self) -> dict[str, Any]:
         """Return the shard as the JSON object that `from_saved` takes."""
-        return _SHARD.dump_python(self, mode="json", by_alias=True)
+        return _SHARD.dump_python(self, mode="json")
 
     @staticmethod
     def from_saved(fields: dict[str, Any]) -> "Shard":
@@ -86,20 +86,19 @@ def with_checksums(shards: Sequence[AnyShard]) -> tuple[AnyShard, ...]:
     return tuple(shard if "://" in shard.url else _stamped(shard, method) for shard in shards)
 
 
-def _has_content_of(shard: StoredFile, saved: StoredFile) -> bool:
-    if shard.size != saved.size or saved.checksum is None:
-        return shard.size == saved.size
-    return _checksum(shard, saved.checksum.partition(":")[0]) == saved.checksum
+def _has_its_checksum(shard: StoredFile) -> bool:
+    return shard.checksum is None or _checksum(shard, shard.checksum.partition(":")[0]) == shard.checksum
 
 
 def confirmed_stamp(shard: StoredFile) -> Stamp:
-    """Return the shard's present stamp, or refuse a shard that has changed. One with no checksum is known by its size.
+    """Return the shard's present stamp, or refuse a shard that has changed.
 
+    One with no checksum is known by its stamp or, if it lacks that too, by its size.
     What is read between two calls that return the same stamp is the content that the launch found.
     """
     stamp = _stamp(shard)
-    if shard.checksum and stamp != shard.stamp and stamp != _confirmed.get((shard.url, shard.checksum)):
-        if not _has_content_of(shard, saved=shard):  # the file as it is now, against its recorded checksum
+    if (shard.checksum or shard.stamp) and stamp not in (shard.stamp, _confirmed.get((shard.url, shard.checksum))):
+        if not (shard.checksum and _has_its_checksum(shard)):
             before = shard.stamp or [None] * len(stamp)
             paths = [path for path, old, new in zip(shard.paths, before, stamp, strict=True) if old != new]
             raise _changed(" or ".join(paths), "has other content")
@@ -188,12 +187,14 @@ def at_present_paths(
         # A file that has only its size on record must keep its name.
         candidates = [each for each in candidates if shard.checksum or _file_name(each.url) == name]
         candidates.sort(key=lambda each: _file_name(each.url) != name)
-        match = next((each for each in candidates if each.url in unused and _has_content_of(each, shard)), None)
+        moved = (replace(shard, url=each.url) for each in candidates if each.url in unused and each.size == shard.size)
+        match = next(filter(_has_its_checksum, moved), None)
         if match is None:
             raise UserError(
                 f"{key}: {shard.url} has changed or gone since the run began, and no file given is its copy"
             )
-        found.append(replace(shard, url=unused.pop(match.url).url))
+        found.append(match)
+        del unused[match.url]
     return with_checksums(found), list(unused.values())
 
 

@@ -1,30 +1,51 @@
-"""A source that is too large for the token cache: how many lanes it has, what each reads, and in which order.
+"""A source that is too large for the token cache: how it is dealt to lanes, and how a lane is read and tokenized.
 
 In each epoch the shards are laid end to end in a new order, each as long as its bytes. That line is cut into equal
 stretches, which are dealt to the lanes in turn. A lane takes as much of a shard as its stretches cover: records from
-all over it or, of a Parquet file, row groups. Stored cursors point into this order, so it can never change.
+all over it or, of a Parquet file, row groups. It shuffles those documents in blocks.
 """
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from functools import partial
+from typing import TYPE_CHECKING, Self
 
-from open_llama.data.order import Lane, Piece, ShardedText, hash64, largest_divisor, permutation, shards_in_line
+import numpy as np
+
+from open_llama.data.documents import CHUNK_CHARACTERS, Document, DocumentMaker
+from open_llama.data.packing import BlockStart, Chunk
 from open_llama.data.parquet import row_group_count
-from open_llama.data.records import Part, RowGroup
-from open_llama.data.rows import Position, Row, RowRequest, packed_rows
+from open_llama.data.records import Part, RowGroup, Skipped
 from open_llama.data.shards import Shard
-from open_llama.mixture.schedule import GOLDEN_64
+from open_llama.data.shuffling import hash64, permutation
+from open_llama.errors import UserError
+from open_llama.mixture.schedule import GOLDEN_64, largest_divisor
+
+if TYPE_CHECKING:
+    from open_llama.data.text_source import TextSource
 
 # A run stores what follows from these, but a `MixtureLoader` works it out again when it loads a state.
 _LANE_BYTES = 8_000_000  # as stored. Lanes drift some tens of rows apart, and must be long beside that.
 _LANE_ROW_GROUPS = 16
+LANE_DOCUMENTS = 64
 _MOST_STRETCHES = 256
 _MOST_READERS = 8  # lanes that decompress the same local shard
-
 _GROUPS_FOR_EACH_LANE = 32  # that shares a local Parquet file. With fewer, its row groups are divided too.
-# Rows are shuffled in pools that hold so many documents, or so many tokens, over all lanes together.
-_POOL_DOCUMENTS = 64
-_POOL_TOKENS = 24_000_000
+# A process holds one block in memory for each lane of each source.
+_BLOCK_CHARACTERS = 1 << 20
+_BLOCK_DOCUMENTS = 1 << 14
+# Each epoch deals the documents anew, so a lane that gets none in one epoch may get some in the next.
+_MAX_EMPTY_EPOCHS = 32
+# The rows of so many documents, or so many tokens, are shuffled at a time, over all lanes together.
+_WINDOW_DOCUMENTS = 64
+_WINDOW_TOKENS = 24_000_000
+# A lane begins with small chunks and tokenizes none ahead, or a run with hundreds of lanes would tokenize megabytes for
+# each before its first step. The rows do not depend on these.
+_FIRST_CHUNK = 1 << 14  # characters
+_AHEAD_FROM = 12  # chunks
+
+Piece = tuple[Shard, Part]
 
 
 @dataclass(frozen=True)
@@ -34,7 +55,7 @@ class Stream:
     remote: bool
     stretches: int = 1  # for each lane. More of them even out shards of unlike content.
 
-    def dealt(self, source: ShardedText, most_lanes: int) -> tuple[Self, int]:
+    def dealt(self, source: "TextSource", most_lanes: int) -> tuple[Self, int]:
         """Return the stream with its number of stretches, and its number of lanes, which divides `most_lanes`."""
         shards, size = source.shards, sum(shard.weight for shard in source.shards)
         lanes = largest_divisor(most_lanes, size // _LANE_BYTES)
@@ -51,7 +72,9 @@ class Stream:
 
     def pieces(self, shards: tuple[Shard, ...], lane: int, lanes: int, seed: int) -> list[Piece]:
         """Return the shards that `lane` reads in the epoch with this `seed`, in order, each with the lane's share."""
-        line = shards_in_line(shards, lanes, seed)
+        line = [shards[index] for index in permutation(len(shards), seed)]
+        if lanes > 1:  # A byte holds more text in some formats. With each together, every lane gets its part of each.
+            line.sort(key=lambda shard: (shard.format, shard.compression or ""))
         # To keep to whole numbers, all lengths are multiplied by the number of stretches. One is then the total.
         stretch = sum(shard.weight for shard in line)
 
@@ -103,37 +126,99 @@ class _Share(Part):
         return chosen, whole
 
 
-class ShuffledRows:
-    """A lane's rows, shuffled in pools of several documents, so that a book does not fill one step after another.
+@dataclass(frozen=True)
+class TextLane:
+    """Lane `index` of `count`. Each block can be read again from its start, so no shuffle buffer is ever saved."""
 
-    Where documents are short, a pool is a single row. It ends with its epoch, and is read again on a resume.
-    """
+    source: "TextSource"
+    seed: int
+    index: int = 0
+    count: int = 1
+    epochs: int | None = None  # None never ends
 
-    def __init__(self, lane: Lane, request: RowRequest, start: Position) -> None:
-        self._lane, self._packer = lane, packed_rows(lane, request, start._replace(row=0))
-        self._documents = 1 if request.packing != "concat" else max(4, _POOL_DOCUMENTS // lane.count)
-        self._most_rows = max(1, _POOL_TOKENS // lane.count // request.length)
-        self._pool: list[tuple[Row, int]] = []  # the rows that are left, last first, with their numbers of targets
-        self.position = start
+    def hash(self, *parts: int | str) -> int:
+        return hash64(self.seed, self.source.name, *parts)
 
-    def __next__(self) -> Row:
-        if not self._pool:
-            self._fill()
-        row, targets = self._pool.pop()
-        place = self.position._replace(row=self.position.row + 1) if self._pool else self._packer.position
-        self.position = place._replace(tokens=self.position.tokens + targets)
-        return row
+    def documents(self) -> Iterator[str]:
+        for _, block in self.blocks(BlockStart()):
+            yield from block
 
-    def _fill(self) -> None:
-        start, documents, now = self.position, 0, self._packer.position
-        while documents < self._documents and len(self._pool) < self._most_rows:
-            row, before = next(self._packer), now
-            now = self._packer.position
-            self._pool.append((row, now.tokens - before.tokens))
-            documents += int((row.position_ids[1:] == 0).sum()) + (before.offset == 0)
-            if now.block.epoch != start.block.epoch:
-                break
-        if (count := len(self._pool) - 1) > 0:  # the last row stays last, since it may reach into the next epoch
-            seed = self._lane.hash("rows", self._lane.index, *start.block[:2], start.document, start.offset)
-            self._pool = [self._pool[index] for index in (count, *permutation(count, seed))]
-        del self._pool[len(self._pool) - start.row :]
+    def blocks(self, start: BlockStart) -> Iterator[tuple[BlockStart, list[str]]]:
+        """Yield the start and the shuffled documents of each block, from `start` on."""
+        skipped, skipped_before = Skipped(), start.skipped
+        empty_epochs = 0
+        while self.epochs is None or start.epoch < self.epochs:
+            block: list[str] = []
+            characters = 0
+            empty_epochs += 1
+            for piece, record, text, last in self._rest_of_epoch(start, skipped):
+                block.append(text)
+                characters += len(text)
+                empty_epochs = 0
+                if last or characters >= _BLOCK_CHARACTERS or len(block) >= _BLOCK_DOCUMENTS:
+                    yield start, self._shuffled(block, start)
+                    start = BlockStart(start.epoch, start.number + 1, piece, record + 1, skipped_before + skipped.total)
+                    block, characters = [], 0
+            if block:
+                yield start, self._shuffled(block, start)
+            if empty_epochs > _MAX_EMPTY_EPOCHS:
+                raise UserError(
+                    f"data.sources.{self.source.name}: the source has no documents left; did its files change?"
+                )
+            start = BlockStart(epoch=start.epoch + 1, skipped=skipped_before + skipped.total)
+
+    def pieces(self, epoch: int) -> list[Piece]:
+        stream = self.source.stream or Stream(remote=False, stretches=_MOST_STRETCHES)
+        return stream.pieces(self.source.shards, self.index, self.count, self.hash("pass", epoch))
+
+    def _rest_of_epoch(self, start: BlockStart, skipped: Skipped) -> Iterator[tuple[int, int, str, bool]]:
+        """Yield each document's piece, record and text, and whether it must end a block."""
+        pieces = self.pieces(start.epoch)
+        for piece in range(start.piece, len(pieces)):
+            shard, part = pieces[piece]
+            reader = self.source.reader(shard, start.record if piece == start.piece else 0, part)
+            for record, text in self.source.documents(reader, skipped):
+                yield piece, record, text, reader.ends_block
+
+    def _shuffled(self, block: list[str], start: BlockStart) -> list[str]:
+        order = permutation(len(block), self.hash("block", start.epoch, self.index, start.number))
+        return [block[index] for index in order]
+
+
+@dataclass(frozen=True)
+class TokenizedLane:
+    """A lane of text as the packer takes it. Nothing before the document that it starts at is tokenized."""
+
+    text: TextLane
+    make: DocumentMaker
+
+    @property
+    def seed(self) -> int:
+        return self.text.hash("lane", self.text.index)
+
+    @property
+    def window(self) -> tuple[int, int]:
+        return max(4, _WINDOW_DOCUMENTS // self.text.count), _WINDOW_TOKENS // self.text.count
+
+    def chunks(self, block: BlockStart, document: int) -> Iterator[Chunk]:
+        texts = self._texts(block, document)
+        for part, ahead in ((itertools.islice(texts, _AHEAD_FROM), 0), (texts, 1)):
+            for (start, first), documents in self.make.of_chunks(part, ahead):
+                lengths = np.array([len(each.ids) for each in documents])
+                yield Chunk(start, first, lengths, partial(_excerpt, documents))
+
+    def _texts(self, start: BlockStart, document: int) -> Iterator[tuple[tuple[BlockStart, int], list[str]]]:
+        """Yield the block, the first document and the texts of each chunk."""
+        done = 0
+        for block, texts in self.text.blocks(start):
+            first = end = document if block[:2] == start[:2] else 0
+            while first < len(texts):
+                goal = done + min(max(_FIRST_CHUNK, done // 4), CHUNK_CHARACTERS)
+                while end < len(texts) and done < goal:
+                    done, end = done + len(texts[end]), end + 1
+                yield (block, first), texts[first:end]
+                first = end
+
+
+def _excerpt(documents: list[Document], index: int, start: int, stop: int) -> Document:
+    return documents[index].between(start, stop)

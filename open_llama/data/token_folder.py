@@ -1,174 +1,189 @@
-"""The `tokens` kind of source: a folder that `open-llama tokenize` or plain datatrove has written."""
+"""The format of a token folder, which is datatrove's: writing one, and opening one after a check that it is whole.
 
+`X.ds` holds little-endian ids, `X.ds.index` the end of each document in tokens, and `X.ds.metadata` the line
+`tokenizer|token size`. `X.ds.loss`, if it exists, has a byte for each id that is 0 where the id is no target. Our
+folders add `X.ds.bytes`, the end of each document in bytes of text, and a manifest.
+"""
+
+import hashlib
 import itertools
-import logging
-import os
 import re
-from collections.abc import Generator, Hashable, Iterable
+from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Annotated, NamedTuple, Self
 
-from open_llama.data.manifest import MANIFEST_FILE, Manifest
-from open_llama.data.order import permutation
-from open_llama.data.rows import Position, RowRequest
-from open_llama.data.shards import at_present_paths, report_new_file
-from open_llama.data.source import Kind, SizeRequest, Source, SourceConfig, TokenDocument
-from open_llama.data.token_files import (
-    ENTRY,
-    INDEX,
-    METADATA,
-    TEXT_BYTES,
-    TokenFile,
-    TokenFiles,
-    TokenRows,
-    TokenShard,
-)
-from open_llama.errors import UserError, as_user_error, under_key
-from open_llama.mixture.policies import Size
-from open_llama.sections import Name, Packing, Section
-from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer
+import numpy as np
+from pydantic import Field, TypeAdapter
 
-logger = logging.getLogger(__name__)
+from open_llama.data.documents import Document
+from open_llama.data.shards import Shard, StoredFile
+from open_llama.errors import UserError, as_user_error
+from open_llama.storage import read_versioned, write_versioned
 
-_SAMPLED_DOCUMENTS = 64
+INDEX, METADATA, LOSS, TEXT_BYTES = ".index", ".metadata", ".loss", ".bytes"
+ENTRY = 8  # bytes of an item in `.index` and `.bytes`
+MANIFEST_FILE = "manifest.json"
+_VERSION = 1
 
 
 @dataclass(frozen=True)
-class TokenSource(TokenFiles, Source):
-    description = "a token folder"
-    always_packed = True
+class TokenShard(StoredFile):
+    """A `.ds` file, or a range of its documents."""
 
-    spread: bool = False  # whether it is a holdout from all files of a folder, and not from the folder's end
+    documents: tuple[int, int]  # the first that is read, and the one after the last
+    tokens: int  # stored for those
+    masked: bool = False  # whether it has a `.loss` file
+
+    @property
+    def count(self) -> int:
+        return self.documents[1] - self.documents[0]
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.url + suffix for suffix in ("", INDEX, LOSS)[: 2 + self.masked]]
+
+    def between(self, first: int, stop: int) -> Self:
+        """Return the shard with only these of the file's documents."""
+        tokens = end_of(self.url + INDEX, stop) - end_of(self.url + INDEX, first)
+        return replace(self, documents=(first, stop), tokens=tokens)
+
+
+@dataclass(frozen=True)
+class TokenFolder:
+    """The files of a token folder, and how to read them. The last four fields are set once the tokenizer is known."""
+
+    path: str
+    shards: tuple[TokenShard, ...]
+    token_size: int  # bytes
+    tokenizer: str | None  # as the folder names it
+    tokenizer_checksum: str | None = None  # None unless `prepare` wrote the folder
     chat_checksum: str | None = None  # as in the manifest
+    vocab_size: int = 0
+    bos: int | None = None  # the id that every document opens with
+    eos: tuple[int, ...] = ()  # the ids that documents were found to end with; empty where they have no EOS
+    swaps_eos: bool = False  # whether the run ends documents with another token
+
+    @property
+    def documents(self) -> int:
+        return sum(shard.count for shard in self.shards)
+
+    @property
+    def added_ids(self) -> int:
+        """How many more ids a document has than are stored. A missing EOS is added, and BOS is left out."""
+        return (not self.eos) - (self.bos is not None)
+
+    @property
+    def tokens(self) -> int:
+        return sum(shard.tokens for shard in self.shards) + self.added_ids * self.documents
 
     def first(self, count: int) -> Self:
-        return self._divided(count - before for before in self._documents_before[:-1])[0]
-
-    def split_off(self, fraction: float, version: int) -> tuple[Self, Self]:
-        """The holdout is the last documents of each file, since there is no text to hash."""
-        held = max(1, round(self.documents * fraction))
-        if held == self.documents:
-            raise UserError(f"data.sources.{self.name}.tokens: {self.folder} has no documents outside the holdout")
-        if version < 3:
-            return self._divided(self.documents - held - before for before in self._documents_before[:-1])
-        training, rest = self._divided(each.count - n for each, n in zip(self.shards, self._shares(held), strict=True))
-        return training, replace(rest, spread=True)
-
-    def measured(self, request: SizeRequest) -> tuple[Self, Size, int]:
-        length = request.length
-        rows, targets = self.rows_per_epoch(length), self.targets
-        return self, Size(targets, min(targets, rows * length), min(rows, targets / length), len(self.shards)), 1
-
-    def rows(self, request: RowRequest) -> TokenRows:
-        return TokenRows(self, request)
-
-    def position_after(self, rows: int, length: int, packing: Packing) -> Position:
-        return Position(tokens=rows * length)
-
-    def validation_documents(self, count: int | None) -> Generator[TokenDocument, None, None]:
-        chosen = self._divided(self._shares(count))[0] if self.spread and count else self
-        documents = (document for shard in chosen.shards for document in TokenFile(self, shard).documents())
-        if self.spread:
-            distinct = list({document.ids.tobytes(): document for document in documents}.values())
-            documents = (distinct[index] for index in permutation(len(distinct), seed=0))
-        return documents
-
-    @property
-    def identity(self) -> Hashable:
-        return self.shards
-
-    def relocated(self, config: SourceConfig, split: str, pinned: bool, renamed: bool | None) -> Self:
-        now = TokenKind().find(config, split)
-        shards, others = at_present_paths(self.shards, now.shards, config.key(split))
-        partly_read = split == "train" and (config.keys.max_documents or config.validation.holdout)
-        if others and not partly_read:
-            report_new_file(others[0].url, config.key(split), refuse=now.folder != self.folder)
-        return replace(self, folder=now.folder, shards=shards)
-
-    def checked_against(self, tokenizer: NamedTokenizer) -> Self:
-        checksum, name = self.tokenizer_checksum, tokenizer.name
-        fits = self.token_size == 4 or max(tokenizer.pieces) < 1 << 16
-        ending = tokenizer.ending_under(checksum) if checksum else None
-        if not (fits and (ending is not None if checksum else tokenizer.matches(self.tokenizer, self.folder))):
-            made = self.tokenizer if self.tokenizer != name else f"an earlier state of {name}"
-            copy = Path(os.path.normpath(f"{self.folder}/../../../tokenizer"))  # where `tokenize` keeps its own
-            if copy.is_dir() and os.path.isdir(name) and copy.samefile(name):
-                raise UserError(
-                    f"{self.folder} has other ids than {name} gives: either that has changed, or an earlier release "
-                    "took some of its symbols, such as digits, for control tokens. Tokenize the text again"
-                )
-            raise UserError(
-                f"{self.folder} was made with another tokenizer ({made or 'unnamed'}, {self.token_size} bytes a "
-                f"token) than {name}; use {copy if copy.is_dir() else 'that one'}, or tokenize the text again"
-            )
-        run = tokenizer.tokenizer
-        if self.chat_checksum and run.encode.chat_checksum not in (None, self.chat_checksum):
-            logger.warning(
-                "%s: its conversations were rendered with another chat template or other data.document_tokens than "
-                "this run's; to train on today's form, prepare them again",
-                self.folder,
-            )
-        if ending is None:
-            return replace(self, vocab_size=run.size, swaps_eos=run.plain.eos != run.eos)._with_delimiters(run)
-        return replace(self, vocab_size=run.size, eos=(ending,), swaps_eos=run.plain.eos != ending)
-
-    def _with_delimiters(self, tokenizer: RunTokenizer) -> Self:
-        """Find out from a sample which BOS and EOS, if any, plain datatrove has put around the documents."""
-        bos, opening, closing = tokenizer.special_ids["bos_token_id"], [], []
-        for number in range(_SAMPLED_DOCUMENTS):
-            shard = self.shards[number * len(self.shards) // _SAMPLED_DOCUMENTS]
-            file = TokenFile(self, shard)
-            start, end = file.span(shard.documents[1] - 1 - number * shard.count // _SAMPLED_DOCUMENTS)
-            if end > start + 1:  # a single token may be the BOS or the EOS of an empty document
-                opening.append(int(file.stored(start, start + 1)[0]) == bos)
-                closing.append(int(file.stored(end - 1, end)[0]))
-        has_bos = bool(opening) and all(opening)
-        if not has_bos and bos != tokenizer.eos and sum(opening) > len(opening) / 4:
-            raise UserError(f"{self.folder}: some documents of this folder open with BOS, and some do not")
-        # Any control token may have been given as datatrove's `eos_token`. Chunk shuffling leaves some ends without.
-        ends = [token for token in closing if token in tokenizer.control_ids]
-        eos = tuple(sorted({*ends, tokenizer.eos})) if len(ends) >= len(closing) / 4 else ()
-        return replace(self, bos=bos if has_bos else None, eos=eos)
-
-    @property
-    def _documents_before(self) -> list[int]:
-        return [0, *itertools.accumulate(shard.count for shard in self.shards)]
-
-    def _shares(self, count: int) -> list[int]:
-        """Return how many of so many documents fall to each shard, in proportion to its own."""
-        bounds = self._documents_before
-        return [high - low for low, high in itertools.pairwise(count * bound // bounds[-1] for bound in bounds)]
-
-    def _divided(self, counts: Iterable[int]) -> tuple[Self, Self]:
-        """Return the first so many documents of each shard, and the others."""
-        parts: tuple[list[TokenShard], list[TokenShard]] = [], []
-        for shard, count in zip(self.shards, counts, strict=True):
-            first, end = shard.documents
-            middle = first + min(max(count, 0), shard.count)
-            for part, (low, high) in zip(parts, ((first, middle), (middle, end)), strict=True):
-                if high - low == shard.count:
-                    part.append(shard)
-                elif high > low:
-                    tokens = _end_of(shard.url + INDEX, high) - _end_of(shard.url + INDEX, low)
-                    part.append(replace(shard, documents=(low, high), tokens=tokens))
-        return replace(self, shards=tuple(parts[0])), replace(self, shards=tuple(parts[1]))
+        """Return the folder cut to its first so many documents."""
+        shards = []
+        for shard in self.shards:
+            if count > 0:
+                first = shard.documents[0]
+                shards.append(shard if count >= shard.count else shard.between(first, first + count))
+            count -= shard.count
+        return replace(self, shards=tuple(shards))
 
 
-class TokenKind(Kind):
-    class Keys(Section):
-        tokens: Name | None = None
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    sha256: str
 
-    key = validation_key = "tokens"
-    locations = ("tokens",)
-    source_type = TokenSource
-
-    def find(self, config: SourceConfig, split: str) -> TokenSource:
-        with under_key(f"{config.key(split)}.tokens"):
-            return open_token_folder(config.name, (config.keys if split == "train" else config.validation).tokens or "")
+    @classmethod
+    def of(cls, path: Path) -> "FileRecord":
+        with path.open("rb") as file:
+            return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
 
 
-def open_token_folder(name: str, given: str) -> TokenSource:
+@dataclass(frozen=True)
+class TokenizerRecord:
+    name: str
+    checksum: Annotated[str, Field(alias="fingerprint")]
+    eos_token_id: int
+    vocab_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """What a prepared folder holds. It is written last, so it also says that the folder is finished.
+
+    The counts are None for a download, unless it had to read its shards.
+    """
+
+    documents: int | None = None
+    text_bytes: int | None = None  # UTF-8
+    tokens: int | None = None  # with an EOS for each document
+    token_size: int | None = None
+    tokenizer: TokenizerRecord | None = None
+    chat_checksum: str | None = None  # the encoder's, if the folder holds the tokens of conversations
+    shards: tuple[Shard, ...] = ()  # how to read a folder of text; the URLs are file names
+    files: dict[str, FileRecord]
+
+    def verify(self, folder: Path) -> None:
+        """Read all the files, and refuse one that has another checksum."""
+        for name, record in self.files.items():
+            with as_user_error(f"cannot read {folder / name}"):
+                if FileRecord.of(folder / name) != record:
+                    raise UserError(f"{folder / name} is damaged: its checksum is not the manifest's")
+
+    def save(self, folder: Path) -> None:
+        content = TypeAdapter(Manifest).dump_python(self, mode="json", by_alias=True, exclude_defaults=True)
+        write_versioned(folder / MANIFEST_FILE, _VERSION, content)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Manifest":
+        """Return the folder's manifest, or refuse a folder whose files are missing or have another size."""
+        saved = read_versioned(folder / MANIFEST_FILE, _VERSION)
+        with as_user_error(f"{folder / MANIFEST_FILE} is damaged"):
+            manifest = TypeAdapter(cls).validate_python(saved)
+        for name, record in manifest.files.items():
+            path = folder / name
+            if not path.is_file():
+                raise UserError(f"{path} is in the folder's manifest, but is missing")
+            if (size := path.stat().st_size) != record.size:
+                raise UserError(f"{path} is truncated or changed: it has {size:,} bytes, not {record.size:,}")
+        return manifest
+
+
+class Written(NamedTuple):
+    documents: int
+    text_bytes: int
+    tokens: int
+
+
+def token_size(vocab_size: int) -> int:
+    return 2 if vocab_size <= 1 << 16 else 4
+
+
+def write_documents(path: Path, documents: Iterable[Document], vocab_size: int, tokenizer: str = "") -> Written:
+    """Write documents as the `.ds` file at `path` with the files beside it. No documents leave no file."""
+    documents, size = iter(documents), token_size(vocab_size)
+    if (first := next(documents, None)) is None:
+        return Written(0, 0, 0)
+    count = text_bytes = tokens = 0
+    with ExitStack() as stack:
+        ids, index, sizes = (stack.enter_context(open(f"{path}{suffix}", "wb")) for suffix in ("", INDEX, TEXT_BYTES))
+        mask = None
+        for document in itertools.chain([first], documents):
+            if mask is None and document.targets is not None:
+                mask = stack.enter_context(open(f"{path}{LOSS}", "wb"))
+                mask.write(np.ones(tokens, dtype=bool).data)
+            if mask:
+                mask.write(np.ones(len(document.ids), bool).data if document.targets is None else document.targets.data)
+            ids.write(document.ids.astype(f"<u{size}").data)
+            count, text_bytes, tokens = count + 1, text_bytes + (document.text_bytes or 0), tokens + len(document.ids)
+            index.write(tokens.to_bytes(ENTRY, "little"))
+            sizes.write(text_bytes.to_bytes(ENTRY, "little"))
+    Path(f"{path}{METADATA}").write_text(f"{tokenizer.replace('|', ' ')}|{size}\n{tokens}\n", encoding="utf-8")
+    return Written(count, text_bytes, tokens)
+
+
+def open_token_folder(given: str) -> TokenFolder:
     """Return all documents of the folder at the path `given`, or refuse a folder that is not whole."""
     folder = Path(given).expanduser().absolute()
     if "://" in given:
@@ -192,9 +207,10 @@ def open_token_folder(name: str, given: str) -> TokenSource:
         raise UserError(f"{folder} is unfinished, or mixes the files of several tokenizers: {found}")
     [(tokenizer, token_size)] = kinds
     shards = tuple(shard for shard, _, _ in opened if shard.tokens)
-    checksum = manifest.tokenizer.checksum if manifest and manifest.tokenizer else None
-    chat = manifest.chat_checksum if manifest else None
-    return TokenSource(name, str(folder), shards, token_size, tokenizer, checksum, chat_checksum=chat)
+    if manifest is None or (record := manifest.tokenizer) is None:
+        return TokenFolder(str(folder), shards, token_size, tokenizer)
+    chat, eos = manifest.chat_checksum, (record.eos_token_id,)
+    return TokenFolder(str(folder), shards, token_size, tokenizer, record.checksum, chat, eos=eos)
 
 
 def _manifest(folder: Path, files: list[str]) -> Manifest:
@@ -217,8 +233,6 @@ def _check_datatrove_folder(folder: Path, names: set[str], files: list[str]) -> 
         made = re.fullmatch(r"(.*\d{5})_(unshuffled)\.ds", file) or re.fullmatch(r"(.*)_\d{5}_(\w+_shuffled)\.ds", file)
         if made and steps.setdefault(made[1], made[2]) != made[2]:
             raise UserError(f"{folder} is unfinished: {file} lies beside a shuffled copy of its documents")
-    if any(name.endswith(".ds.loss") for name in names):
-        logger.warning("%s: its .loss files are ignored, and every token is trained", folder)
 
 
 def _shard(path: Path) -> tuple[TokenShard, str | None, int]:
@@ -230,16 +244,20 @@ def _shard(path: Path) -> tuple[TokenShard, str | None, int]:
         size, (documents, rest) = path.stat().st_size, divmod(index.stat().st_size, ENTRY)
         line = metadata.read_text(encoding="utf-8-sig").partition("\n")[0] if metadata.exists() else ""
     tokenizer, *stated = line.strip().split("|")
-    tokens = _end_of(str(index), documents)
+    tokens = end_of(str(index), documents)
     sizes = [int(stated[-1])] if stated and stated[-1] in ("2", "4") else [2, 4]
     fitting = [token_size for token_size in sizes if tokens * token_size == size]
     if rest or not fitting:
         raise UserError(f"{path} or its index is truncated: the index has {tokens:,} tokens, the file {size:,} bytes")
+    if (mask := Path(f"{path}{LOSS}")).exists() and (flags := mask.stat().st_size) != tokens:
+        raise UserError(
+            f"{mask} is truncated, or belongs to another file: it has {flags:,} entries for {tokens:,} tokens"
+        )
     named = None if tokenizer in ("", "Unknown Tokenizer") else tokenizer
-    return TokenShard(str(path), size, (0, documents), tokens), named, fitting[0]
+    return TokenShard(str(path), size, (0, documents), tokens, mask.exists()), named, fitting[0]
 
 
-def _end_of(path: str, documents: int) -> int:
+def end_of(path: str, documents: int) -> int:
     """Return the token at which the first so many documents end, from an `.index` file."""
     if documents == 0:
         return 0

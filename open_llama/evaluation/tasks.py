@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from open_llama.config.schema import Config, Task
 from open_llama.data.data_plan import checksum
-from open_llama.data.files import file_shards
+from open_llama.data.documents import IGNORED
 from open_llama.data.formats import reading_function
+from open_llama.data.listing import file_shards
 from open_llama.data.records import Layout, Malformed, ShardReader
-from open_llama.data.rows import IGNORED
 from open_llama.errors import UserError, under_key
 from open_llama.evaluation.harness import Item, harness_items
 from open_llama.evaluation.metrics import Floats, ScoredItem

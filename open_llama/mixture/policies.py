@@ -21,11 +21,11 @@ Shares = dict[str, float]  # they sum to one
 
 @dataclass(frozen=True)
 class Size:
-    """How much a source holds. The aliases are the names in a stored plan."""
+    """How much a source holds."""
 
     tokens: float  # text tokens, and an EOS for each document
-    epoch_tokens: Annotated[float, Field(alias="pass_tokens")]  # fewer, where packing cuts long documents
-    epoch_rows: Annotated[float, Field(alias="pass_rows")]
+    epoch_tokens: float  # fewer, where packing cuts long documents
+    epoch_rows: float
     shards: int | None = None  # None where the files were not looked at
     estimated: bool = False
     rough: bool = False  # whether even its bytes of text are only estimated

@@ -59,6 +59,10 @@ class Schedule:
         return [high - low for low, high in itertools.pairwise(below)]
 
 
+def largest_divisor(number: int, at_most: int) -> int:
+    return next(divisor for divisor in range(max(1, min(number, at_most)), 0, -1) if number % divisor == 0)
+
+
 def _floor_sum(count: int, slope: int, offset: int, divisor: int) -> int:
     """Return the sum of (slope * i + offset) // divisor for i below `count`, in as many steps as Euclid's algorithm."""
     if count == 0:

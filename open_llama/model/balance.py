@@ -11,7 +11,7 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from open_llama.data.rows import IGNORED
+from open_llama.data.documents import IGNORED
 from open_llama.errors import UserError
 from open_llama.model import Model
 

@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.hooks import RemovableHandle
 from transformers.utils import ModelOutput
 
-from open_llama.data.rows import IGNORED
+from open_llama.data.documents import IGNORED
 from open_llama.model import Model
 from open_llama.model.loss_kernels import Gradients, LogitTransform, nll_by_chunks, nll_by_tiles
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from open_llama.data.rows import IGNORED
+from open_llama.data.documents import IGNORED
 
 
 @dataclass(frozen=True)

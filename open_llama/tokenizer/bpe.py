@@ -17,10 +17,6 @@ WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# That of `data.version` 1 and 2. The state of a `MixtureLoader` needs its tokenizer to be trained again alike.
-EARLIER_WORDS = (
-    r" ?[\p{L}\p{M}\x{200c}\x{200d}]{1,64}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|\s{1,64}(?!\S)|\s{1,64}"
-)
 _LONGEST_LEARNT_WORD = 256  # bytes. The trainer's time grows with the square of a word's length.
 _BOS, _EOS = "<s>", "</s>"
 
@@ -41,9 +37,8 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, pattern: str = WORDS,
     if model_type:
         _take_imposed_steps(backend, model_type)
     steps = backend.pre_tokenizer
-    if pattern != EARLIER_WORDS:
-        backend = Tokenizer.from_str(backend.to_str())  # or `steps` would change with it
-        backend.pre_tokenizer = pre_tokenizers.Sequence([steps, pre_tokenizers.FixedLength(_LONGEST_LEARNT_WORD)])
+    backend = Tokenizer.from_str(backend.to_str())  # or `steps` would change with it
+    backend.pre_tokenizer = pre_tokenizers.Sequence([steps, pre_tokenizers.FixedLength(_LONGEST_LEARNT_WORD)])
     _train(backend, texts, vocab_size)
     backend.pre_tokenizer = steps
     return _with_bos(backend)

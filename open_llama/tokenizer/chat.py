@@ -25,10 +25,11 @@ class Conversation(str):
     may_be_skipped = False
 
     @classmethod
-    def of(cls, messages: list[dict[str, Any]]) -> Self:
+    def of(cls, messages: list[dict[str, Any]], origin: str = origin, may_be_skipped: bool = False) -> Self:
         conversation = cls("\n".join(message.get("content") or "" for message in messages))
         # A table gives every message the keys of all, and templates ask whether a key is there.
         conversation.messages = [{key: value for key, value in each.items() if value is not None} for each in messages]
+        conversation.origin, conversation.may_be_skipped = origin, may_be_skipped
         return conversation
 
 

@@ -24,7 +24,7 @@ class DocumentTokens(NamedTuple):
 
     @classmethod
     def own(cls, tokenizer: Any) -> "DocumentTokens":
-        """Return BOS, or else EOS, and EOS. Other programs use these, and so do `data.version` 1 and 2."""
+        """Return BOS, or else EOS, and EOS. Other programs use these."""
         named = named_tokens(tokenizer)
         return cls(named.get("bos_token", eos := named.get("eos_token", "")), eos)
 

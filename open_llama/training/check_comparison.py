@@ -28,7 +28,7 @@ from open_llama.checkpoints.checkpoint import UnloggedProgress
 from open_llama.config.resolving import ResolvedConfig
 from open_llama.config.schema import with_training
 from open_llama.data.cursor import Cursor
-from open_llama.data.rows import IGNORED
+from open_llama.data.documents import IGNORED
 from open_llama.errors import UserError
 from open_llama.model.building import initial_model
 from open_llama.model.loss import takes_lang_code
@@ -181,7 +181,7 @@ class _OwnStep(TrainerCallback):
     ) -> None:
         fit_to_batch(args, config)
         with explaining_out_of_memory(config, args):
-            loaded = load_for_training(load, config, args)
+            loaded = load_for_training(load, config, args, data.plan.packs_documents)
             _turn_off_dropout(loaded.model)  # only now, since the probes choose another path for dropout
             trained = [name for name, weight in loaded.model.named_parameters() if weight.requires_grad]
             self._trainer = MixtureTrainer(loaded, config, args, data, Cursor(), requests, UnloggedProgress())

@@ -24,7 +24,7 @@ from open_llama.checkpoints.folder import WANDB_FILE
 from open_llama.console import MANY, listed
 from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import DataPlan
-from open_llama.data.rows import IGNORED
+from open_llama.data.documents import IGNORED
 from open_llama.data.text_source import TextSource
 from open_llama.evaluation.metrics import LANGUAGE_METRICS, LOSS, MACRO, SCORES, TASK_METRICS, task_names
 from open_llama.evaluation.metrics_file import append_line, last_with, metrics_lines, read_metrics, write_lines
@@ -109,14 +109,14 @@ class Progress(TrainerCallback):
 
 def token_counts(plan: DataPlan, cursor: Cursor) -> dict[str, float]:
     """Return the tokens seen and the shares by language. They come from the cursor, so the device counts nothing."""
-    language_of = {source.name: source.language for source in plan.sources}
-    seen = Counter(dict.fromkeys(language_of.values(), 0))
+    sources = {source.name: source for source in plan.sources}
+    seen = Counter({source.language: 0 for source in plan.sources})
     for (source, _), position in cursor.positions.items():
-        seen[language_of[source]] += position.tokens
+        seen[sources[source].language] += position.tokens
     total = seen.total()
     return {
         "tokens_seen": total,
-        "skipped_rows": sum(position.block.skipped for position in cursor.positions.values()),
+        "skipped_rows": sum(sources[name].skipped_records(each) for (name, _), each in cursor.positions.items()),
         **{f"tokens_seen_{language}": tokens for language, tokens in seen.items()},
         **{f"share_{language}": tokens / total for language, tokens in seen.items()},
     }

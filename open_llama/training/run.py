@@ -227,7 +227,8 @@ def run_data(config: ResolvedConfig, args: TrainingArguments, saved: SavedRun | 
 def _data_and_tasks(config: ResolvedConfig, ranks: int, saved: SavedRun | None) -> RunData:
     check_asked_languages(config, saved.config if saved else None)
     items = task_items(config)  # first, since a mistake in them is found sooner than the sources are measured
-    data = resumed_run_data(saved) if saved else new_run_data(config, ranks)
+    rules = migrate.rules_in(config.output_dir, config.data.max_validation_documents)
+    data = resumed_run_data(saved) if saved else new_run_data(config, ranks, rules)
     if not saved and (kind := model_type(config)):
         data.tokenizer.check_stock_loading(kind, config.trust_remote_code)
     tasks = TaskSet.build(config, items, data.plan.languages, data.tokenizer)
@@ -255,7 +256,7 @@ def ready_trainer(
     # The base is scored first, so that only one model is held at a time.
     base_scores = None if saved or data.validation.is_empty else scores_of_unextended_base(config, args)
     load = partial(resumed_model, config, saved.folder, data) if saved else partial(_new_model, config, data)
-    loaded = load_for_training(partial(load, frozen_base_device(args)), config, args)
+    loaded = load_for_training(partial(load, frozen_base_device(args)), config, args, data.plan.packs_documents)
     dry_run_settings(args, loaded.model)
     unlogged = CheckpointRecord.load(saved.folder).unlogged if saved else UnloggedProgress()
     if saved:

@@ -20,7 +20,7 @@ from transformers import (
 from transformers.trainer_utils import EvalLoopOutput
 from transformers.utils import ModelOutput
 
-from open_llama.data.rows import IGNORED
+from open_llama.data.documents import IGNORED
 from open_llama.evaluation.metrics import TASK_METRICS, Documents, Floats, Scores
 from open_llama.evaluation.results import Sample
 from open_llama.evaluation.tasks import ChoiceBatch, Prompt, TaskSet, padded

@@ -25,16 +25,17 @@ from open_llama.checkpoints.migrate import unrecorded_base
 from open_llama.config.schema import Config, with_data
 from open_llama.console import listed
 from open_llama.data.cursor import Cursor
-from open_llama.data.data_plan import DataPlan
+from open_llama.data.sources import validation_documents, validation_split
 from open_llama.errors import UserError
 from open_llama.evaluation.results import RESULTS_FILE, SAMPLES_FILE, Sample, ScoredModel, save_results
 from open_llama.evaluation.score_tables import score_table
 from open_llama.evaluation.task_languages import asked_languages, check_asked_languages
 from open_llama.evaluation.tasks import TaskSet, task_items
-from open_llama.evaluation.validation import ValidationSet, validation_documents
+from open_llama.evaluation.validation import ValidationSet
 from open_llama.fingerprint import base_difference, is_local
 from open_llama.model.building import scored_model
 from open_llama.model.lora import model_checksum
+from open_llama.run_data import TODAYS_RULES, Rules
 from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
 from open_llama.training.fast_path import FastPath, ModelTraits
 from open_llama.training.launch import closing_group_at_exit, evaluation_arguments, from_first_rank, wants
@@ -60,11 +61,11 @@ def evaluate(config: Config, model_is_named: bool) -> None:
         args = evaluation_arguments(config)
         folder = RunFolder(Path(args.output_dir))
         name, trained_here = from_first_rank(args, lambda: _chosen_model(config, folder, model_is_named))
-        config = as_stored(config.model_copy(update={"model": name}))
+        config, rules = as_stored(config.model_copy(update={"model": name}))
         from_first_rank(args, lambda: check_asked_languages(config, folder.saved_config() if trained_here else None))
         if args.process_index == 0:
             _warn_of_trained_holdouts(config, Path(name).expanduser())
-        found = _evaluation(config, args, name, quantize=bool(adapter_base(name)))
+        found = _evaluation(config, args, name, rules, quantize=bool(adapter_base(name)))
     if args.process_index == 0:
         print(score_table(found.languages, found.scores), flush=True)
         saved = save_results(folder.path, found.model, found.scores, found.samples, trained_here)
@@ -99,7 +100,7 @@ def _began_from(run: RunFolder, config: Config) -> bool:
     base, model = base_location(before.model), base_location(str(config.model))
     if model == base or (os.path.isdir(base) and model == saved_fields(base).get(EXTENSION_FIELD, {}).get("base")):
         return True
-    recorded = DataPlan.load(run.path).base or unrecorded_base(before, config)
+    recorded = run.plan().base or unrecorded_base(before, config)
     return is_local(config) and not base_difference(before, config, recorded)
 
 
@@ -131,7 +132,7 @@ def scores_of_unextended_base(config: Config, args: TrainingArguments) -> dict[s
         update={"tokenizer": None, "samples": None}
     )
     try:
-        scores = _evaluation(plain, quiet, base, quantize=True).scores
+        scores = _evaluation(plain, quiet, base, TODAYS_RULES, quantize=True).scores
     except UserError as error:
         logger.warning("the closing table will lack the scores of %s: %s", base, error)
         return None
@@ -139,10 +140,10 @@ def scores_of_unextended_base(config: Config, args: TrainingArguments) -> dict[s
     return scores
 
 
-def _evaluation(config: Config, args: TrainingArguments, name: str, quantize: bool) -> _Evaluation:
+def _evaluation(config: Config, args: TrainingArguments, name: str, rules: Rules, quantize: bool) -> _Evaluation:
     """Score the model at `name`. `quantize` says whether the config's `lora.quantize` applies to it."""
     config = config.model_copy(update={"model": name})
-    tokenizer, languages, validation = from_first_rank(args, lambda: _validation(config, name))
+    tokenizer, languages, validation = from_first_rank(args, lambda: _validation(config, name, rules))
     model = scored_model(
         name, config, tokenizer.used_size, args.device, bool(quantize and config.lora and config.lora.quantize)
     )
@@ -155,14 +156,14 @@ def _evaluation(config: Config, args: TrainingArguments, name: str, quantize: bo
     return _Evaluation(identity, languages, trainer.scores.values, trainer.samples)
 
 
-def _validation(config: Config, model: str) -> tuple[RunTokenizer, tuple[str, ...], ValidationSet]:
+def _validation(config: Config, model: str, rules: Rules) -> tuple[RunTokenizer, tuple[str, ...], ValidationSet]:
     """Return the model's tokenizer, its list of languages, and all that is to be scored."""
     data, items = config.data, task_items(config)
     asked = asked_languages(config).values()
     needed = list(dict.fromkeys([*data.source_languages, *asked]))
-    sources = {name: data.source(name).validation_source() for name in data.sources}
+    sources = list(map(data.source, data.sources))
     nothing = UserError("data.validation: there are no documents to score; give a split, files, tokens or a holdout")
-    if not (asked or any(sources.values())):
+    if not (asked or any(each.validation.holdout != 0 for each in sources)):
         raise nothing
     # A model of ours has the tokenizer that it was trained with, which may differ from the one that its run began with.
     key, choice = ("model", model) if saved_languages(model) else tokenizer_choice(config)
@@ -172,11 +173,9 @@ def _validation(config: Config, model: str) -> tuple[RunTokenizer, tuple[str, ..
         raise UserError(
             f"data.language_tokens: {model} has no token {missing[0]}; score it with data.language_tokens=false"
         )
-    tokenizer = RunTokenizer.of(tokenizer, needed, data.language_tokens, data.tokens_around_documents(tokenizer))
+    tokenizer = RunTokenizer.of(tokenizer, needed, data.language_tokens, rules.document_tokens(data, tokenizer))
     named = NamedTokenizer(tokenizer, str(choice))
-    documents = validation_documents(
-        data, {name: each and each.checked_against(named) for name, each in sources.items()}
-    )
+    documents = validation_documents(data, {each.name: validation_split(each, named, rules.divide) for each in sources})
     if not (asked or any(documents.values())):
         raise nothing
     languages = language_list(config)

@@ -87,7 +87,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         fast = FastPath(model, loaded.traits, config, args, data.plan.packs_documents)
         find_peak = partial(peak_flops, args.device, matmul_dtype(args))
         self._throughput = Throughput(data.plan, ModelFlops.of(model), find_peak)
-        self._balance = ExpertBalance.of(model, by_default=data.plan.version >= 3)
+        self._balance = ExpertBalance.of(model, by_default=data.plan.balances_experts)
         super().__init__(model, args, data.validation, data.plan.languages, fast, data.tokenizer.encode, callbacks)
         if self.is_fsdp_enabled:
             configure_fsdp(self.accelerator.state.fsdp_plugin)
@@ -187,7 +187,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         waited = time.perf_counter() - start
         tokens, pairs = map(sum, zip(*map(tokens_and_pairs, batches), strict=True))  # on the host
         self._throughput.add(waited, tokens, pairs)
-        targets = self.accelerator.reduce(torch.full((), tokens, device=device), reduction="sum")
+        targets = self.accelerator.reduce(torch.full((), tokens, device=device), reduction="sum").clamp(min=1)
         inputs = list(map(self.fast.on_device, batches))
         for each, passes in zip(inputs, self._unpacked(batches, device) if self.fast.unpacks else (), strict=False):
             each["passes"] = list(map(self.fast.on_device, passes))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from open_llama.data.rows import IGNORED
+from open_llama.data.documents import IGNORED
 from open_llama.loader import Batch, collate
 
 _PADDING_OF_A_GROUP = 1 / 16  # at most, as a part of the micro-batch's tokens

@@ -77,12 +77,14 @@ class LoadedModel:
             torch.utils.swap_tensors(parameter, nn.Parameter(part, parameter.requires_grad))
 
 
-def load_for_training(load: Callable[[], PreTrainedModel], config: Config, args: TrainingArguments) -> LoadedModel:
+def load_for_training(
+    load: Callable[[], PreTrainedModel], config: Config, args: TrainingArguments, packed: bool
+) -> LoadedModel:
     """Call `load` and probe the model on every rank or, under FSDP2, on rank 0, so that no other holds it whole."""
 
     def probed() -> LoadedModel:
         model = load()
-        return LoadedModel(model, ModelTraits.of(model, config.data.seq_length, config.data.packs_documents))
+        return LoadedModel(model, ModelTraits.of(model, config.data.seq_length, packed))
 
     release_free_memory()  # checking a large tokenizer leaves hundreds of megabytes
     if not shards_by_fsdp2(args):

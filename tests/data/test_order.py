@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 import pytest
+from open_llama.data.order import BlockStart, Lane
 
 from open_llama.config.schema import Data
 from open_llama.data.cursor import Cursor
-from open_llama.data.order import BlockStart, Lane
 from open_llama.data.streams import Stream
 from tests.support import WHOLE_DOCUMENTS, documents, jsonl, mostly_slow, parquet, texts_in
 from tests.support.corpora import read_batches

@@ -14,7 +14,7 @@ import numpy as np
 from open_llama.data.batches import Batches
 from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import DataPlan
-from open_llama.data.files import file_shards
+from open_llama.data.listing import file_shards
 from open_llama.data.records import Skipped
 from open_llama.tokenizer.run_tokenizer import Delimiters
 

@@ -12,7 +12,7 @@ import pytest
 from datatrove.pipeline.tokens import DocumentTokenizerMerger
 
 from open_llama.data.cursor import Cursor
-from open_llama.data.order import permuted
+from open_llama.data.shuffling import permuted
 from open_llama.mixture.schedule import Schedule
 from tests.support import EOS, documents, ids, naive_rows, naive_scores, rows_of, save_tokenizer, tool, weights
 from tests.support.corpora import datatrove, read_batches, with_template

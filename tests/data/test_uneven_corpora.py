@@ -87,8 +87,8 @@ def test_a_sorted_file_is_mixed_from_the_first_step_and_its_size_is_right(projec
 @pytest.mark.parametrize("name", ["x.jsonl", "x.txt", "x.parquet"])
 @pytest.mark.slow
 def test_a_large_sorted_file_is_sampled_in_several_places_and_marked(project, tokenizer, monkeypatch, name):
-    monkeypatch.setattr("open_llama.data.measuring._PLACE_BYTES", 100_000)
-    monkeypatch.setattr("open_llama.data.measuring._MOST_PLACES", 12)
+    monkeypatch.setattr("open_llama.data.sizes._PLACE_BYTES", 100_000)
+    monkeypatch.setattr("open_llama.data.sizes._MOST_PLACES", 12)
     texts = sorted_by_language(6000)
     content = {"jsonl": jsonl(texts), "txt": "\n".join(texts).encode()}.get(name[2:])
     project.data["sources"]["x"] = {

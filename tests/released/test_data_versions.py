@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-
 from open_llama.data.source import DATA_VERSION
+
 from tests.released import data_versions as stored
 from tests.released.observations import read_json
 from tests.released.stored import assert_holds

@@ -227,14 +227,12 @@ def naive_rows(tokenizer, texts, length, start, start_opens_rows=False):
 
 
 def use_small_lanes():
-    """Let a stream of a few kilobytes have several lanes, under today's rules and the earlier ones."""
+    """Let a stream of a few kilobytes have several lanes."""
     import pytest
 
     patch = pytest.MonkeyPatch()
-    for name in ("ROWS", "DOCUMENTS", "TOKENS"):
-        patch.setattr(f"open_llama.data.earlier_rules._MIN_LANE_{name}", 10)
     patch.setattr("open_llama.data.streams._LANE_BYTES", 1000)
-    patch.setattr("open_llama.data.text_source._LANE_DOCUMENTS", 8)
+    patch.setattr("open_llama.data.text_source.LANE_DOCUMENTS", 8)
     return patch
 
 

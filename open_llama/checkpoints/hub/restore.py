@@ -12,7 +12,6 @@ from open_llama.checkpoints.hub.repository import AFRESH, Repository
 from open_llama.checkpoints.hub.snapshots import RESUME_FILE, RESUME_VERSION, RUN_FILES, spared_in
 from open_llama.checkpoints.resume import differences, relocated, resolve_in_run
 from open_llama.config.schema import Config
-from open_llama.data.data_plan import DataPlan
 from open_llama.errors import UserError, as_user_error
 from open_llama.storage import publish_folder, read_versioned
 
@@ -94,7 +93,7 @@ class _Download:
 
 def _continues(config: Config, held: _Download) -> bool:
     """Refuse a config or data that are not those of the held run. Return False for a new branch."""
-    before, plan = RunFolder(held.folder).saved_config(), DataPlan.load(held.folder)
+    before, plan = RunFolder(held.folder).saved_config(), RunFolder(held.folder).plan()
     if config.branch_from and last_names(config.branch_from) != last_names(before.branch_from):
         return False
     repo, config = held.repository.name, resolve_in_run(config, before, plan)

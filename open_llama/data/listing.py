@@ -1,7 +1,9 @@
-"""The `path` kind of source: a dataset on the Hub or in a folder, named as `datasets.load_dataset` names it."""
+"""The shards of text that a source names: by globs in `files`, or in `path` as `datasets.load_dataset` would."""
 
 import csv
 import dataclasses
+import fnmatch
+import glob
 import json
 import logging
 import os
@@ -10,18 +12,19 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import fsspec
 
-from open_llama.data.formats import FORMATS, chosen_format, format_and_compression
-from open_llama.data.hub_files import Repository, within_rate_limit
+from open_llama.config.source_keys import SourceConfig, SourceKeys, Split
+from open_llama.data.formats import COMPRESSIONS, FORMATS, chosen_format, format_and_compression, format_suffixes
+from open_llama.data.hub_files import HubPath, Repository, within_rate_limit
 from open_llama.data.shards import Shard
-from open_llama.data.source import SourceConfig
-from open_llama.data.text_source import TextKind
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub, retried
-from open_llama.sections import Globs, Name, Section
 from open_llama.storage import read_text
+
+if TYPE_CHECKING:
+    from datasets import DatasetBuilder
 
 logger = logging.getLogger(__name__)
 
@@ -33,38 +36,96 @@ _PLAIN_FILE = re.compile(r"(?!.*/(\.|__)).*\.(parquet|(jsonl|ndjson)(\.\w+)?|jso
 _FAILURE = "cannot open the dataset"
 
 
-class DatasetKind(TextKind):
-    class Keys(Section):
-        path: Name | None = None
-        name: Name | None = None
-        split: Name | None = None
-        revision: Name | None = None
-        data_dir: Name | None = None
-        data_files: dict[str, Globs] | Globs | None = None
+def listed_shards(config: SourceConfig, split: Split) -> list[Shard]:
+    """Return the files of a split, always in the same order."""
+    if config.keys.format not in (None, *format_suffixes()):
+        raise UserError(f"{config.key('train')}.format: expected one of {', '.join(format_suffixes())}")
+    if patterns := config.names(split).files:
+        shards = file_shards(patterns, f"{config.key(split)}.files", config.keys.format)
+        return [shard for shard in shards if not _is_cached_copy(shard.url)]
+    return _dataset_shards(config, split)
 
-    key, validation_key = "path", "split"
-    locations = ("path", "data_files", "data_dir")
 
-    def shards(self, config: SourceConfig, split: str) -> list[Shard]:
-        keys, key = config.keys, f"{config.key(split)}.{'path' if split == 'train' else 'split'}"
-        name = (keys.split or "train") if split == "train" else config.validation.split or ""
-        found = None if config.version == 1 else _saved_to_disk(keys, key)
-        if config.version > 1 and keys.path in BUILDERS and not (keys.data_files or keys.data_dir):
-            advice = f"give data_files or data_dir, or write ./{keys.path} for a folder"
-            raise UserError(f"{key}: {keys.path} names a format, and no files; {advice}")
-        if not found and (listed := _listed_in_card(keys, name)):
-            return listed
-        builder, options, splits = found or retried(partial(_resolved, keys, key), only_if_asked=True)
-        if name not in splits:
-            raise UserError(f"{key}: {keys.path} has no split {name}, only {', '.join(map(str, splits))}")
-        sizes = within_rate_limit(f"{key}: {_FAILURE} {keys.path}", partial(_sizes, splits[name]))
-        return [_shard(url, size, builder, options, keys.format) for url, size in sizes.items() if size]
+def remote_splits(config: SourceConfig) -> list[Split]:
+    """Return the splits that have to be downloaded. It is told from the config, as there may be no network."""
 
-    def is_remote(self, config: SourceConfig, split: str) -> bool:
+    def is_remote(split: Split) -> bool:
         keys = config.keys
+        if config.kind(split) != "path":
+            return any("://" in pattern for pattern in config.names(split).files or ())
         if keys.path in BUILDERS:
             return "://" in json.dumps([keys.data_files, keys.data_dir])
-        return not os.path.exists(os.path.expanduser(keys.path))
+        return not os.path.exists(os.path.expanduser(keys.path or ""))
+
+    splits: tuple[Split, ...] = ("train", "validation")
+    return list(filter(is_remote, splits))
+
+
+def _is_cached_copy(url: str) -> bool:
+    """Return whether `datasets` left this file beside a saved dataset, as the result of a `map` or a `filter`."""
+    folder, name = os.path.split(url)
+    return fnmatch.fnmatch(name, "cache-*.arrow") and os.path.exists(os.path.join(folder, "dataset_info.json"))
+
+
+def file_shards(patterns: Sequence[str], key: str, named_format: str | None = None) -> list[Shard]:
+    """Return each non-empty file that matches once: in the order of the patterns, and by name within one."""
+    sizes: dict[str, int] = {}
+    for pattern in patterns:
+        find = partial(remote_matches if "://" in pattern else _local_matches, pattern)
+        matches = within_rate_limit(f"{key}: cannot list {pattern}", find)
+        if not matches:
+            hint = f"; it is a folder, so try {os.path.join(pattern, '*.jsonl')}" if os.path.isdir(pattern) else ""
+            raise UserError(f"{key}: no file matches {pattern}{hint}")
+        sizes |= dict(sorted(matches.items()))
+    shards = []
+    for url, size in sizes.items():
+        if size == 0:
+            continue
+        file_format, compression = format_and_compression(url)
+        if (file_format := chosen_format(file_format, named_format)) is None:
+            raise UserError(
+                f"{key}: cannot tell the format of {url}; expected .{', .'.join(format_suffixes())}, "
+                f"or one of those compressed as .{', .'.join(COMPRESSIONS)}. "
+                "For other names, give the source a format, as in `format: jsonl`"
+            )
+        shards.append(Shard(url, size, file_format, compression))
+    return shards
+
+
+def _local_matches(pattern: str) -> dict[str, int]:
+    pattern = os.path.expanduser(pattern)
+    paths = [pattern] if os.path.isfile(pattern) else glob.glob(pattern, recursive=True)
+    return {os.path.abspath(path): os.path.getsize(path) for path in paths if not os.path.isdir(path)}
+
+
+def remote_matches(pattern: str) -> dict[str, int]:
+    """Return the URL and the size of each file. On the Hub the URLs name a commit, so that the files cannot change."""
+    if where := HubPath.of(pattern):
+        return Repository.at(*where[:3]).matches(where.path)
+    filesystem, path = fsspec.url_to_fs(pattern)
+    archive = pattern[pattern.index("::") :] if "::" in pattern else ""  # as in zip://*.jsonl::texts.zip
+    found = filesystem.glob(path, detail=True)
+    return {
+        filesystem.unstrip_protocol(name) + archive: info["size"] or filesystem.size(name)
+        for name, info in found.items()
+        if info["type"] == "file"
+    }
+
+
+def _dataset_shards(config: SourceConfig, split: Split) -> list[Shard]:
+    keys, key = config.keys, f"{config.key(split)}.{'path' if split == 'train' else 'split'}"
+    name = (keys.split or "train") if split == "train" else config.validation.split or ""
+    if keys.path in BUILDERS and not (keys.data_files or keys.data_dir):
+        advice = f"give data_files or data_dir, or write ./{keys.path} for a folder"
+        raise UserError(f"{key}: {keys.path} names a format, and no files; {advice}")
+    found = _saved_to_disk(keys, key)
+    if not found and (listed := _listed_in_card(keys, name)):
+        return listed
+    builder, options, splits = found or retried(partial(_resolved, keys, key), only_if_asked=True)
+    if name not in splits:
+        raise UserError(f"{key}: {keys.path} has no split {name}, only {', '.join(map(str, splits))}")
+    sizes = within_rate_limit(f"{key}: {_FAILURE} {keys.path}", partial(_sizes, splits[name]))
+    return [_shard(url, size, builder, options, keys.format) for url, size in sizes.items() if size]
 
 
 class _Files(NamedTuple):
@@ -75,7 +136,7 @@ class _Files(NamedTuple):
     splits: Mapping[str, Sequence[str]]
 
 
-def _saved_to_disk(source: DatasetKind.Keys, key: str) -> _Files | None:
+def _saved_to_disk(source: SourceKeys, key: str) -> _Files | None:
     """Return the files that a folder from `save_to_disk` lists as its own, without any cached copies beside them."""
     if source.path in BUILDERS or source.data_files:
         return None
@@ -101,7 +162,7 @@ def card_configurations(path: str, revision: str | None) -> dict[str, dict[str, 
         return {}
 
 
-def _listed_in_card(source: Any, split: str) -> list[Shard] | None:
+def _listed_in_card(source: SourceKeys, split: str) -> list[Shard] | None:
     """Return a split's shards if the card lists them plainly, as the large multilingual datasets do.
 
     `datasets` finds the same, but reads the card and calls the API several times for each language.
@@ -131,7 +192,7 @@ def _listed_in_card(source: Any, split: str) -> list[Shard] | None:
     )
 
 
-def _resolved(source: DatasetKind.Keys, key: str) -> _Files:
+def _resolved(source: SourceKeys, key: str) -> _Files:
     """Return the files as `datasets` resolves them. Hub URLs are pinned to a commit."""
     import datasets
 
@@ -159,7 +220,7 @@ def _resolved(source: DatasetKind.Keys, key: str) -> _Files:
         return _Files("arrow", {}, cached)
 
 
-def _cached_snapshot(source: DatasetKind.Keys) -> str | None:
+def _cached_snapshot(source: SourceKeys) -> str | None:
     """Return the folder of the dataset's files that the Hub's client has downloaded before, if there is one."""
     from huggingface_hub import snapshot_download
 
@@ -180,7 +241,7 @@ def _shard(url: str, size: int, builder: str, options: dict[str, Any], named_for
     by_suffix, compression = format_and_compression(url)
     tabs = builder == "csv" and "\t" in (options.get("sep"), options.get("delimiter"))
     if named_format:
-        return Shard(url, size, chosen_format(by_suffix, named_format), compression)
+        return Shard(url, size, chosen_format(by_suffix, named_format) or builder, compression)
     if builder == "csv" and (len(options) == 1 if tabs else by_suffix == "tsv" and not options):
         return Shard(url, size, "tsv", compression)
     if builder in FORMATS and not options and not url.lower().endswith(_ARCHIVES):
@@ -188,7 +249,7 @@ def _shard(url: str, size: int, builder: str, options: dict[str, Any], named_for
     return Shard(url, size, builder, compression, options={"quoting": csv.QUOTE_NONE} | options if tabs else options)
 
 
-def _builder_options(builder: Any) -> dict[str, Any]:
+def _builder_options(builder: "DatasetBuilder") -> dict[str, Any]:
     """Return what the dataset's card sets for its reader, such as a CSV separator."""
     import datasets
 

@@ -1,24 +1,29 @@
-"""How much text a source holds: counted if it is small, and otherwise estimated from samples at several places."""
+"""How much a source holds: counted if it is small, and otherwise estimated from samples at several places."""
 
 import itertools
 import json
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import xxhash
 
-from open_llama.data.order import Lane, ShardedText
 from open_llama.data.records import Part, RowGroup, Skipped
 from open_llama.data.shards import Shard, open_shard
-from open_llama.data.streams import Stream, has_row_groups
+from open_llama.data.store import Store
+from open_llama.data.streams import TextLane, has_row_groups
 from open_llama.mixture.policies import Size
 from open_llama.sections import Packing
 from open_llama.tokenizer.chat import Conversation
 from open_llama.tokenizer.encoding import Encoder
+from open_llama.tokenizer.run_tokenizer import RunTokenizer
+
+if TYPE_CHECKING:
+    from open_llama.data.text_source import TextSource
 
 _EXCERPT_BYTES = 768  # the cut at each end adds about half a token
 _MOST_EXCERPTS = 8192
@@ -31,6 +36,20 @@ _PLACE_BYTES = 1_000_000
 _COMPRESSED_PLACE_BYTES = 4_000_000
 _COMPRESSED_STORED_BYTES = 256_000  # for the same reason. Only text that repeats itself takes up less than this.
 _MOST_PLACE_BYTES = 32_000_000
+_COUNTED_DOCUMENTS = 1 << 20  # of a store, whose lengths are read to see what a packing cuts
+_STORE_PLACES = 256
+
+
+class SizeRequest(NamedTuple):
+    """All that a source is told when it is measured."""
+
+    tokenizer: RunTokenizer
+    packing: Packing
+    length: int
+    lanes: int  # of the run
+    seed: int
+    tokenized_bytes: float  # how much of its text it may tokenize for that
+    check: Callable[[str, Sequence[str]], None]  # to be called with its name and a sample of its text
 
 
 class TextDigest:
@@ -111,24 +130,40 @@ class Measurement:
     def size(self, encoder: Encoder, packing: Packing, length: int) -> Size:
         """Return the size in tokens and rows, by tokenizing the excerpts."""
         tokens, uncut = map(sum, zip(*(tally.tokens(encoder, length) for tally in self.tallies), strict=True))
-        size = packed_size(tokens, uncut, self.documents, packing, length, len(self.shards))
+        size = _packed_size(tokens, uncut, self.documents, packing, length, len(self.shards))
         return replace(size, estimated=True, rough=not self.counted)
 
 
-def packed_size(tokens: float, uncut: float, documents: float, packing: Packing, length: int, shards: int) -> Size:
+def _packed_size(tokens: float, uncut: float, documents: float, packing: Packing, length: int, shards: int) -> Size:
     """Return the size of a source with so many targets, of which `uncut` are left if a document has a row at most."""
     trained = tokens if packing == "concat" else min(tokens, uncut)
     return Size(tokens, trained, documents if packing == "pad" else trained / length, shards)
 
 
+def stored_size(store: Store, packing: Packing, length: int, apart: Sequence[int] = ()) -> Size:
+    """Return the size of a store without the documents that are set `apart`, from its index alone."""
+
+    def sums(numbers: Sequence[int]) -> tuple[int, int]:
+        lengths = store.lengths(store.spans(np.array(numbers, dtype=np.int64)))
+        return int(lengths.sum()), int(np.minimum(lengths, length).sum())
+
+    step, read, uncut = -(-len(store) // _STORE_PLACES), 0, 0
+    for first in range(0, len(store), step) if packing != "concat" else ():
+        numbers = range(first, min(first + step, first + _COUNTED_DOCUMENTS // _STORE_PLACES, len(store)))
+        read, uncut = read + len(numbers), uncut + sums(numbers)[1]
+    held, held_uncut = sums(apart)
+    amounts = store.folder.tokens - held, uncut * len(store) / (read or 1) - held_uncut, len(store) - len(apart)
+    return _packed_size(*amounts, packing, length, len(store.folder.shards))
+
+
 def measure(
-    source: ShardedText, stream: Stream | None, skipped: Skipped, sampled_bytes: float = 0, lanes: Sequence[Lane] = ()
+    source: "TextSource", skipped: Skipped, sampled_bytes: float = 0, lanes: Sequence[TextLane] = ()
 ) -> Measurement:
-    """Read the source or, if it is a `stream`, some places in it. `sampled_bytes` are kept, to be tokenized.
+    """Read the source or, if it is a stream, some places in it. `sampled_bytes` are kept, to be tokenized.
 
     Remote Parquet is sampled where its first `lanes` begin, so that nothing is downloaded for this alone.
     """
-    if stream is None:
+    if (stream := source.stream) is None:
         return _counted(source, skipped, sampled_bytes)
     places = []
     if stream.remote and all(map(has_row_groups, source.shards)):
@@ -143,7 +178,7 @@ def measure(
     return found
 
 
-def _counted(source: ShardedText, skipped: Skipped, sampled_bytes: float) -> Measurement:
+def _counted(source: "TextSource", skipped: Skipped, sampled_bytes: float) -> Measurement:
     """Read every document, which also finds the bad records before the first step."""
     tally, shards = Tally(sampled_bytes), []
     for shard in source.shards:
@@ -162,7 +197,7 @@ class Place(NamedTuple):
     part: Part | None
     weight: float = 1  # for how much of the source it stands, beside the other places
 
-    def documents(self, source: ShardedText, skipped: Skipped) -> Iterator[str]:
+    def documents(self, source: "TextSource", skipped: Skipped) -> Iterator[str]:
         return (text for _, text in source.documents(source.reader(self.shard, 0, self.part), skipped))
 
 
@@ -183,7 +218,7 @@ class _RowGroups(Part):
         return groups[bisect_right(ends, self.low * ends[-1]) : bisect_right(ends, self.high * ends[-1]) + 1], True
 
 
-def spread_places(source: ShardedText, count: int) -> list[Place]:
+def spread_places(source: "TextSource", count: int) -> list[Place]:
     """Return places at even distances in the stored bytes. A shard that has to be read from its start has one.
 
     If there are enough for all shards, each speaks for itself: one that compresses well would mislead about the others.
@@ -204,13 +239,13 @@ def spread_places(source: ShardedText, count: int) -> list[Place]:
     return places
 
 
-def other_shards(source: ShardedText, places: Sequence[Place]) -> Iterator[Place]:
+def other_shards(source: "TextSource", places: Sequence[Place]) -> Iterator[Place]:
     """Yield the start of each shard that has none of these places."""
     taken = {place.shard.url for place in places}
     return (Place(shard, None) for shard in source.shards if shard.url not in taken)
 
 
-def _has_a_record_on_each_line(source: ShardedText, shard: Shard) -> bool:
+def _has_a_record_on_each_line(source: "TextSource", shard: Shard) -> bool:
     if "://" in shard.url or shard.compression or shard.limit or shard.options is not None:
         return False
     if shard.format == "json":
@@ -219,7 +254,7 @@ def _has_a_record_on_each_line(source: ShardedText, shard: Shard) -> bool:
     return shard.format == "text" and source.reader(shard).layout.text_unit == "line"
 
 
-def _estimated(source: ShardedText, places: Sequence[Place], skipped: Skipped, sampled_bytes: float) -> Measurement:
+def _estimated(source: "TextSource", places: Sequence[Place], skipped: Skipped, sampled_bytes: float) -> Measurement:
     """Read some text at each place, and scale up what a stored byte holds there."""
     weight, size = sum(place.weight for place in places), sum(shard.weight for shard in source.shards)
     tallies = [
@@ -232,7 +267,7 @@ def _estimated(source: ShardedText, places: Sequence[Place], skipped: Skipped, s
     return Measurement(tuple(source.shards), tallies, counted=False)
 
 
-def _read_at(source: ShardedText, place: Place, skipped: Skipped, sampled_bytes: float, stands_for: float) -> Tally:
+def _read_at(source: "TextSource", place: Place, skipped: Skipped, sampled_bytes: float, stands_for: float) -> Tally:
     """Return the tally of the first documents at a place, scaled to so many stored bytes.
 
     A reader fetches ahead of its documents. So the sample ends just before it fetches again, when it has caught up.

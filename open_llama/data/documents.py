@@ -1,0 +1,101 @@
+"""A document as it is stored, packed and scored, and the one place where text becomes one."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from open_llama.tokenizer.encoding import Encoder, Ids
+from open_llama.tokenizer.run_tokenizer import RunTokenizer
+
+IGNORED = -100  # stands in `shift_labels` for padding, and for a token that is only context
+CHUNK_CHARACTERS = 1 << 18  # tokenized in one call, which keeps the tokenizer's own threads busy
+_MOST_THREADS = 16
+
+Label = TypeVar("Label")
+
+
+class Document(NamedTuple):
+    ids: Ids  # those of its text, and then the end token
+    targets: NDArray[np.bool_] | None = None  # for each id, whether the model is trained on it. None stands for all.
+    text_bytes: int | None = None  # None if whatever tokenized it did not record that
+
+    @property
+    def labels(self) -> Ids:
+        return self.ids if self.targets is None else np.where(self.targets, self.ids, IGNORED)
+
+    def between(self, start: int, stop: int) -> "Document":
+        """Return an excerpt, which has no count of bytes."""
+        return Document(self.ids[start:stop], None if self.targets is None else self.targets[start:stop])
+
+    def without_end(self) -> "Document":
+        """Return the document as it is scored, since the end token is no part of its text."""
+        return self.between(0, -1)._replace(text_bytes=self.text_bytes)
+
+
+@dataclass(frozen=True)
+class DocumentMaker:
+    """Turns texts into documents, for streams, the cache, `prepare` and validation alike."""
+
+    encoder: Encoder
+    end: int
+
+    @classmethod
+    def of(cls, tokenizer: RunTokenizer) -> Self:
+        return cls(tokenizer.encode, tokenizer.plain.eos)
+
+    def __call__(self, texts: Sequence[str]) -> list[Document]:
+        end = np.array([self.end], dtype=np.int32)
+        return [
+            Document(np.concatenate((ids, end)), None, len(text.encode()))
+            for text, ids in zip(texts, self.encoder(texts), strict=True)
+        ]
+
+    def each(self, texts: Iterable[str], ahead: int = 0) -> Iterator[Document]:
+        """Yield the documents of any amount of text, in bounded memory."""
+        for _, documents in self.of_chunks(((None, chunk) for chunk in _chunks(texts)), ahead):
+            yield from documents
+
+    def of_chunks(
+        self, chunks: Iterable[tuple[Label, list[str]]], ahead: int
+    ) -> Iterator[tuple[Label, list[Document]]]:
+        """Yield the label and the documents of each chunk of texts, while threads tokenize so many chunks `ahead`.
+
+        A loader's worker has lost the tokenizer's own threads, and a book keeps only one of those busy.
+        """
+        pending = deque[tuple[Label, Future[list[Document]]]]()
+        for label, texts in chunks:
+            pending.append((label, _threads(os.getpid()).submit(self, texts)))
+            if len(pending) > ahead:
+                label, documents = pending.popleft()
+                yield label, documents.result()
+        yield from ((label, documents.result()) for label, documents in pending)
+
+
+def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:
+    chunk, characters = [], 0
+    for text in texts:
+        chunk.append(text)
+        if (characters := characters + len(text)) >= CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
+
+
+def thread_count() -> int:
+    """Return the threads that fill all cores: one more than those, since Python takes the ids of a chunk meanwhile."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores + 1, _MOST_THREADS)
+
+
+@cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """Return the tokenizing threads of a process, since a fork cannot use its parent's."""
+    return ThreadPoolExecutor(thread_count())
