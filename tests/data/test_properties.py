@@ -38,9 +38,9 @@ def add(project, name, texts, form, draw, **keys):
     files = [texts[start:end] for start, end in itertools.pairwise([0, *cuts, len(texts)])]
     if form == "folder":
         project.data["sources"][name] = {"tokens": datatrove(f"{name}-tokens", project.config["tokenizer"], *files)}
-        project.data["sources"][name] |= keys
     else:
-        project.source(name, *filter(None, files), **keys)
+        project.source(name, *filter(None, files))
+    project.data["sources"][name] |= keys
     if form == "streamed":
         project.data["max_cached_bytes"] = 0
 
