@@ -1,3 +1,4 @@
+import dataclasses
 import os
 from pathlib import Path
 from types import MappingProxyType
@@ -7,7 +8,9 @@ import pytest
 
 from open_llama import UserError, load_config
 from open_llama.config.loading import stored_config
+from open_llama.config.resolving import resolve
 from open_llama.config.schema import global_batch_size, lane_count, micro_batches
+from open_llama.config.training_fields import OWN_FIELDS, Training
 
 BASE = """
 model: some/model
@@ -173,3 +176,38 @@ def test_a_saved_config_is_read_as_its_file_now_is(tmp_path):
     path.write_text(path.read_text().replace("max_steps: 10", "max_steps: 20"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert stored_config(path).training["max_steps"] == 20
+
+
+def test_training_has_defaults_as_attributes_and_only_the_given_keys_as_a_mapping(load):
+    training = load("training.seed=7", "training.hub_model_id=null").training
+    assert (training.seed, training.per_device_train_batch_size, training.hub_model_id) == (7, 8, None)
+    assert dict(training) == {"max_steps": 10, "learning_rate": 3e-4, "seed": 7, "hub_model_id": None}
+    with pytest.raises(UserError, match=r"training\.warmup_steps: Input should be a valid number"):
+        load("training.warmup_steps=null")
+
+
+def test_every_declared_training_key_is_the_trainers_or_ours_and_a_default_is_the_trainers():
+    from transformers import TrainingArguments
+
+    stock = {field.name: field.default for field in dataclasses.fields(TrainingArguments)}
+    assert Training.__annotations__.keys() - stock.keys() == set(OWN_FIELDS)
+    for key in Training.__annotations__.keys() - {*OWN_FIELDS, "max_steps", "output_dir"}:
+        assert getattr(Training(), key) in (None, stock[key]), key
+
+
+def test_resolving_counts_tokens_and_fractions_in_the_steps_of_the_ranks_global_batch(load):
+    stages = "data.stages=[{start_step: 0.5, weights: {en: 1}}]"
+    config = load("training={max_tokens: 1000, per_device_train_batch_size: 3}", "data.seq_length=10", stages)
+    resolved = resolve(config, ranks=2)
+    assert (resolved.batch_size, resolved.steps, resolved.data.stages[0].start_step) == (6, 17, 9)
+    assert (resolved.fixed_fractions, resolved.training) == (
+        {0.5: 9},
+        {"per_device_train_batch_size": 3, "max_steps": 17},
+    )
+    assert config.data.stages[0].start_step == 0.5 and resolve(resolved, ranks=4) is resolved
+
+
+def test_what_loading_derives_is_no_key_of_a_config(load):
+    with pytest.raises(UserError, match="matched_by: unknown key; the keys here are model") as error:
+        load("matched_by={}")
+    assert str(error.value).count("matched_by") == 1
