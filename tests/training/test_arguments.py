@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from open_llama.config.training_fields import Training
 from open_llama.training.launch import _machine_defaults
 from tests.support.families import save_family
 
@@ -24,7 +25,7 @@ def test_a_gpu_gets_the_best_mixed_precision_that_it_has_unless_the_user_chose(
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", launcher)
-    assert _machine_defaults(fields).keys() & {"bf16", "fp16"} == expected
+    assert _machine_defaults(Training(fields)).keys() & {"bf16", "fp16"} == expected
 
 
 @pytest.mark.parametrize(("family", "precision"), [("gemma 3", "fp32"), ("llama 3", "fp16 mixed precision")])
