@@ -9,6 +9,8 @@ os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTI
 for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_ASSETS_CACHE", "WANDB_API_KEY", "SLURM_JOB_ID"):
     os.environ.pop(name, None)
 
+gc.set_threshold(50_000)  # at the default of 700, searching for garbage takes a sixth of the time of imports
+
 import pytest  # noqa: E402
 
 from tests.support import Project, documents, save_tokenizer, use_small_lanes  # noqa: E402

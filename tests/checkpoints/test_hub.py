@@ -42,7 +42,7 @@ def test_everything_arrives_from_two_ranks_through_a_failing_server_and_no_secre
         "/tag/": [500],
     }
     settings = ["training.hub_strategy=all_checkpoints", "training.save_total_limit=1"]
-    done = forks.run(trilingual.path, *settings, ranks=2, before=QUICK)
+    done = forks.run(trilingual.path, *settings, ranks=2, before=QUICK, whole_exit=True)
     assert not any(hub.failures.values())
     repo = hub.repos["lab/tri"]
     # The final model is that of the last checkpoint, and the client makes no empty commit.

@@ -1,8 +1,10 @@
 """Real processes and real gloo ranks that start at once: forks of one that has imported torch and transformers.
 
-Under a launcher each would spend ten seconds on imports.
+Under a launcher each would spend ten seconds on imports. They also end at once: after their threads and their `atexit`
+functions, but without the interpreter's freeing of every module, which takes as long as a tiny run.
 """
 
+import atexit
 import gc
 import json
 import os
@@ -12,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,10 +64,10 @@ class Forks:
         self._server = subprocess.Popen(command, stdin=subprocess.PIPE, cwd=ROOT, env=os.environ | env, text=True)
         self.started = []
 
-    def start(self, *arguments, module="open_llama.pretrain", env=None, before=""):
-        """`before` is Python that runs in the new process first."""
+    def start(self, *arguments, module="open_llama.pretrain", env=None, before="", whole_exit=False):
+        """`before` is Python that runs in the new process first. With `whole_exit` it ends as any process does."""
         folder = tempfile.mkdtemp(dir=self._folder.name)
-        request = [folder, os.getcwd(), env or {}, before, module, list(map(str, arguments))]
+        request = [folder, os.getcwd(), env or {}, before, whole_exit, module, list(map(str, arguments))]
         print(json.dumps(request), file=self._server.stdin, flush=True)
         self.started.append(Fork(Path(folder)))
         return self.started[-1]
@@ -99,18 +102,53 @@ def _publish(path, number):
     os.rename(f"{path}.new", path)
 
 
-def _serve():
-    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+def _warm_up():
+    """Do once what each fork would otherwise do at its first use of torch, transformers and peft."""
+    on_cpu = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    if on_cpu:
         sys.modules["triton"] = None  # for GPUs; once frozen, its objects would be reported as leaks on stderr
-    import torch._dynamo  # noqa: F401
+    import torch._dynamo
+    import torch.distributed.algorithms.ddp_comm_hooks
+    import torch.distributed.checkpoint  # noqa: F401
     import transformers.models.llama.modeling_llama  # noqa: F401
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     import open_llama.training.run  # noqa: F401
 
-    gc.freeze()  # or each fork would copy and search all these objects when it ends
+    if on_cpu:  # on a GPU this would start CUDA, which a fork cannot use
+        with suppress(ImportError):
+            import bitsandbytes  # noqa: F401
+    get_checkpoint_conversion_mapping("llama")  # compiles hundreds of patterns
+
+
+def _skip_clean_up_of_imports():
+    """Spare each fork the undoing of what this process has set up, such as torch's operators."""
+    from torch._dynamo.utils import dump_compile_times
+
+    atexit.unregister(dump_compile_times)
+    for each in gc.get_objects():
+        if type(each) is weakref.finalize:
+            each.atexit = False
+    gc.freeze()  # or each fork would copy and search all these objects
+
+
+def _end_at_once(statuses):
+    for status in statuses:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+
+def _serve():
+    statuses = []  # empty until a fork's command has ended in an ordinary way
+    atexit.register(_end_at_once, statuses)  # the first to be registered runs last
+    gc.disable()  # imports leave little garbage, and searching for it takes a sixth of their time
+    _warm_up()
+    _skip_clean_up_of_imports()
+    gc.enable()
 
     for line in sys.stdin:
-        folder, cwd, env, before, module, arguments = json.loads(line)
+        folder, cwd, env, before, whole_exit, module, arguments = json.loads(line)
         if os.fork():
             continue
         if child := os.fork():  # this process only reports how that one ends
@@ -126,8 +164,14 @@ def _serve():
         _publish(f"{folder}/pid", os.getpid())
         sys.argv[1:] = arguments
         exec(before, {})
-        runpy.run_module(module, run_name="__main__")
-        return
+        status = 0
+        try:
+            runpy.run_module(module, run_name="__main__")
+        except SystemExit as exit:
+            status = exit.code or 0
+        if isinstance(status, int) and not whole_exit:
+            statuses.append(status)
+        sys.exit(status)
 
 
 if __name__ == "__main__":

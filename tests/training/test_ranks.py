@@ -24,7 +24,9 @@ def test_ranks_workers_and_accumulation_give_the_same_run_even_across_a_resume(t
     assert_same_run(trilingual, "accumulated")
 
     layout = ["training.per_device_train_batch_size=2", f"training.dataloader_num_workers={2 * (packing == 'pad')}"]
-    done = forks.run(trilingual.path, "training.output_dir=two", *layout, ranks=2, before=smaller_lanes)
+    done = forks.run(
+        trilingual.path, "training.output_dir=two", *layout, ranks=2, before=smaller_lanes, whole_exit=True
+    )
     assert "ranks 2 × micro-batches 2 × rows 2" in done.stderr
     assert_same_run(trilingual, "two")
 
