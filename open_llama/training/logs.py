@@ -7,6 +7,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence, Sized
+from functools import cache
 from html import escape
 from pathlib import Path
 from typing import Never
@@ -198,6 +199,11 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
         name = f" {torch.cuda.get_device_name(device).replace('-', ' ')} "
         if known := next((peak for part, peak in _PEAKS.items() if f" {part} " in name and " MIG " not in name), None):
             return known * 1e12
+    return _fastest_matmul(device, dtype)
+
+
+@cache
+def _fastest_matmul(device: torch.device, dtype: torch.dtype) -> float:
     rates, size = [], 128
     while size <= 8192:
         matrix, seconds = torch.ones(size, size, device=device, dtype=dtype), []
