@@ -7,6 +7,7 @@ THREADS ?= $(shell $(BIN)/python -c "import os; print(min(8, os.cpu_count()))")
 OLDEST := .venv-oldest
 GPU_TESTS_AT_ONCE ?= 2
 # pip would spend minutes compiling modules that are never used. Python compiles the others when they are first imported.
+INSTALLER ?= $(BIN)/python -m pip install --no-compile
 export PYTHONDONTWRITEBYTECODE :=
 
 .PHONY: install llama-cpp smoke test test-slow test-gpu test-oldest lint
@@ -15,7 +16,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable ".[dev]"
+	$(INSTALLER) --constraint constraints.txt --editable ".[dev]"
 	$(BIN)/python -c "import datasets, peft, data_tools.preparation.pipeline, open_llama.training.run"
 	touch $@
 
