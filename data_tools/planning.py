@@ -87,8 +87,11 @@ def row_text(row: Row, tokenizer: "PreTrainedTokenizerBase") -> str:
 
     Control characters are escaped, so that no document can drive the terminal.
     """
-    real = row.shift_labels != IGNORED
-    documents = np.split(row.shift_labels[real], np.flatnonzero(row.position_ids[real] == 0)[1:])
-    text = "\n".join(tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False) for ids in documents)
-    padding = "" if real.all() else f"\n[{(~real).sum()} tokens of padding]"
-    return text.translate(_ESCAPED) + padding
+    lines = []
+    for labels in np.split(row.shift_labels, np.flatnonzero(row.position_ids == 0)[1:]):
+        lines.append("")
+        for ignored, run in itertools.groupby(labels.tolist(), lambda label: label == IGNORED):
+            ids = list(run)
+            text = "" if ignored else tokenizer.decode(ids, clean_up_tokenization_spaces=False).translate(_ESCAPED)
+            lines[-1] += f"[{len(ids)} tokens of padding or context]" if ignored else text
+    return "\n".join(lines)

@@ -7,6 +7,7 @@ row opens the next window. That takes only the documents' lengths, and ids are r
 A document's targets are its ids. Its inputs are a start token, and then all its ids but the last.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,6 +29,13 @@ class Row(NamedTuple):
     input_ids: Ids
     shift_labels: Ids
     position_ids: Ids
+
+
+def document_spans(shift_labels: Ids, position_ids: Ids) -> list[tuple[int, int]]:
+    """Return where each document of a row begins, and where its last target ends. One with no target is left out."""
+    bounds = [*np.flatnonzero(position_ids == 0).tolist(), len(position_ids)]
+    targets = ((first, np.flatnonzero(shift_labels[first:end] != IGNORED)) for first, end in itertools.pairwise(bounds))
+    return [(first, first + int(places[-1]) + 1) for first, places in targets if len(places)]
 
 
 class BlockStart(NamedTuple):

@@ -51,7 +51,7 @@ class ExpertBalance:
             counts += self._counted
             if torch.distributed.is_initialized():
                 torch.distributed.all_reduce(counts)
-            self._shares = counts / counts.sum() * self._experts_per_token
+            self._shares = counts / counts.sum().clamp(min=1) * self._experts_per_token
         return self._weight * len(counts) * (self._shares * probabilities).sum() / len(router_logits)
 
     def _sums(self, router_logits: Sequence[Tensor], targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -29,6 +29,7 @@ from open_llama.config.resolving import ResolvedConfig
 from open_llama.config.schema import with_training
 from open_llama.data.cursor import Cursor
 from open_llama.data.documents import IGNORED
+from open_llama.data.packing import document_spans
 from open_llama.errors import UserError
 from open_llama.model.building import initial_model
 from open_llama.model.loss import takes_lang_code
@@ -256,11 +257,11 @@ def _documents(data: RunData, step: int) -> Iterator[tuple[dict[str, Tensor], Te
     for _, source, (inputs, targets, positions) in next(
         itertools.islice(data.batches.parts(Cursor()), step, None)
     ).rows:
-        language, length = plan.sources[source].language, int((targets != IGNORED).sum())
+        language = plan.sources[source].language
         ids, code = data.tokenizer.delimiters[language], torch.tensor([[plan.languages.index(language)]])
         # The delimiters count too, so that wrong positions cannot hide a leak.
         begins = (positions == 0) | ((inputs == ids.start) & (np.roll(targets, 1) == ids.eos))
-        for first, end in itertools.pairwise([0, *(np.flatnonzero(begins[1:length]) + 1), length]):
+        for first, end in document_spans(targets, np.where(begins, 0, 1)):
             yield (
                 {"input_ids": torch.tensor(inputs[None, first:end]).long(), "lang_code": code},
                 torch.tensor(targets[first:end]).long(),
@@ -269,7 +270,7 @@ def _documents(data: RunData, step: int) -> Iterator[tuple[dict[str, Tensor], Te
 
 def _stock_step(model: PreTrainedModel, documents: list[tuple[dict[str, Tensor], Tensor]], dtype: torch.dtype) -> float:
     """Return the mean loss over all targets, and leave its gradient in the model."""
-    count, total, device = sum(len(targets) for _, targets in documents), 0.0, model.device
+    count, total, device = max(1, sum(int((targets != IGNORED).sum()) for _, targets in documents)), 0.0, model.device
     keys = ["input_ids", "lang_code"] if takes_lang_code(model) else ["input_ids"]
     for inputs, targets in documents:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):

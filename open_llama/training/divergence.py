@@ -29,6 +29,8 @@ class Divergence:
         self._lowest: tuple[float, Step] | None = None
 
     def add(self, loss: float, step: Step) -> None:
+        if loss == 0:  # the step had no target
+            return
         self._latest = loss, step
         if self._lowest is None or loss < self._lowest[0]:
             self._lowest = self._latest

@@ -1,12 +1,12 @@
 """Packed rows for a model that would carry its state from one document into the next: each gets a row of its own."""
 
-import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from open_llama.data.documents import IGNORED
+from open_llama.data.packing import document_spans
 from open_llama.loader import Batch, collate
 
 _PADDING_OF_A_GROUP = 1 / 16  # at most, as a part of the micro-batch's tokens
@@ -17,9 +17,10 @@ def documents_by_length(batch: Batch) -> list[Batch]:
     """Return a micro-batch's documents in groups of like length, each of which is padded for one forward pass."""
     documents = []
     for inputs, targets, positions, code in zip(*map(batch.__getitem__, _KEYS), strict=True):
-        starts = (positions == 0).nonzero()[:, 0].tolist()
-        for first, end in itertools.pairwise([*starts, int((targets != IGNORED).sum())]):
+        for first, end in document_spans(targets.numpy(), positions.numpy()):
             documents.append(_document(inputs[first:end], targets[first:end], code))
+    if not documents:
+        return [empty_group()]
     documents.sort(key=lambda document: -len(document["input_ids"]))
     groups, padding = [[documents[0]]], 0
     for document in documents[1:]:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from open_llama.data import measuring
+from open_llama.data import sizes
 from tests.support import documents, jsonl, mostly_slow, weights
 from tests.support.runs import history
 
@@ -123,10 +123,10 @@ def test_a_cursor_from_a_later_release_is_refused(finished, refusal):
 
 def test_a_run_that_met_a_bad_row_goes_on_once_skipping_is_set(project, refusal, monkeypatch):
     project.data["max_cached_bytes"] = 0  # as for a large source, where only a sample is checked
-    monkeypatch.setattr(measuring, "_PLACE_BYTES", 1)
-    monkeypatch.setattr(measuring, "_MOST_PLACES", 1)
+    monkeypatch.setattr(sizes, "_PLACE_BYTES", 1)
+    monkeypatch.setattr(sizes, "_MOST_PLACES", 1)
     monkeypatch.setattr("open_llama.data.streams._POOL_DOCUMENTS", 1)
-    monkeypatch.setattr("open_llama.data.order._BLOCK_DOCUMENTS", 5)
+    monkeypatch.setattr("open_llama.data.streams._BLOCK_DOCUMENTS", 5)
     content = jsonl([*documents("x", 30), 7, *documents("y", 30)])
     # The spaces before the second record outlast the first read of the file, where the sample ends.
     content = content.replace(b"\n", b"\n" + b" " * 300_000, 1)

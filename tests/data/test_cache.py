@@ -1,7 +1,6 @@
 """The cache is derived data: whatever lies in it, the rows are the same."""
 
 import os
-import random
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ from open_llama import MixtureLoader, UserError, load_config
 from open_llama.data import cache
 from open_llama.data.records import ShardReader
 from open_llama.tokenizer.encoding import Encoder
-from tests.support import documents, jsonl, save_tokenizer
+from tests.support import documents, jsonl, save_tokenizer, tool
 
 
 @pytest.fixture(autouse=True)
@@ -28,13 +27,14 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("damage", [Path.unlink, flip_a_bit, lambda path: os.truncate(path, 16 + 4096)])
-def test_a_file_that_is_lost_or_damaged_in_the_middle_of_a_run_is_made_again(project, folder, damage):
+@pytest.mark.parametrize("damage", [Path.unlink, flip_a_bit, lambda path: os.truncate(path, 160)])
+@pytest.mark.parametrize("name", ["00000.ds", "00000.ds.index"])
+def test_a_file_that_is_lost_or_damaged_in_the_middle_of_a_run_is_made_again(project, folder, damage, name):
     project.source("x", documents("x", 100))
-    config = load_config(project.path, ["training.max_steps=40"])
+    config = load_config(project.path, ["training.max_steps=60"])
     expected, loader = [batch["input_ids"].tolist() for batch in MixtureLoader(config)], MixtureLoader(config)
     seen = [next(loader)["input_ids"].tolist()]
-    [file] = (folder / "tokens").iterdir()
+    [file] = (folder / "tokens").glob(f"*/{name}")
     whole = file.read_bytes()
     damage(file)
     assert seen + [batch["input_ids"].tolist() for batch in loader] == expected
@@ -65,7 +65,7 @@ def test_an_edit_that_the_checksum_of_a_large_file_misses_is_seen_when_it_is_tok
 
 
 def test_a_resume_neither_reads_nor_tokenizes_the_training_text(project, monkeypatch):
-    monkeypatch.setattr("open_llama.data.text_source._REMEMBERED_HOLDOUT_BYTES", 0)
+    monkeypatch.setattr("open_llama.data.holdout._REMEMBERED_BYTES", 0)
     project.source("x", documents("x", 60))
     project.data.update(validation={"holdout": 0.2}, max_validation_documents=3)
     project.train("training.save_steps=4")
@@ -86,31 +86,44 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(project, monkeypatc
     assert "set HF_ASSETS_CACHE" in caplog.text
 
 
-def test_any_span_reads_back_and_readers_at_the_same_time_make_the_file_once():
-    draw, made = random.Random(0), []
-    parts = [draw.randbytes(size) for size in (0, 1, 4087, 4088, 9000, 3264)]
-    content = b"".join(parts)
-    spans = [sorted(draw.choices(range(len(content) + 1), k=2)) for _ in range(200)] + [(-8, None), (0, None), (5, 5)]
+def test_readers_at_the_same_time_make_an_entry_once():
+    made = []
 
     def make():
         made.append(time.sleep(0.2))
-        return parts
+        return b"content"
 
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda _: cache.CachedFile("tokens", "key", make).read(spans), range(4)))
-    assert results == [[content[start:stop] for start, stop in spans]] * 4 and len(made) == 1
+        assert list(pool.map(lambda _: cache.cached_bytes("holdouts", "key", make), range(4))) == [b"content"] * 4
+    assert len(made) == 1
 
 
-def test_the_folder_may_be_deleted_while_a_file_is_written(folder):
+def test_a_damaged_entry_is_made_again(folder):
+    cache.cached_bytes("holdouts", "key", lambda: b"the content")
+    flip_a_bit(*(folder / "holdouts").iterdir())
+    assert cache.cached_bytes("holdouts", "key", lambda: b"the content") == b"the content"
+
+
+def test_the_folder_may_be_deleted_while_an_entry_is_written(folder):
     deletions = [folder]
 
-    def make():
-        yield b"first "
+    def write(path):
+        path.mkdir()
         while deletions:
             shutil.rmtree(deletions.pop())
-        yield b"second"
+        (path / "file").write_text("whole")
 
-    assert cache.CachedFile("tokens", "key", make).read([(0, None)]) == [b"first second"]
+    assert cache.cached("tokens", "key", write, lambda path: (path / "file").read_text()) == "whole"
+
+
+def test_an_entry_is_a_token_folder_like_that_of_prepare(project, folder):
+    project.source("x", documents("x", 30))
+    rows = project.preview(9)
+    tool("prepare", project.path, "corpus={output_dir: corpus, sample: false}")
+    [entry] = (folder / "tokens").iterdir()
+    for name in ("00000.ds", "00000.ds.index", "00000.ds.bytes"):
+        assert (entry / name).read_bytes() == Path("corpus/tokens/x/train", name).read_bytes()
+    assert project.preview(9, f"data.sources.x={{tokens: {entry}}}") == rows
 
 
 def test_old_downloads_make_room_for_new_ones(folder, monkeypatch):

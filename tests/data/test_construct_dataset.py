@@ -5,7 +5,6 @@ from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from open_llama import UserError, construct_dataset
-from open_llama.data import earlier_rules as lanes
 from tests.support import TINY_LLAMA, documents, ids
 
 PILE, WUDAO = documents("pile", 300, words=(1, 25)), documents("wudao", 500, words=(1, 25))
@@ -61,11 +60,11 @@ def test_another_field_can_be_named_and_bad_rows_skipped(project):
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
-@pytest.mark.parametrize("lane_size", [8, 10_000])
-def test_workers_neither_lose_nor_repeat_a_row(config, tokenizer, monkeypatch, lane_size):
-    for name in ("_MIN_LANE_ROWS", "_MIN_LANE_DOCUMENTS", "_MIN_LANE_TOKENS"):
-        monkeypatch.setattr(lanes, name, lane_size)
+@pytest.mark.parametrize(("lane_bytes", "shards"), [(1000, 4), (10**6, 1)])
+def test_workers_neither_lose_nor_repeat_a_row(config, tokenizer, monkeypatch, lane_bytes, shards):
+    monkeypatch.setattr("open_llama.data.streams._LANE_BYTES", lane_bytes)
     dataset = construct_dataset(config, tokenizer)
+    assert dataset.num_shards == shards
     loaded = [row["labels"].tolist() for row in DataLoader(dataset, batch_size=None, num_workers=3)]
     assert sorted(loaded) == sorted(row["labels"].tolist() for row in dataset)
     assert len(loaded) > 300

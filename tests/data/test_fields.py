@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from open_llama import UserError, load_config
 from open_llama.data.records import Skipped
+from open_llama.data.sources import training_text
 from tests.support import EOS, documents, parquet, tool
 
 PAIRS = [{"en": "Write {name} here.", "sw": "Andika {translation.en} hapa."}, {"en": "Hello.", "sw": "Habari."}]
@@ -26,7 +27,7 @@ def lines(rows):
 def read(project, rows, name="a.jsonl", skipped=None, **keys):
     content = lines(rows) if name == "a.jsonl" else parquet({key: [row[key] for row in rows] for key in rows[0]})
     project.data["sources"] = {"x": {"files": project.file(name, content), **keys}}
-    return list(load_config(project.path).data.source("x").training_source().in_order(skipped or Skipped()))
+    return list(training_text(load_config(project.path).data.source("x")).in_order(skipped or Skipped()))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])

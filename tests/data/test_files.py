@@ -13,6 +13,7 @@ from open_llama import UserError
 from open_llama.config.schema import Data
 from open_llama.data import formats, records
 from open_llama.data.records import Skipped
+from open_llama.data.sources import training_text
 from tests.support import arrow, documents, jsonl, parquet, zstd
 
 TEXTS = ["123", "null", "2020-01-02T03:04:05", "  spaces stay \u2028 \x85 ", "ខ្មែរ 😀"]
@@ -26,7 +27,7 @@ def lines(rows):
 
 def read(files, skipped=None, skip_bad_rows=False, **source):
     data = Data(sources={"x": source if "path" in source else {"files": files, **source}}, skip_bad_rows=skip_bad_rows)
-    return list(data.source("x").training_source().in_order(skipped or Skipped()))
+    return list(training_text(data.source("x")).in_order(skipped or Skipped()))
 
 
 def table(rows, **dialect):
@@ -238,7 +239,7 @@ def test_input_over_a_limit_is_refused(project, monkeypatch):
 def test_a_large_file_is_not_held_whole(project):
     data = Data(sources={"x": {"files": project.file("a.jsonl.zst", zstd(jsonl(["word " * 2000]) * 4000))}})
     tracemalloc.start()
-    characters = sum(map(len, data.source("x").training_source().in_order(Skipped())))
+    characters = sum(map(len, training_text(data.source("x")).in_order(Skipped())))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert characters == 40_000_000

@@ -1,4 +1,4 @@
-"""The order of the data: whole passes, the same on any layout, and resumable from a cursor."""
+"""The order of the data: how streams are dealt to lanes, and what stages and seeds change."""
 
 import itertools
 import random
@@ -6,47 +6,15 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 import pytest
-from open_llama.data.order import BlockStart, Lane
 
 from open_llama.config.schema import Data
 from open_llama.data.cursor import Cursor
-from open_llama.data.streams import Stream
-from tests.support import WHOLE_DOCUMENTS, documents, jsonl, mostly_slow, parquet, texts_in
+from open_llama.data.packing import BlockStart
+from open_llama.data.sources import training_text
+from open_llama.data.streams import Stream, TextLane
+from open_llama.tokenizer.encoding import Encoder
+from tests.support import WHOLE_DOCUMENTS, documents, jsonl, parquet, texts_in
 from tests.support.corpora import read_batches
-
-
-@pytest.mark.parametrize("seed", mostly_slow(range(18), 3))
-def test_rows_survive_resumes_on_any_ranks_and_workers(project, small_lanes, monkeypatch, seed):
-    monkeypatch.setattr("open_llama.data.order._BLOCK_DOCUMENTS", 7)
-    monkeypatch.setattr("open_llama.data.token_cache._BUNDLE", 16)
-    monkeypatch.setattr("open_llama.data.token_cache._ENTRIES_READ_TOGETHER", 32)
-    project.data.update(max_cached_bytes=12_000, version=2 if seed % 6 == 4 else None)
-    draw = random.Random(seed)
-    for name, size in (("large", 300), ("medium", 40), ("tiny", 3)):
-        texts, shards = documents(name, size), draw.randint(1, 5)
-        project.source(name, *(["", *texts[shard::shards]] for shard in range(shards)), weight=draw.randint(1, 5))
-    if seed % 2:
-        project.data["stages"] = [
-            {"start_step": 30, "weights": {"tiny": 1}},
-            {"start_step": 37, "mixture": {"alpha": 0.5}},
-        ]
-    packing = ("concat", "window", "pad")[seed % 3]
-    batches = project.resolve(f"data.packing={packing}", "data.global_batch_size=24", f"training.seed={seed}").batches
-    assert batches.plan.sources[0].lanes > 1
-    unbroken, end = read_batches(batches, Cursor(), 120)
-
-    if seed % 4 > 1:
-        monkeypatch.setattr("open_llama.data.rows._AHEAD_FROM", 1000)
-    rows, cursor = {}, Cursor()
-    while cursor.step < 120:
-        steps = min(draw.randint(1, 25), 120 - cursor.step)
-        more, cursor = read_batches(batches, cursor, steps, draw.choice([1, 2, 3, 4, 6, 8]), draw.randint(1, 3))
-        rows |= more
-        cursor.save(project.folder)
-        cursor = Cursor.load(project.folder)
-    assert rows == unbroken
-    assert len(rows) == 120 * 24
-    assert cursor == end
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -60,12 +28,12 @@ def test_each_pass_deals_every_document_to_exactly_one_lane(project, seed):
             project.file(
                 f"x/{number}.parquet", parquet({"text": texts[start:end]}, row_group_size=draw.choice([2, 500]))
             )
-    source, count = Data(sources={"x": {"files": "x/*"}}).source("x").training_source(), draw.choice([2, 3, 8])
+    source, count = training_text(Data(sources={"x": {"files": "x/*"}}).source("x")), draw.choice([2, 3, 8])
     stream = Stream(remote=seed % 3 == 1, stretches=draw.choice([1, 8, 256]))
-    source = replace(source, stream=stream) if seed % 3 else replace(source, version=2)
+    source = replace(source, stream=stream)
     passes = defaultdict(list)
     for index in range(count):
-        for start, block in Lane(source, seed, index, count, epochs=2).blocks(BlockStart()):
+        for start, block in TextLane(source, seed, index, count, epochs=2).blocks(BlockStart()):
             passes[start.epoch] += block
     assert sorted(passes[0]) == sorted(passes[1]) == sorted(texts)
     assert passes[0] != passes[1]
@@ -122,18 +90,15 @@ def test_the_seed_decides_the_order(trilingual):
     assert trilingual.preview(2) != trilingual.preview(2, "training.seed=1")
 
 
-def test_a_resume_tokenizes_nothing_that_it_skips(project, tokenizer):
+def test_a_resume_tokenizes_nothing_that_it_skips(project, tokenizer, monkeypatch):
     project.source("x", documents("x", 2000))
     project.data.update(max_cached_bytes=0, packing="pad", seq_length=256)
-    batches, encoded = project.resolve().batches, []
+    batches, encoded, encode = project.resolve().batches, [], Encoder.__call__
     _, cursor = read_batches(batches, Cursor(), 100)
     done = texts_in(project.preview(100), tokenizer)
 
-    def spy(texts):
-        encoded.extend(texts)
-        return batches.encoder(texts)
-
-    read_batches(replace(batches, encoder=spy), cursor, 1)
+    monkeypatch.setattr(Encoder, "__call__", lambda self, texts: encoded.extend(texts) or encode(self, texts))
+    read_batches(batches, cursor, 1)
     assert encoded and set(encoded).isdisjoint(done)
 
 

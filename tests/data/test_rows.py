@@ -13,15 +13,11 @@ def column(rows, key):
 
 
 @pytest.mark.parametrize("cached", [10**6, 0], ids=["cached", "streamed"])
-def test_concat_predicts_every_token_once_an_epoch_and_restarts_positions(project, tokenizer, cached):
+def test_concat_keeps_each_document_in_order_and_restarts_positions(project, tokenizer, cached):
     texts, eos = documents("x", 12), tokenizer.eos_token_id
     project.source("x", texts)
     encoded = [[eos, *ids(tokenizer, text), eos] for text in texts]
-    pairs = Counter(pair for tokens in encoded for pair in itertools.pairwise(tokens))
-    # With as many epochs as a row has tokens, they end together with a row.
-    rows = project.preview(pairs.total(), "data.global_batch_size=1", f"data.max_cached_bytes={cached}")
-    seen = Counter(zip(column(rows, "input_ids"), column(rows, "shift_labels"), strict=True))
-    assert seen == {pair: 32 * count for pair, count in pairs.items()}
+    rows = project.preview(12, f"data.max_cached_bytes={cached}")
     spelt = "|".join("".join(map(chr, (1000 + token for token in tokens))) for tokens in encoded)
     for inputs, targets, positions in rows_of(rows):
         starts = [place for place in range(32) if place == 0 or targets[place - 1] == eos]

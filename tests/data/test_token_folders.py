@@ -11,11 +11,22 @@ import numpy as np
 import pytest
 from datatrove.pipeline.tokens import DocumentTokenizerMerger
 
-from open_llama.data.cursor import Cursor
 from open_llama.data.shuffling import permuted
 from open_llama.mixture.schedule import Schedule
-from tests.support import EOS, documents, ids, naive_rows, naive_scores, rows_of, save_tokenizer, tool, weights
-from tests.support.corpora import datatrove, read_batches, with_template
+from tests.support import (
+    EOS,
+    documents,
+    ids,
+    mostly_slow,
+    naive_rows,
+    naive_scores,
+    rows_of,
+    save_tokenizer,
+    texts_in,
+    tool,
+    weights,
+)
+from tests.support.corpora import datatrove, with_template
 
 TEXTS = [*documents("fr", 40), *documents("long", 2, words=(90, 99))]
 
@@ -27,36 +38,24 @@ def french(project, tokenizer_folder):
 
 
 @pytest.mark.parametrize("template", [f"$A {EOS}", "<s> $A", f"<s> $A {EOS}", "$A"])
-@pytest.mark.parametrize(("unused", "language_tokens"), [(0, False), (0, True), (70_000, False)])
-def test_each_epoch_has_every_row_once_whatever_surrounds_the_documents(
+@pytest.mark.parametrize(
+    ("unused", "language_tokens"), mostly_slow([(0, False), (0, True), (70_000, False)], 2, several=True)
+)
+def test_a_folder_has_the_rows_of_its_text_whatever_surrounds_the_documents(
     project, tokenizer_folder, template, unused, language_tokens
 ):
-    tokenizer = with_template(tokenizer_folder, template, unused)
-    folder = datatrove("fr", "templated", TEXTS[:1], [], TEXTS[1:30], TEXTS[30:], eos_token=None)
+    with_template(tokenizer_folder, template, unused)
+    folder = datatrove("fr-tokens", "templated", TEXTS[:1], [], TEXTS[1:30], TEXTS[30:], eos_token=None)
     assert Path(folder, "00000_unshuffled.ds.metadata").read_text().split("\n")[0].endswith("|4" if unused else "|2")
     project.config["tokenizer"] = "templated"
-    project.data.update(sources={"fr": {"tokens": folder}}, language_tokens=language_tokens, packing="window")
-    start = len(tokenizer) if language_tokens else tokenizer.bos_token_id
-    expected = naive_rows(tokenizer, TEXTS, 32, start, language_tokens)
-
-    rows = rows_of(project.preview(len(expected) // 4 + 1))
-    first, second = rows[: len(expected)], rows[len(expected) : 2 * len(expected)]
-    assert sorted(first) == sorted(second) == sorted(expected)
-    assert expected != first != second
-
-
-def test_a_source_with_a_small_share_is_read_to_its_end(french, tokenizer):
-    french.source("en", documents("en", 50))
-    french.data["mixture"] = {"weights": {"en": 19, "fr": 1}}
-    expected = naive_rows(tokenizer, TEXTS, 32, tokenizer.eos_token_id)
-    rows = rows_of(row for row in french.preview(len(expected) * 20 // 8 + 3) if row["source"] == "fr")
-    assert sorted(rows[: len(expected)]) == sorted(expected)
+    project.data["language_tokens"] = language_tokens
+    project.source("fr", TEXTS)
+    assert project.preview(20, "data.sources.fr={tokens: fr-tokens}") == project.preview(20)
 
 
 def test_a_folder_shorter_than_a_row_fills_it(project, tokenizer_folder, tokenizer):
     project.data["sources"]["fr"] = {"tokens": datatrove("fr", tokenizer_folder, ["kalo mine"])}
-    expected = naive_rows(tokenizer, ["kalo mine"] * 32, 32, tokenizer.eos_token_id)[0]
-    assert rows_of(project.preview(1)) == [expected] * 8
+    assert rows_of(project.preview(1)) == naive_rows(tokenizer, ["kalo mine"] * 256, 32, tokenizer.eos_token_id)[:8]
 
 
 def test_shuffled_and_merged_folders_hold_the_same_documents(project, tokenizer_folder, tokenizer):
@@ -67,24 +66,6 @@ def test_shuffled_and_merged_folders_hold_the_same_documents(project, tokenizer_
     for folder in ("parts", "merged"):
         project.data["sources"] = {"fr": {"tokens": folder}}
         assert Counter(project.preview(1)[0]["shift_labels"]) == expected
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_folders_beside_streams_survive_resumes_on_any_ranks_and_workers(french, tokenizer_folder, seed):
-    draw = random.Random(seed)
-    french.data["sources"]["es"] = {"tokens": datatrove("es", tokenizer_folder, documents("es", 9))}
-    if seed % 2:
-        french.source("en", documents("en", 50))
-    french.data.update(global_batch_size=12, stages=[{"start_step": 17, "weights": {"es": 3, "fr": 1}}])
-    batches = french.resolve().batches
-    unbroken, _ = read_batches(batches, Cursor(), 60)
-    rows, cursor = {}, Cursor()
-    while cursor.step < 60:
-        steps = min(draw.randint(1, 12), 60 - cursor.step)
-        more, cursor = read_batches(batches, cursor, steps, draw.choice([1, 2, 3, 4, 6]), draw.randint(1, 3))
-        rows |= more
-        assert batches.cursor_at(cursor.step) == cursor
-    assert rows == unbroken
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -103,6 +84,21 @@ def test_the_keyed_order_is_a_permutation_that_puts_a_row_anywhere():
     assert all(420 < places[place] < 580 for place in range(10))
     order = [permuted(index, 10**9, 1) for index in range(2000)]
     assert abs(np.corrcoef(order[:-1], order[1:])[0, 1]) < 0.08
+
+
+def test_a_sorted_folder_of_many_blocks_is_mixed_from_the_first_step_and_trained_once(project, tokenizer_folder):
+    numbers = np.arange(100_000)
+    ids = np.column_stack([1 + numbers // 300, 1 + numbers % 300, numbers * 0]).astype("<u2")
+    Path("sorted").mkdir()
+    for number, part in enumerate(np.split(ids, [7, 60_000])):
+        part.tofile(f"sorted/{number}.ds")
+        (3 * np.arange(1, len(part) + 1, dtype="<u8")).tofile(f"sorted/{number}.ds.index")
+        Path(f"sorted/{number}.ds.metadata").write_text(f"{tokenizer_folder}|2\n")
+    project.data.update(sources={"x": {"tokens": "sorted"}}, seq_length=3000, global_batch_size=1)
+    rows = np.array([row["shift_labels"] for row in project.preview(100)]).reshape(100, 1000, 3)
+    seen = (rows[..., 0] - 1) * 300 + rows[..., 1] - 1
+    assert sorted(seen.ravel()) == numbers.tolist()
+    assert all(60 < count < 140 for count in np.bincount(seen[0] // 10_000, minlength=10))
 
 
 def test_a_trillion_tokens_reach_a_late_step(project, tokenizer_folder):
@@ -126,30 +122,33 @@ def test_more_files_are_read_than_may_be_open(project, tokenizer_folder, forks):
         project.source(f"more{number}", documents("more", 3), weight=1)
         project.data["sources"][f"tokens{number}"]["weight"] = 5
     limited = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))"
-    small_blocks = "from open_llama.data import order; order._BLOCK_DOCUMENTS = 1"  # so no file is read to its end
+    small_blocks = "from open_llama.data import streams; streams._BLOCK_DOCUMENTS = 1"  # so no file is read to its end
     done = forks.run(
         "preview", project.path, "--jsonl", "--steps", 150, module="data_tools", before=f"{limited}; {small_blocks}"
     )
     assert len({json.loads(line)["source"] for line in done.stdout.splitlines()}) == 180
 
 
-def test_a_holdout_is_the_end_of_each_file_and_a_foreign_folder_has_no_bits_per_byte(project, tokenizer_folder):
+def test_a_large_folder_holds_out_documents_from_all_over_and_has_no_bits_per_byte(
+    project, tokenizer_folder, monkeypatch
+):
     from transformers import AutoModelForCausalLM
 
-    tokenizer = with_template(tokenizer_folder, "<s> $A")
-    folder = datatrove("fr", "templated", TEXTS[:30], TEXTS[30:], eos_token=None)
+    monkeypatch.setattr("open_llama.data.holdout._DECODED_BYTES", 0)
+    tokenizer, texts = with_template(tokenizer_folder, "<s> $A"), documents("fr", 220, words=(1, 5))
+    folder = datatrove("fr", "templated", texts[:180], texts[180:], eos_token=None)
     project.config["tokenizer"] = "templated"
-    project.data["sources"]["fr"] = {"tokens": folder, "max_documents": 40, "validation": {"holdout": 0.1}}
+    project.data["sources"]["fr"] = {"tokens": folder, "max_documents": 200, "validation": {"holdout": 0.2}}
     project.source("en", documents("en", 30), validation=documents("validation", 2))
     project.data["packing"] = "pad"
-    expected = naive_rows(tokenizer, TEXTS[:27] + TEXTS[30:39], 32, tokenizer.bos_token_id)
-    assert set(rows_of(row for row in project.preview(60) if row["source"] == "fr")) == set(expected)
+    trained = set(texts_in([row for row in project.preview(60) if row["source"] == "fr"], tokenizer))
+    held_out = [text for text in texts[:200] if text not in trained]
+    assert len(held_out) == 40 and len(trained) == 160
+    assert {texts.index(text) // 40 for text in held_out} == set(range(5))
 
     project.train("training.save_steps=2")
     last = project.metrics("eval_loss")[-1]
-    naive = naive_scores(
-        AutoModelForCausalLM.from_pretrained("out"), tokenizer, [*TEXTS[27:30], TEXTS[39]], 32, tokenizer.bos_token_id
-    )
+    naive = naive_scores(AutoModelForCausalLM.from_pretrained("out"), tokenizer, held_out, 32, tokenizer.bos_token_id)
     assert (last["eval_fr_loss"], last["eval_fr_tokens"]) == (pytest.approx(naive["loss"], abs=1e-5), naive["tokens"])
     assert [key for key in last if key.endswith("bpb")] == ["eval_en_bpb"]
     assert project.evaluate()["eval_fr_loss"] == pytest.approx(naive["loss"], abs=1e-5)
@@ -180,6 +179,7 @@ FAULTS = {
     "no tokens": (lambda: Path("fr", FIRST).unlink(), f"{FIRST} is missing"),
     "tokens cut": (lambda: cut(FIRST, -2), "truncated"),
     "tokens cut in half": (lambda: cut(FIRST, Path("fr", FIRST).stat().st_size // 2), "truncated"),
+    "a mask cut": (lambda: Path("fr", f"{FIRST}.loss").write_bytes(b"\1"), f"{FIRST}.loss is truncated"),
     "index cut": (lambda: cut(f"{FIRST}.index", -8), "truncated"),
     "an id too large": (lambda: Path("fr", FIRST).write_bytes(b"\xff" * Path("fr", FIRST).stat().st_size), "id 65535"),
     "killed while shuffling": (
@@ -226,4 +226,4 @@ def test_a_foreign_folder_is_checked_by_the_tokenizer_that_its_metadata_names(
 def test_the_plan_counts_a_folder_exactly(french, tokenizer):
     tokens = sum(len(ids(tokenizer, text)) + 1 for text in TEXTS)
     plan = json.loads(tool("plan", french.path, "--json"))
-    assert plan["epochs"]["fr"] == pytest.approx(4 * 8 / (tokens // 32))
+    assert plan["epochs"]["fr"] == pytest.approx(4 * 8 * 32 / tokens)

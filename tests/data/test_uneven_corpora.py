@@ -119,15 +119,6 @@ def test_a_holdout_comes_from_all_over_and_has_each_text_once(project, tokenizer
     origins = Counter(text.split()[0] for text in scored)
     assert len(set(scored)) == len(scored) == 100
     assert len(origins.keys() - {"copy"}) >= (8 if overrides and files == 1 else 10) and max(origins.values()) <= 20
-    earlier = [tokenizer.decode(row["shift_labels"]) for row in project.resolve("data.version=2").validation]
-    assert {text.split()[0] for text in earlier} == {"0", "copy"}
-
-
-def test_a_run_of_an_earlier_version_is_evaluated_on_its_own_holdout(project):
-    project.source("x", documents("x", 200))
-    project.data.update(validation={"holdout": 0.3}, max_validation_documents=5)
-    project.train("data.version=2", "training.max_steps=1")
-    assert project.evaluate()["eval_x_loss"] == pytest.approx(project.metrics("eval_loss")[-1]["eval_x_loss"], abs=1e-6)
 
 
 def test_pad_says_what_it_cuts_and_what_the_shares_of_the_tokens_are(project, tokenizer, capsys):

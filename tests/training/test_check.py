@@ -177,26 +177,26 @@ def test_a_leak_between_documents_fails(run, monkeypatch, long_documents):
 
 
 def test_positions_that_do_not_restart_fail(run, monkeypatch):
-    from open_llama.data.token_cache import CachedRows
+    from open_llama.data.packing import Packer
 
-    def unbroken(self, excerpts):
-        row = real(self, excerpts)
+    def unbroken(self, *arguments):
+        row = real(self, *arguments)
         row.position_ids[:] = range(len(row.position_ids))
         return row
 
-    real = CachedRows._row
-    monkeypatch.setattr(CachedRows, "_row", unbroken)
+    real = Packer._row
+    monkeypatch.setattr(Packer, "_row", unbroken)
     assert run.check(status=1)["gradient_error"] > 0.05
 
 
 @pytest.mark.device
 def test_a_wrong_cursor_fails(run, monkeypatch):
-    def one_row_back(cursor):
-        moved = {lane: at._replace(row=at.row - 1) for lane, at in cursor.positions.items()}
+    def some_rows_back(cursor):
+        moved = {lane: at._replace(taken=()) for lane, at in cursor.positions.items()}
         return replace(cursor, positions=moved)
 
     real = Cursor.load
-    monkeypatch.setattr(Cursor, "load", lambda folder: one_row_back(real(folder)))
+    monkeypatch.setattr(Cursor, "load", lambda folder: some_rows_back(real(folder)))
     found = run.check(status=1)
     assert not found["resumes"] and "rows" in found["problems"][0]
 
