@@ -88,7 +88,8 @@ class Tokenize:
                     result["chat_checksum"] = encoder.chat_checksum
                 yield text
 
-        documents = DocumentMaker(encoder, record.eos_token_id).each(texts(), ahead=1)
+        reading = self._workspace.config.data.sources[self._name].reading
+        documents = DocumentMaker(encoder, record.eos_token_id, reading).each(texts())
         return write_documents(folder / f"{number:05}.ds", documents, record.vocab_size, record.name)._asdict() | result
 
 

@@ -35,7 +35,7 @@ def _checked(templates: list[str]) -> list[str]:
 
 
 class Reading(Section):
-    """The keys that say how a record becomes a document. They reach `data/fields.py`, and a run's plan stores them."""
+    """The keys that say how a record becomes a document. A run's plan stores them."""
 
     text_field: Name = "text"
     template: Annotated[Globs, AfterValidator(_checked)] | None = None

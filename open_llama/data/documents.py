@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from open_llama.config.source_keys import Reading
 from open_llama.tokenizer.encoding import Encoder, Ids
 from open_llama.tokenizer.run_tokenizer import RunTokenizer
 
@@ -18,7 +18,7 @@ IGNORED = -100  # stands in `shift_labels` for padding, and for a token that is 
 CHUNK_CHARACTERS = 1 << 18  # tokenized in one call, which keeps the tokenizer's own threads busy
 _MOST_THREADS = 16
 
-Label = TypeVar("Label")
+Result = TypeVar("Result")
 
 
 class Document(NamedTuple):
@@ -45,10 +45,11 @@ class DocumentMaker:
 
     encoder: Encoder
     end: int
+    reading: Reading  # the source's keys, which a rule for its targets can go by
 
     @classmethod
-    def of(cls, tokenizer: RunTokenizer) -> Self:
-        return cls(tokenizer.encode, tokenizer.plain.eos)
+    def of(cls, tokenizer: RunTokenizer, reading: Reading) -> Self:
+        return cls(tokenizer.encode, tokenizer.plain.eos, reading)
 
     def __call__(self, texts: Sequence[str]) -> list[Document]:
         end = np.array([self.end], dtype=np.int32)
@@ -57,25 +58,24 @@ class DocumentMaker:
             for text, ids in zip(texts, self.encoder(texts), strict=True)
         ]
 
-    def each(self, texts: Iterable[str], ahead: int = 0) -> Iterator[Document]:
-        """Yield the documents of any amount of text, in bounded memory."""
-        for _, documents in self.of_chunks(((None, chunk) for chunk in _chunks(texts)), ahead):
-            yield from documents
+    def each(self, texts: Iterable[str], threads: int = 1) -> Iterator[Document]:
+        """Yield the documents of any amount of text, in bounded memory.
 
-    def of_chunks(
-        self, chunks: Iterable[tuple[Label, list[str]]], ahead: int
-    ) -> Iterator[tuple[Label, list[Document]]]:
-        """Yield the label and the documents of each chunk of texts, while threads tokenize so many chunks `ahead`.
-
-        A loader's worker has lost the tokenizer's own threads, and a book keeps only one of those busy.
+        Threads help because a loader's worker has lost the tokenizer's own, and a book keeps only one of those busy.
         """
-        pending = deque[tuple[Label, Future[list[Document]]]]()
-        for label, texts in chunks:
-            pending.append((label, _threads(os.getpid()).submit(self, texts)))
-            if len(pending) > ahead:
-                label, documents = pending.popleft()
-                yield label, documents.result()
-        yield from ((label, documents.result()) for label, documents in pending)
+        with ThreadPoolExecutor(threads) as pool:
+            for documents in read_ahead((pool.submit(self, chunk) for chunk in _chunks(texts)), threads):
+                yield from documents
+
+
+def read_ahead(jobs: Iterable[Future[Result]], count: int) -> Iterator[Result]:
+    """Yield the result of each job, once `count` further ones have been started."""
+    pending = deque[Future[Result]]()
+    for job in jobs:
+        pending.append(job)
+        if len(pending) > count:
+            yield pending.popleft().result()
+    yield from (job.result() for job in pending)
 
 
 def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:
@@ -93,9 +93,3 @@ def thread_count() -> int:
     """Return the threads that fill all cores: one more than those, since Python takes the ids of a chunk meanwhile."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores + 1, _MOST_THREADS)
-
-
-@cache
-def _threads(process: int) -> ThreadPoolExecutor:
-    """Return the tokenizing threads of a process, since a fork cannot use its parent's."""
-    return ThreadPoolExecutor(thread_count())

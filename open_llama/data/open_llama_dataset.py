@@ -44,6 +44,10 @@ class _DatasetConfig(Section):
     tokenizer_model_path: str | None = None
 
 
+class _RowsInOrder(TokenizedLane):
+    window = (1, 1)  # so that a document goes on in the next row
+
+
 @dataclass(frozen=True)
 class _Rows:
     encoder: Encoder
@@ -52,7 +56,7 @@ class _Rows:
     length: int
 
     def of(self, text: TextLane) -> Iterator[dict[str, Any]]:
-        lane = TokenizedLane(text, DocumentMaker(self.encoder, self.delimiters.eos))
+        lane = _RowsInOrder(text, DocumentMaker(self.encoder, self.delimiters.eos, text.source.reading))
         packer = Packer(lane, self.delimiters, self.packing, self.length, Position())
         while rows := packer.take(1, wanted=[0]):
             labels = rows[0].shift_labels.astype(np.int64)  # stock models shift for themselves

@@ -6,14 +6,16 @@ all over it or, of a Parquet file, row groups. It shuffles those documents in bl
 """
 
 import itertools
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from open_llama.data.documents import CHUNK_CHARACTERS, Document, DocumentMaker
+from open_llama.data.documents import CHUNK_CHARACTERS, DocumentMaker, read_ahead
 from open_llama.data.packing import BlockStart, Chunk
 from open_llama.data.parquet import row_group_count
 from open_llama.data.records import Part, RowGroup, Skipped
@@ -202,12 +204,15 @@ class TokenizedLane:
 
     def chunks(self, block: BlockStart, document: int) -> Iterator[Chunk]:
         texts = self._texts(block, document)
-        for part, ahead in ((itertools.islice(texts, _AHEAD_FROM), 0), (texts, 1)):
-            for (start, first), documents in self.make.of_chunks(part, ahead):
-                lengths = np.array([len(each.ids) for each in documents])
-                yield Chunk(start, first, lengths, partial(_excerpt, documents))
+        yield from itertools.starmap(self._chunk, itertools.islice(texts, _AHEAD_FROM))
+        yield from read_ahead((_threads(os.getpid()).submit(self._chunk, *each) for each in texts), 1)
 
-    def _texts(self, start: BlockStart, document: int) -> Iterator[tuple[tuple[BlockStart, int], list[str]]]:
+    def _chunk(self, block: BlockStart, first: int, texts: list[str]) -> Chunk:
+        documents = self.make(texts)
+        lengths = np.array([len(each.ids) for each in documents])
+        return Chunk(block, first, lengths, lambda index, start, stop: documents[index].between(start, stop))
+
+    def _texts(self, start: BlockStart, document: int) -> Iterator[tuple[BlockStart, int, list[str]]]:
         """Yield the block, the first document and the texts of each chunk."""
         done = 0
         for block, texts in self.text.blocks(start):
@@ -216,9 +221,14 @@ class TokenizedLane:
                 goal = done + min(max(_FIRST_CHUNK, done // 4), CHUNK_CHARACTERS)
                 while end < len(texts) and done < goal:
                     done, end = done + len(texts[end]), end + 1
-                yield (block, first), texts[first:end]
+                yield block, first, texts[first:end]
                 first = end
 
 
-def _excerpt(documents: list[Document], index: int, start: int, stop: int) -> Document:
-    return documents[index].between(start, stop)
+@cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """Return the tokenizing threads of a process, since a fork cannot use its parent's.
+
+    With two, the tokenizer works on one chunk while Python takes the ids of another.
+    """
+    return ThreadPoolExecutor(2)

@@ -174,7 +174,7 @@ class TextSource:
         """Return one of the lanes that the measured source is trained from."""
         if self.counted:
             return StoreLane(partial(CachedStore, self, self.counted, tokenizer), hash64(seed, self.name))
-        return TokenizedLane(TextLane(self, seed, index, count), DocumentMaker.of(tokenizer))
+        return TokenizedLane(TextLane(self, seed, index, count), DocumentMaker.of(tokenizer, self.reading))
 
     @property
     def scores_each_text_once(self) -> bool:

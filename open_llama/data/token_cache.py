@@ -52,14 +52,15 @@ class CachedStore(Store):
 
     def _folder(self) -> TokenFolder:
         counted, end = self._counted, self._tokenizer.plain.eos
-        key = [_ENCODING, counted.digest, counted.tokenizer, end, self._source.skip_bad_rows]
+        rules = self._source.reading.model_dump(mode="json", exclude_defaults=True), self._source.skip_bad_rows
+        key = [_ENCODING, counted.digest, counted.tokenizer, end, rules]
         return replace(cached("tokens", key, self._write, _verified), vocab_size=self._tokenizer.size, eos=(end,))
 
     def _write(self, folder: Path) -> None:
         if self._counted.text_bytes >= _ANNOUNCED_BYTES:
             logger.info("%s: tokenizing %.0f MB of text, once", self._source.name, self._counted.text_bytes / 1e6)
         folder.mkdir()
-        documents = DocumentMaker.of(self._tokenizer).each(self._texts(), ahead=thread_count())
+        documents = DocumentMaker.of(self._tokenizer, self._source.reading).each(self._texts(), thread_count())
         written = write_documents(folder / "00000.ds", documents, self._tokenizer.size)
         files = {path.name: FileRecord.of(path) for path in sorted(folder.iterdir())}
         Manifest(**written._asdict(), files=files).save(folder)

@@ -47,7 +47,7 @@ class ValidationSet:
             language = data.language_of(name)
             code, ids = languages.index(language), tokenizer.delimiters[language]
             texts[code] += chosen
-            for document in _tokenized(chosen, tokenizer):
+            for document in _tokenized(chosen, DocumentMaker.of(tokenizer, data.sources[name].reading)):
                 inputs, labels = np.insert(document.ids, 0, ids.start)[:-1], document.labels
                 if ids.start_opens_rows:
                     inputs[:: data.seq_length] = ids.start
@@ -75,6 +75,6 @@ class ValidationSet:
         return {"input_ids": inputs, "shift_labels": targets, "lang_code": code}
 
 
-def _tokenized(documents: Sequence[str | Document], tokenizer: RunTokenizer) -> Iterator[Document]:
-    made = DocumentMaker.of(tokenizer).each(document for document in documents if isinstance(document, str))
+def _tokenized(documents: Sequence[str | Document], make: DocumentMaker) -> Iterator[Document]:
+    made = make.each(document for document in documents if isinstance(document, str))
     return (next(made).without_end() if isinstance(document, str) else document for document in documents)

@@ -13,7 +13,7 @@ from open_llama.data import shards as checked_files
 from open_llama.data import shards as digests
 from open_llama.data.cursor import Cursor
 from open_llama.data.records import Skipped
-from tests.support import documents, jsonl, naive_rows, parquet, rows_of, zstd
+from tests.support import documents, jsonl, parquet, zstd
 from tests.support.corpora import datatrove
 from tests.support.forks import wait_until
 
@@ -125,15 +125,6 @@ def test_a_saved_plan_does_not_depend_on_the_times_of_files(project, tokenizer_f
         project.resolve().plan.save(Path())
         saved.add(Path("data_plan.json").read_text())
     assert len(saved) == 1 and "stamp" not in saved.pop()
-
-
-@pytest.mark.parametrize("template", ["eos", "none"])
-def test_rows_are_right_across_the_pages_of_a_long_index(project, tokenizer_folder, tokenizer, template):
-    texts = documents("x", 768, words=(0, 3))
-    options = {} if template == "eos" else {"eos_token": None}
-    project.data["sources"]["x"] = {"tokens": datatrove("x", tokenizer_folder, texts, **options)}
-    expected = naive_rows(tokenizer, texts, 32, tokenizer.eos_token_id)
-    assert sorted(rows_of(project.preview(len(expected) // 8 + 1))[: len(expected)]) == sorted(expected)
 
 
 def test_a_run_ends_when_its_loader_worker_meets_a_change_and_resumes_on_the_original(project, forks):

@@ -63,7 +63,7 @@ def test_the_loss_and_the_scores_are_the_mean_over_the_targets(project, tokenize
     """LFM2 has convolutions, so its rows are unpacked."""
     folder = masked_folder("x", tokenizer_folder)
     length = sum(len(prompt) + len(reply) + 1 for prompt, reply in pairs(tokenizer))
-    save_family(family, tokenizer=tokenizer, dtype=torch.float32)
+    save_family(family, tokenizer=tokenizer, dtype=torch.float32, max_position_embeddings=1024)
     project.config["model"] = "base"
     project.data.update(seq_length=length, global_batch_size=1)
     project.data["sources"]["x"] = {"tokens": folder, "validation": {"tokens": shutil.copytree(folder, "copy")}}
@@ -78,7 +78,7 @@ def test_the_loss_and_the_scores_are_the_mean_over_the_targets(project, tokenize
 
 @pytest.mark.parametrize("family", mostly_slow(["lfm2", "mistral", "mixtral"]))
 def test_a_step_with_no_target_does_no_harm(project, tokenizer_folder, tokenizer, family):
-    save_family(family, tokenizer=tokenizer, dtype=torch.float32)
+    save_family(family, tokenizer=tokenizer, dtype=torch.float32, max_position_embeddings=1024)
     project.config["model"] = "base"
     project.data.update(
         sources={"x": {"tokens": masked_folder("x", tokenizer_folder)}}, seq_length=3, global_batch_size=1
