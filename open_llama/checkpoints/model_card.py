@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from open_llama.base_model import AdapterBase, saved_fields, saved_languages
 from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder, stored_plan
-from open_llama.checkpoints.language_codes import language_codes
+from open_llama.checkpoints.iso_codes import iso_codes
 from open_llama.checkpoints.origin import Origin
 from open_llama.config.schema import Config
 from open_llama.console import MANY
@@ -126,7 +126,7 @@ def _codes(languages: Sequence[str], folder: Path) -> list[str]:
     """Return the codes among the languages of a run or a model. Its config, if at hand, says which were declared."""
     run = next((each for each in (folder, folder.parent) if (each / CONFIG_FILE).exists()), None)
     sources = RunFolder(run).saved_config().data.sources.values() if run else ()
-    return language_codes(languages, declared={source.lang for source in sources if source.lang})
+    return iso_codes(languages, declared={source.lang for source in sources if source.lang})
 
 
 def _header(codes: list[str], origin: Origin, adapter: AdapterBase | None, index: list[object]) -> str:

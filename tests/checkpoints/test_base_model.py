@@ -110,3 +110,12 @@ def test_weights_whose_files_are_untouched_are_not_read_again(trained, forks):
         os.rename("base", folder) if folder == "renamed" else shutil.copytree("renamed", folder)
         done = forks.run(trained.path, f"model={folder}", before=watch)
         assert (f"{folder}/model.safetensors" in done.stdout) == is_read
+
+
+def test_a_model_that_lacks_a_shard_is_refused_with_its_name(project, refusal):
+    save_base()
+    tokenizer, model = load("base")
+    tokenizer.save_pretrained("shards")
+    model.save_pretrained("shards", max_shard_size="20KB")
+    (lost := max(Path("shards").glob("*.safetensors"))).unlink()
+    assert f"shards lacks its file {lost.name}" in refusal(tool, "export", "shards", "--output=plain")

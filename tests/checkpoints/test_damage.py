@@ -43,7 +43,8 @@ def test_a_damaged_model_is_not_shipped_scored_or_trained_further(finished, refu
         (finished.evaluate, *elsewhere),
         (finished.train, *elsewhere),
     ]:
-        assert f"{path} is damaged" in refusal(*command)
+        said = refusal(*command)
+        assert f"{path} is damaged" in said and "written as it is" not in said
     assert not list(Path().glob("new/*.safetensors"))
 
 

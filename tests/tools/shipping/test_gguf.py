@@ -186,7 +186,8 @@ def test_an_added_token_whose_flags_a_file_cannot_say_is_refused(project, refusa
     tokenizer = chat_tokenizer("smollm")
     tokenizer.add_tokens([AddedToken("<x>", special=special, **{flag: True})])
     save_family("llama 3", tokenizer=tokenizer)
-    assert f"its token '<x>' has {flag} set" in refusal(tool, "export", "base", "--output=plain", "--gguf")
+    said = refusal(tool, "export", "base", "--output=plain", "--gguf")
+    assert f"its token '<x>' has {flag} set" in said and "--portable" not in said
     assert not Path("plain").exists()
 
 

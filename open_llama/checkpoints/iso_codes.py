@@ -15,7 +15,7 @@ _WORDS = re.compile(
 )
 
 
-def language_codes(languages: Iterable[str], declared: Container[str]) -> list[str]:
+def iso_codes(languages: Iterable[str], declared: Container[str]) -> list[str]:
     """Return the ISO 639 codes of the languages that have one, without script or region.
 
     A language that is `declared`, by `lang` or `{lang}`, has only to begin with a code. A source's name must be a
