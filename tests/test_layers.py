@@ -7,6 +7,7 @@ import re
 import shutil
 
 import pytest
+import torch
 
 from tests.support import ROOT, documents, jsonl, mostly_slow, python, texts_in, zstd
 
@@ -52,18 +53,19 @@ def test_every_file_that_the_page_names_exists():
 
 
 @pytest.mark.slow
-def test_a_format_a_kind_and_a_policy_are_each_added_in_one_file(project, tokenizer):
+def test_a_format_a_policy_a_metric_and_an_optimizer_are_each_added_in_one_file(project, tokenizer):
     for package in ("open_llama", "data_tools"):
         shutil.copytree(ROOT / package, package)
-    examples = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    for name, code in zip(("sources/formats", "sources/file_list", "mixture/policies"), examples, strict=True):
-        with open(f"open_llama/{name}.py", "a", encoding="utf-8") as file:
+    examples = re.findall(r"\nIn `([\w/]+\.py)`.*?```python\n(.*?)```", PAGE, re.DOTALL)
+    assert len(examples) == 4
+    for name, code in examples:
+        with open(f"open_llama/{name}", "a", encoding="utf-8") as file:
             file.write(code)
     texts = {"fi": documents("fi", 30), "sw": documents("sw", 5)}
     treebank = "".join(f"# sent_id = 1\n# text = {text}\n1\tword\t_\n\n" for text in texts["fi"])
-    project.file("list.txt", project.file("sw.jsonl", jsonl(texts["sw"])).encode())
-    sources = {"fi": {"files": project.file("fi.conllu.zst", zstd(treebank.encode()))}, "sw": {"file_list": "list.txt"}}
-    project.data.update(sources=sources, mixture={"policy": "log"}, packing="pad", seq_length=256)
+    project.source("sw", texts["sw"], validation=documents("validation", 2))
+    project.data["sources"]["fi"] = {"files": project.file("fi.conllu.zst", zstd(treebank.encode()))}
+    project.data.update(mixture={"policy": "log"}, packing="pad", seq_length=256)
     output = python("-m", "data_tools", "preview", project.path, "--jsonl", "--steps=50", cwd=project.folder).stdout
     rows = [json.loads(line) for line in output.splitlines()]
     sizes = {
@@ -73,6 +75,11 @@ def test_a_format_a_kind_and_a_policy_are_each_added_in_one_file(project, tokeni
         own = [row for row in rows if row["source"] == name]
         assert sorted(texts_in(own, tokenizer)[: len(expected)]) == sorted(expected)
         assert len(own) == pytest.approx(400 * sizes[name] / sum(sizes.values()), abs=3)
+    training = "from open_llama.pretrain import main; main()"
+    python("-c", training, project.path, "training.optim=adamax", "training.save_steps=4", cwd=project.folder)
+    scores = project.metrics("eval_loss")[-1]
+    assert scores["eval_sw_ppl"] == pytest.approx(math.exp(scores["eval_sw_loss"]))
+    assert "exp_inf" in torch.load("out/checkpoint-4/optimizer.pt")["state"][0]
 
 
 @pytest.mark.parametrize("name", mostly_slow(["pretrain", "evaluate", "check"]))

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 from data_tools.commands.arguments import RUNS_HELP, SIZES_HELP, add_config, non_negative, positive, read_sizes
 from open_llama.console import table
 from open_llama.errors import UserError, under_key
-from open_llama.evaluation.metrics import BPB, LANGUAGE_METRICS
 from open_llama.mixture.plan import Amount, MixturePlan, Period, cells, warn_of_repeats
 from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, alpha_shares, normalised, unimax_shares
 
@@ -22,11 +21,11 @@ if TYPE_CHECKING:
     from data_tools.search.laws import Array
     from data_tools.search.solution import Solution
     from data_tools.search.sweep import Sweep
+    from open_llama.evaluation.metrics import LanguageMetric
 
 logger = logging.getLogger("open_llama.mixture")
 
 _MOST_RUNS = 1000  # Slurm's usual limit for an array
-_FITTED = {metric.name: metric for metric in LANGUAGE_METRICS if metric.better == "lower"}
 
 
 def plan_arguments(parser: argparse.ArgumentParser) -> None:
@@ -154,6 +153,7 @@ def sweep(args: argparse.Namespace) -> None:
     """Train small runs on a designed set of mixtures, for `fit`. The same command again continues."""
     from data_tools.search.laws import FEWEST_RUNS
     from data_tools.search.sweep import Sweep
+    from open_llama.evaluation.metrics import LanguageMetric
     from open_llama.command_line import config_at
 
     started = time.time()
@@ -192,7 +192,7 @@ def fit_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--weight", action="append", default=[], type=_weight, metavar="LANG=W", help="in the mean; the others have 1"
     )
-    parser.add_argument("--metric", choices=sorted(_FITTED), default=BPB.name, help="default: %(default)s")
+    parser.add_argument("--metric", choices=sorted(_fitted_metrics()), default="bpb", help="default: %(default)s")
     parser.add_argument("--json", action="store_true")
 
 
@@ -207,7 +207,7 @@ def fit(args: argparse.Namespace) -> None:
         raise UserError("--max-epochs needs --config, which gives the sizes")
     overrides = [word for word in args.runs if args.config and "=" in word and not os.path.exists(word)]
     folders = run_folders([Path(word) for word in args.runs if word not in overrides])
-    evidence = read_evidence(folders, _FITTED[args.metric])
+    evidence = read_evidence(folders, _fitted_metrics()[args.metric])
     objective, languages = objective_of(evidence, dict(args.weight), args.objective == "worst"), evidence.languages
     if args.config:
         with under_key("--config"):
@@ -218,6 +218,12 @@ def fit(args: argparse.Namespace) -> None:
     if real is None:
         logger.info("to compare with alpha, UniMax and proportional, give the sizes with --config")
     print(json.dumps(_solution_figures(solution)) if args.json else _solution_text(solution, args.metric))
+
+
+def _fitted_metrics() -> dict[str, "LanguageMetric"]:
+    from open_llama.evaluation.metrics import LANGUAGE_METRICS
+
+    return {metric.name: metric for metric in LANGUAGE_METRICS if metric.better == "lower"}
 
 
 def _weight(text: str) -> tuple[str, float]:
