@@ -1,6 +1,8 @@
 """The building blocks of a config. Sources and policies declare their own keys with these."""
 
 import re
+from collections.abc import Callable
+from functools import cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -15,6 +17,8 @@ from pydantic import (
 )
 
 from open_llama.errors import unknown_key
+
+type_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)  # building one takes milliseconds
 
 
 def _not_boolean(value: Any) -> Any:

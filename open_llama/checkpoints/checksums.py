@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Annotated, TypeVar
 
 import xxhash
-from pydantic import Field, TypeAdapter
+from pydantic import Field
 from safetensors import SafetensorError, safe_open
 
 from open_llama.errors import UserError
+from open_llama.sections import type_adapter
 from open_llama.storage import write_versioned
 
 CHECKSUMS_FILE = "checksums.json"  # beside a final model, and one that a command wrote
@@ -62,7 +63,7 @@ def read_record(path: Path, kind: type[Record]) -> Record | None:
     try:
         content = json.loads(path.read_bytes())
         if content["format_version"] <= RECORD_VERSION:
-            return TypeAdapter(kind).validate_python(content)
+            return type_adapter(kind).validate_python(content)
     except (OSError, ValueError, LookupError, TypeError):
         return None
     raise UserError(f"{path} is from a later release: upgrade open_llama")

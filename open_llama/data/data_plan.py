@@ -2,14 +2,12 @@
 
 import json
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from pydantic import TypeAdapter
 
 from open_llama.credentials import masked
 from open_llama.data.packing import Position
@@ -18,7 +16,7 @@ from open_llama.data.text_source import TextSource
 from open_llama.fingerprint import Fingerprint
 from open_llama.mixture.plan import MixturePlan, PlannedStage
 from open_llama.mixture.policies import Size
-from open_llama.sections import Packing
+from open_llama.sections import Packing, type_adapter
 from open_llama.storage import write_versioned
 from open_llama.tokenizer.delimiters import DocumentTokens
 from open_llama.tokenizer.run_tokenizer import DocumentStart
@@ -29,8 +27,6 @@ PLAN_VERSION = 4
 _URLS = {"shards": {"__all__": {"url"}}}
 _NOT_CONTENT: Any = _URLS | {"skip_bad_rows": True, "counted": {"tokenizer"}}
 _NOT_CONTENT["folder"] = _URLS | {"path": True, "tokenizer": True}
-
-_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)  # building one takes milliseconds
 
 
 def checksum(value: object) -> str:
@@ -54,7 +50,7 @@ class PlannedSource:
     @property
     def checksum(self) -> str:
         """A value that changes with the rows which the source gives, and not with where its files lie."""
-        adapter = _adapter(type(self.training))
+        adapter = type_adapter(type(self.training))
         fields = adapter.dump_python(self.training, mode="json", exclude_defaults=True, exclude=_NOT_CONTENT)
         return checksum([self.language, self.lanes, fields | {"withheld": sorted(fields.get("withheld", ()))}])
 
@@ -120,11 +116,11 @@ class DataPlan:
 
     def to_json(self) -> dict[str, Any]:
         """Return the plan as it is stored. A dataset's card may list signed URLs, so credentials are masked."""
-        return masked(_adapter(DataPlan).dump_python(self, mode="json"))
+        return masked(type_adapter(DataPlan).dump_python(self, mode="json"))
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "DataPlan":
-        return _adapter(cls).validate_python(saved)
+        return type_adapter(cls).validate_python(saved)
 
     def save(self, folder: Path) -> None:
         write_versioned(folder / PLAN_FILE, PLAN_VERSION, self.to_json())

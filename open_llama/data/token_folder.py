@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import Annotated, NamedTuple, Self
 
 import numpy as np
-from pydantic import Field, TypeAdapter
+from pydantic import Field
 
 from open_llama.data.documents import Document
 from open_llama.data.shards import Shard, StoredFile
 from open_llama.errors import UserError, as_user_error
+from open_llama.sections import type_adapter
 from open_llama.storage import read_versioned, write_versioned
 
 INDEX, METADATA, LOSS, TEXT_BYTES = ".index", ".metadata", ".loss", ".bytes"
@@ -132,7 +133,7 @@ class Manifest:
                     raise UserError(f"{folder / name} is damaged: its checksum is not the manifest's")
 
     def save(self, folder: Path) -> None:
-        content = TypeAdapter(Manifest).dump_python(self, mode="json", by_alias=True, exclude_defaults=True)
+        content = type_adapter(Manifest).dump_python(self, mode="json", by_alias=True, exclude_defaults=True)
         write_versioned(folder / MANIFEST_FILE, _VERSION, content)
 
     @classmethod
@@ -140,7 +141,7 @@ class Manifest:
         """Return the folder's manifest, or refuse a folder whose files are missing or have another size."""
         saved = read_versioned(folder / MANIFEST_FILE, _VERSION)
         with as_user_error(f"{folder / MANIFEST_FILE} is damaged"):
-            manifest = TypeAdapter(cls).validate_python(saved)
+            manifest = type_adapter(cls).validate_python(saved)
         for name, record in manifest.files.items():
             path = folder / name
             if not path.is_file():
