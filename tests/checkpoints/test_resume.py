@@ -56,9 +56,9 @@ def test_a_finished_run_says_so_and_a_larger_max_steps_extends_it(finished, caps
     assert Path("out/checkpoint-10").exists()
 
 
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
+def test_a_resume_that_would_differ_is_refused(finished, refusal):
+    as_if_killed("out", while_saving=9)
+    for override, message in [
         ("data.seq_length=16", "data.seq_length: is 16, and was 32"),
         ("data.global_batch_size=4", "data.global_batch_size: is 4, and was 8"),
         ("data.mixture.alpha=0.3", "data.mixture"),
@@ -69,11 +69,8 @@ def test_a_finished_run_says_so_and_a_larger_max_steps_extends_it(finished, caps
         ("training.max_steps=4", "training.max_steps: 4 is below"),
         ("training.resume_from_checkpoint=out/checkpoint-3", "newest checkpoint"),
         ("training.resume_from_checkpoint=false", "would overwrite"),
-    ],
-)
-def test_a_resume_that_would_differ_is_refused(finished, refusal, override, message):
-    as_if_killed("out", while_saving=9)
-    assert message in refusal(finished.train, override)
+    ]:
+        assert message in refusal(finished.train, override)
 
 
 def test_a_changed_file_is_refused(finished, refusal):
