@@ -1,30 +1,30 @@
-"""`kill -9` at seeded random moments, saves included, must end in the weights and metrics of an unbroken run."""
+"""Does a killed run end as an unbroken one does, and how soon does a resumed run train again?"""
 
 import itertools
-import json
 import os
 import random
 import shutil
 import signal
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import cast
 
-from benchmarks.corpus import corpus_parser, empty_cache, training_files
+from benchmarks.harness import Bench, Line, Settings, command, decoder, read_records, run_cases
+
+TRAINING: Settings = {"per_device_train_batch_size": 8, "use_cpu": True, "eval_strategy": "no", "save_steps": 10**6}
+TRAINING |= {"logging_steps": 10**6, "lr_scheduler_type": "constant", "warmup_steps": 0}
+LENGTH = 512
 
 # Starts the run, and returns its process group, whether it is still alive and a way to kill all its processes.
 Start = Callable[[], tuple[int, Callable[[], bool], Callable[[], None]]]
 
 
 def kill_repeatedly(start: Start, run: Path, kills: int, seed: int) -> int:
-    """Most launches first get further than the one before, and a third of the kills then fall inside a save.
+    """Kill a run at seeded moments, and return how many kills left a save half written.
 
-    Returns how many left one half written.
+    Most launches first get further than the one before, and a third of the kills then fall inside a save.
     """
     draw, in_saves = random.Random(seed), 0
     for number in range(kills):
@@ -60,9 +60,9 @@ def _freeze_in_a_save(group: int, alive: Callable[[], bool], saving: Path, delay
         delay /= 2
 
 
-def outcome(run: Path) -> tuple[bytes, list[dict[str, Any]]]:
-    """The weights, and every line of metrics less its timings."""
-    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+def outcome(run: Path) -> tuple[bytes, list[Settings]]:
+    """Return the weights, and every line of metrics less its timings."""
+    lines = read_records(run / "metrics.jsonl")
     history = [{k: v for k, v in line.items() if not k.endswith(("_per_second", "_runtime"))} for line in lines]
     return (run / "model.safetensors").read_bytes(), history
 
@@ -79,69 +79,100 @@ def _last_change(path: Path) -> int | None:
     return None
 
 
-def main() -> None:
-    parser = corpus_parser(__doc__)
-    parser.add_argument("--kills", type=int, default=24)
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name, empty_cache() as cache:
-        folder, steps = Path(name), args.kills * 25
-        model = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-        files = training_files(args.corpus)
-        sizes = {name: sum(path.stat().st_size for path in files[name]) for name in list(files)[:3]}
-        data = {
-            "seq_length": 64,
-            "global_batch_size": 8,
-            "sources": {name: {"files": list(map(str, files[name]))} for name in sizes},
-            "max_cached_bytes": min(sizes.values()),  # the smallest source is cached, and the others are streamed
-            "validation": {"holdout": 0.01},
-            "max_validation_documents": 1,
-        }
-        data["stages"] = [{"start_step": steps // 10, "mixture": {"alpha": 0.3}}]
-        training = {"max_steps": steps, "save_steps": 3, "save_total_limit": 1, "logging_steps": 2}
-        training |= {"per_device_train_batch_size": 4, "dataloader_num_workers": 1}
-        config = {"model": {"config": {**model, "attention_dropout": 0.1}}, "data": data, "training": training}
-        (folder / "run.yaml").write_text(
-            json.dumps({**config, "tokenizer": {"train": {"vocab_size": 1000, "max_bytes": 10**6}}})
-        )
+def kills(bench: Bench) -> Iterator[Line]:
+    """`kill -9` at random moments, saves included, must end in the weights and the metrics of an unbroken run."""
+    count, steps = bench.size((24, 600), (3, 150))
+    sources = bench.sources(*bench.languages[:3])
+    smallest = min(sum(map(os.path.getsize, source["files"])) for source in sources.values())  # only that is cached
+    data = {"sources": sources, "seq_length": 64, "global_batch_size": 8, "max_cached_bytes": smallest}
+    data |= {"validation": {"holdout": bench.size(0.01, 0.2)}, "max_validation_documents": 1}
+    data["stages"] = [{"start_step": steps // 10, "mixture": {"alpha": 0.3}}]
+    training = {"max_steps": steps, "save_steps": 3, "save_total_limit": 1, "logging_steps": 2}
+    training |= {"per_device_train_batch_size": 4, "dataloader_num_workers": 1}
+    tokenizer = {"train": {"vocab_size": bench.size(1000, 300), "max_bytes": 10**6}}
+    config = {"model": {"config": decoder(32, 64, 2, 2, attention_dropout=0.1)}, "tokenizer": tokenizer, "data": data}
+    killed, unbroken = (bench.config(name, **config, training=training) for name in ("killed", "unbroken"))
+    numbers = itertools.count(1)
 
-        def launch(output: str) -> "subprocess.Popen[bytes]":
-            command = [
-                sys.executable,
-                "-m",
-                "open_llama.pretrain",
-                f"{name}/run.yaml",
-                f"training.output_dir={name}/{output}",
-            ]
-            with (folder / "log").open("ab") as log:
-                return subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+    def start() -> tuple[int, Callable[[], bool], Callable[[], None]]:
+        process = bench.start("-m", "open_llama.pretrain", killed)
+        group = cast(int, process.pid)
 
-        kills = itertools.count(1)
+        def kill() -> None:
+            os.killpg(group, signal.SIGKILL)
+            process.join()
+            if next(numbers) % 3 == 0:
+                shutil.rmtree(Path(os.environ["HF_ASSETS_CACHE"], "open_llama"), ignore_errors=True)
 
-        def start() -> tuple[int, Callable[[], bool], Callable[[], None]]:
-            process = launch("killed")
+        return group, process.is_alive, kill
 
-            def kill() -> None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-                if next(kills) % 3 == 0:
-                    shutil.rmtree(cache / "open_llama", ignore_errors=True)
+    in_saves = kill_repeatedly(start, bench.folder / "killed", count, bench.options.seed)
+    reached = max((int(path.name.partition("-")[2]) for path in bench.folder.glob("killed/checkpoint-*")), default=0)
+    for path in (killed, unbroken):
+        bench.run("-m", "open_llama.pretrain", path)
+    (weights, history), expected = (outcome(bench.folder / name) for name in ("killed", "unbroken"))
+    if (weights, history) != expected:
+        raise SystemExit(f"the killed run has other {'metrics' if weights == expected[0] else 'weights'}")
+    line = {"kills": str(count), "in a save": str(in_saves), "by step": f"{reached} of {steps}"}
+    yield line | {"identical": f"the weights, and {len(history)} lines of metrics"}
 
-            return process.pid, lambda: process.poll() is None, kill
 
-        in_saves = kill_repeatedly(start, folder / "killed", args.kills, args.seed)
-        reached = max((int(path.name.partition("-")[2]) for path in folder.glob("killed/checkpoint-*")), default=0)
-        if launch("killed").wait() or launch("unbroken").wait():
-            raise SystemExit((folder / "log").read_text()[-3000:])
-        (weights, history), (expected_weights, expected_history) = (
-            outcome(folder / "killed"),
-            outcome(folder / "unbroken"),
-        )
-    print(f"{args.kills} kills in the first {reached} of {steps} steps, {in_saves} of them in a save")
-    print(f"weights bit-identical: {weights == expected_weights}")
-    print(f"{len(history)} lines of metrics identical: {history == expected_history}")
-    sys.exit((weights, history) != (expected_weights, expected_history))
+def our_launch(bench: Bench, kind: str, steps: int) -> None:
+    config = bench.folder / ("data/run.yaml" if kind == "token folders" else "run.yaml")
+    command("pretrain", config, f"training.output_dir={bench.folder / kind}", f"training.max_steps={steps}")
+
+
+def stock_launch(bench: Bench, kind: str, steps: int) -> None:
+    from datasets import load_dataset
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+    tokenizer = AutoTokenizer.from_pretrained(ours := bench.folder / "token folders")
+
+    def pack(batch: Mapping[str, list[str]]) -> dict[str, list[list[int]]]:
+        ids = list(itertools.chain.from_iterable(tokenizer(batch["text"])["input_ids"]))
+        rows = [ids[first : first + LENGTH] for first in range(0, len(ids) - LENGTH, LENGTH)]
+        return {"input_ids": rows, "labels": rows}
+
+    files = [path for language in bench.languages for path in bench.files(language)]
+    texts = load_dataset("json", data_files=files, split="train", streaming=True).select_columns("text")
+    Trainer(
+        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(ours)),
+        TrainingArguments(str(bench.folder / kind), max_steps=steps, disable_tqdm=True, **TRAINING),
+        train_dataset=texts.map(pack, batched=True, remove_columns="text"),
+    ).train(resume_from_checkpoint=(bench.folder / kind / "checkpoint-1").exists() or None)
+
+
+def seconds_to_first_batch(launch: Callable[[Bench, str, int], None], bench: Bench, kind: str, steps: int) -> float:
+    """Start the clock after the imports, so that it includes loading the checkpoint."""
+    import datasets  # noqa: F401
+    import torch._dynamo
+    import transformers.models.llama.modeling_llama  # noqa: F401
+
+    from open_llama import train  # noqa: F401
+
+    times = []
+
+    def note(module: torch.nn.Module, _: object) -> None:
+        if isinstance(module, torch.nn.Embedding) and module.training:
+            times.append(time.perf_counter())
+
+    torch.nn.modules.module.register_module_forward_pre_hook(note)
+    start = time.perf_counter()
+    launch(bench, kind, steps)
+    return times[0] - start
+
+
+def resume(bench: Bench) -> Iterator[Line]:
+    """The seconds from the start of a resumed run to its first training batch, beside the stock Trainer."""
+    data = {"sources": bench.sources(), "seq_length": LENGTH, "max_cached_bytes": 0}
+    tokenizer = {"train": {"vocab_size": 512, "max_bytes": 10**6}}
+    path = bench.config("run", model={"config": decoder(8, 8, 1, 1)}, tokenizer=tokenizer, data=data, training=TRAINING)
+    bench.run("-m", "data_tools", "prepare", path, "corpus.sample=false", "--output", bench.folder / "data")
+    stops = bench.size((1, 200, 2000), (1,))
+    for kind, launch in {"token folders": our_launch, "streams": our_launch, "stock Trainer": stock_launch}.items():
+        _, *seconds = (bench.apart(seconds_to_first_batch, launch, bench, kind, n) for n in (*stops, stops[-1] + 1))
+        yield {"run": kind} | {f"at step {step:,}": f"{each:.2f}" for step, each in zip(stops, seconds, strict=True)}
 
 
 if __name__ == "__main__":
-    main()
+    run_cases(__doc__, [kills, resume], {"--seed": {"type": int, "default": 0, "help": "of the moments of the kills"}})

@@ -13,16 +13,21 @@ import multiprocessing
 import os
 import random
 import re
-import subprocess
+import resource
+import runpy
+import signal
+import socket
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
+from multiprocessing.context import DefaultContext
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import fsspec
 import huggingface_hub.constants
@@ -38,6 +43,12 @@ END_OF_TEXT = "<|endoftext|>"
 Settings = dict[str, Any]  # a config, or a section of one
 Line = dict[str, str]  # of a table, by column
 Value = TypeVar("Value")
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak: int  # resident bytes of the command's own process
+    child_peak: int  # of its largest descendant
 
 
 @dataclass(frozen=True)
@@ -84,16 +95,65 @@ class Bench:
         (path := self.folder / f"{name}.yaml").write_text(json.dumps(content))
         return path
 
+    def script(self, code: str) -> Path:
+        (path := self.folder / "script.py").write_text(code)
+        return path
+
+    def _context(self, method: str) -> DefaultContext:
+        """Return how to start a process. Under `--tiny` it is the fork of one that has done the slow imports."""
+        ours = [] if getattr(self.options, "against", None) else ["open_llama.training.run"]
+        multiprocessing.set_forkserver_preload(["torch._dynamo", "transformers.trainer", "datasets", "peft", *ours])
+        return cast(DefaultContext, multiprocessing.get_context(self.size(method, "forkserver")))
+
     def processes(self, count: int | None = 1) -> ProcessPoolExecutor:
-        """Return a pool of new processes. Under `--tiny` they are forks of one that has imported the dependencies."""
-        context = multiprocessing.get_context(self.size("spawn", "forkserver"))
-        context.set_forkserver_preload(["torch._dynamo", "transformers.trainer", "datasets"])
-        return ProcessPoolExecutor(count, context, _prepare_process, (Path(os.environ["HF_ASSETS_CACHE"]),))
+        """Return a pool of new processes."""
+        return ProcessPoolExecutor(
+            count, self._context("spawn"), _prepare_process, (Path(os.environ["HF_ASSETS_CACHE"]),)
+        )
 
     def apart(self, work: Callable[..., Value], *arguments: object) -> Value:
         """Call a function in a new process."""
         with self.processes() as process:
             return process.submit(work, *arguments).result()
+
+    def start(self, *arguments: object, open_files: int = 0) -> multiprocessing.Process:
+        """Start Python with these arguments. What it prints goes to the file `log`."""
+        (log := self.folder / "log").write_bytes(b"")
+        given = list(map(str, arguments)), log, dict(os.environ), open_files, not self.options.tiny
+        (process := self._context("fork").Process(target=_become_python, args=given)).start()
+        return process
+
+    def run(
+        self,
+        *arguments: object,
+        open_files: int = 0,
+        until: str = "",
+        watch: Callable[[list[psutil.Process]], None] | None = None,
+    ) -> Cost:
+        """Run Python with these arguments, to its end or `until` it has printed this text.
+
+        `watch` is called with its descendants twenty times a second.
+        """
+        start, process, log = time.perf_counter(), self.start(*arguments, open_files=open_files), self.folder / "log"
+        own, peaks = psutil.Process(process.pid), Counter[int]()
+        try:
+            while process.is_alive() and not (until and until.encode() in log.read_bytes()):
+                with suppress(psutil.Error):
+                    children = own.children(recursive=True)
+                    # A fork that has not started a program of its own shares its parent's pages.
+                    for each in (own, *(child for child in children if child.cmdline() != own.cmdline())):
+                        peaks[each.pid] = memory("VmHWM", each.pid) or peaks[each.pid]
+                    if watch:
+                        watch(children)
+                time.sleep(0.05)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(own.pid, signal.SIGKILL)
+        seconds = time.perf_counter() - start
+        process.join()
+        if until.encode() not in log.read_bytes() if until else process.exitcode:
+            raise SystemExit(log.read_text(errors="replace")[-3000:])
+        return Cost(seconds, peaks.pop(own.pid), max(peaks.values(), default=0))
 
 
 Case = Callable[[Bench], Iterator[Line]]
@@ -121,6 +181,7 @@ def run_cases(description: str | None, cases: Sequence[Case], flags: Mapping[str
     with tempfile.TemporaryDirectory() as made_up:
         corpus = _make_up_corpus(Path(made_up)) if options.tiny else options.corpus.absolute()
         for name in options.cases or known:
+            start = time.perf_counter()
             with tempfile.TemporaryDirectory() as temporary, redirect_stdout(sys.stderr):
                 folder = Path(getattr(options, "keep", None) or temporary, name).absolute()
                 folder.mkdir(parents=True, exist_ok=True)
@@ -130,6 +191,7 @@ def run_cases(description: str | None, cases: Sequence[Case], flags: Mapping[str
                     for _, lines in itertools.groupby(known[name](Bench(corpus, folder, options)), list)
                 ]
             print(f"## {name}", *tables, sep="\n\n", end="\n\n", flush=True)
+            print(f"{name} took {time.perf_counter() - start:.0f} seconds", file=sys.stderr)
 
 
 def _table(lines: Sequence[Line]) -> str:
@@ -235,7 +297,9 @@ def command(name: str, *arguments: object) -> str:
 
 def launcher(layout: str) -> list[str]:
     """Return Python's arguments for `accelerate launch` with one of our configs."""
-    return ["-m", "accelerate.commands.launch", f"--config_file={ROOT}/accelerate_configs/{layout}.yaml"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = f"--main_process_port={free.getsockname()[1]}"
+    return ["-m", "accelerate.commands.launch", f"--config_file={ROOT}/accelerate_configs/{layout}.yaml", port]
 
 
 def memory(field: str, process: int | str = "self", file: str = "status") -> int:
@@ -245,42 +309,15 @@ def memory(field: str, process: int | str = "self", file: str = "status") -> int
     return 0
 
 
-class Cost(NamedTuple):
-    seconds: float
-    peak: int  # resident bytes of the command's own process
-    child_peak: int  # of its largest descendant
-
-
-def cost_of(
-    *arguments: object,
-    open_files: int | None = None,
-    until: str | None = None,
-    watch: Callable[[list[psutil.Process]], None] | None = None,
-) -> Cost:
-    """Run Python with these arguments, to its end or `until` it has printed this text.
-
-    `watch` is called with its descendants twenty times a second.
-    """
-    words = [sys.executable, *map(str, arguments)]
+def _become_python(words: list[str], log: Path, environment: dict[str, str], open_files: int, afresh: bool) -> None:
+    """Do what `python WORDS` does, in a process group of its own. Unless `afresh`, what is imported stays."""
+    os.setsid()
+    os.environ.update(environment)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+    _prepare_process(Path(environment["HF_ASSETS_CACHE"]))
     if open_files:
-        words = ["bash", "-c", f'ulimit -n {open_files}; exec "$@"', "-", *words]
-    peaks: dict[int, int] = {}
-    with tempfile.TemporaryFile() as log:
-        start, process = time.perf_counter(), psutil.Popen(words, stdout=log, stderr=log)
-        while process.poll() is None:
-            with suppress(psutil.Error, subprocess.TimeoutExpired):
-                children = process.children(recursive=True)
-                # A fork that has not started a program of its own shares its parent's pages.
-                for each in (process, *(child for child in children if child.cmdline() != process.cmdline())):
-                    peaks[each.pid] = memory("VmHWM", each.pid) or peaks.get(each.pid, 0)
-                if watch:
-                    watch(children)
-                process.wait(0.05 if watch else 0.1)
-            if until and until.encode() in os.pread(log.fileno(), 1 << 24, 0):
-                process.kill()
-                process.wait()
-                break
-        else:
-            if process.returncode or until:
-                raise SystemExit(os.pread(log.fileno(), 1 << 24, 0)[-3000:].decode(errors="replace"))
-    return Cost(time.perf_counter() - start, peaks.pop(process.pid), max(peaks.values(), default=0))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
+    if afresh:
+        os.execv(sys.executable, [sys.executable, *words])
+    sys.argv = words[words[0] == "-m" :]
+    (runpy.run_module if words[0] == "-m" else runpy.run_path)(sys.argv[0], run_name="__main__")
