@@ -1,10 +1,15 @@
-"""What make_fixtures.py records of the release, and the tests then ask of today's code. Public interface only.
+"""What make_fixtures.py and make_stores.py record of a release, and the tests then ask of today's code.
 
-Every function expects a copy of fixtures/project as the working directory.
+Every function expects a copy of that release's folder in fixtures/ as the working directory.
 """
 
+import hashlib
+import itertools
 import json
+import re
+import signal
 from pathlib import Path
+from unittest import mock
 
 from tests.support import tool
 
@@ -14,7 +19,7 @@ STOPPED = {
     "corpus/run.yaml": ("stopped/tokens", "model.safetensors"),
     "lora.yaml": ("stopped/lora", "adapter_model.safetensors"),
 }
-STOP, END = 3, 8
+STOP, END, EXTENDED = 3, 8, 12
 FINISHED = ("text.yaml", "training.output_dir=finished")
 
 
@@ -44,6 +49,18 @@ def train(*arguments):
     from open_llama.pretrain import main
 
     main(list(arguments))
+
+
+def train_until(step, *arguments):
+    """Stop the run with a signal in this step, if one is given."""
+    from transformers import DefaultFlowCallback
+
+    def stop(self, args, state, control, **_):
+        if state.global_step + 1 == step:
+            signal.raise_signal(signal.SIGUSR1)
+
+    with mock.patch.object(DefaultFlowCallback, "on_step_begin", stop):
+        train(*arguments)
 
 
 def ready(config):
@@ -97,3 +114,44 @@ def dropout_mask():
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return "".join(str(int(kept > 0)) for kept in torch.nn.functional.dropout(torch.ones(100), 0.5).tolist())
+
+
+def loader(config, rank=0, ranks=1):
+    """One that goes on for many epochs."""
+    from open_llama import MixtureLoader, load_config
+
+    return MixtureLoader(load_config(config, ["training.max_steps=1000"]), rank, ranks)
+
+
+def marks_in(tokenizer, rows):
+    """The documents whose marks, such as [t17], are in these rows of targets."""
+    texts = (tokenizer.decode([token for token in row if token != -100]) for row in rows)
+    return sorted({mark for text in texts for mark in re.findall(r"\[([a-z]\d+)\]", text)})
+
+
+def marks(loader, batches):
+    return marks_in(loader.tokenizer, (row for batch in batches for row in batch["shift_labels"].tolist()))
+
+
+def division(config, state=None):
+    """The documents that are scored, which no public function names, and those that 150 steps train."""
+    batches = loader(config)
+    if state:
+        batches.load_state_dict(state)
+    scored = marks_in(batches.tokenizer, (window[2].tolist() for window in batches._data.validation.windows))
+    return {"scored": scored, "trained": marks(batches, itertools.islice(batches, 150))}
+
+
+def vocabulary(loader):
+    return hashlib.sha256(json.dumps(sorted(loader.tokenizer.get_vocab().items())).encode()).hexdigest()[:12]
+
+
+def sources_from(step, *arguments):
+    """The source of each row of the next four steps."""
+    return [row["source"] for row in printed("preview", *arguments, "--jsonl", "--start-step", step, "--steps", 4)]
+
+
+def token_files(corpus):
+    files = sorted(Path(corpus, "tokens").glob("*/*/*.ds*"))
+    kept = (path for path in files if path.suffix != ".metadata")
+    return {path.relative_to(corpus).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()[:12] for path in kept}
