@@ -139,7 +139,7 @@ class MixtureLoader:
                 raise UserError(f"load_state_dict: the states are of different steps: {sorted(steps)}")
             data = self._data
             if (began := states[0]["began_under"]) != data.plan.sources[0].began_under:
-                rules = migrate.rules_of_version(began, None, self._config.data.max_validation_documents)
+                rules = migrate.rules_of_version(began, self._config.data.max_validation_documents)
                 data = saved_or_new_data(self._config, rules)
             lasting = self._lasting_settings if data is self._data else _lasting_settings(data)
             now = lasting | _mixture_setting(data.plan, step := steps.pop())

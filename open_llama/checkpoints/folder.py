@@ -106,7 +106,6 @@ class RunFolder:
         if cursor.step > steps:
             raise UserError(f"training.max_steps: {steps} is below the step of {checkpoint}")
         self._check_optimizer(config)
-        migrate.announce(self.path)
         return SavedRun(before, config, plan, checkpoint, cursor)
 
     def _check_requested_checkpoint(self, config: Config, newest: Path | None) -> None:

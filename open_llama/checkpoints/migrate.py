@@ -5,6 +5,7 @@ kill loses nothing, and a tool that only reads a run leaves it as it is.
 
 Those releases had a `data.version`, by which a run ordered, held out and delimited its documents. The order is not
 kept. A cursor needs no conversion: a stream goes on at its place, and a store begins a newly shuffled epoch.
+Version 1 is 9ade557's, version 2 is 451f59d's and version 3 is 69585a7's.
 """
 
 import itertools
@@ -23,14 +24,16 @@ from open_llama.console import listed
 from open_llama.credentials import has_credentials, masked
 from open_llama.data.data_plan import PLAN_FILE, DataPlan
 from open_llama.data.mixed_text import mixture_tokenizer
-from open_llama.data.records import Part
 from open_llama.data.shuffling import permutation
 from open_llama.data.sources import Source, SourcePair, divided
-from open_llama.data.streams import Piece, TextLane
+from open_llama.data.streams import Stream, TextLane
 from open_llama.data.text_source import TextSource
+from open_llama.data.token_folder import TokenShard
+from open_llama.data.token_source import TokenSource
 from open_llama.errors import UserError, as_user_error
 from open_llama.fingerprint import Fingerprint, has_moved, is_local
 from open_llama.run_data import TODAYS_RULES, Rules
+from open_llama.sections import Packing
 from open_llama.storage import finite, read_text, write_whole
 from open_llama.tokenizer.delimiters import DocumentTokens
 from open_llama.tokenizer.run_tokenizer import NamedTokenizer
@@ -43,6 +46,8 @@ logger = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 _NEW_ORDER = "the rest of its epoch comes in another order, so some text may come twice in it and some not at all"
+_TOKEN_PACKING: Packing = "concat"  # of every token folder, whatever `data.packing` was
+_STREAM_BEFORE_VERSION_3: Json = {"stretches": 8, "in_order": True}  # so each lane has the shards that it had
 
 # Configs
 
@@ -72,59 +77,86 @@ def given_config(config: Json) -> Json:
 
 def plan(saved: Json, run: Path) -> Json:
     """Return the content of the `data_plan.json` in `run` in today's form."""
-    if "texts" not in saved["sources"][0]:
+    if not _is_earlier(saved):
         return saved
-    version, sources = saved.get("version", 2), []
-    for source in saved["sources"]:
-        size = source["size"] | {f"epoch_{key}": source["size"][f"pass_{key}"] for key in ("tokens", "rows")}
-        splits = {"training": source["texts"], "validation": source["validation"]}
-        splits = {key: split and _source(split, run) for key, split in splits.items()}
-        sources.append(source | splits | {"size": size, "began_under": version})
+    version = saved.get("version", 2)  # a plan without one may have sources of version 1
+
+    def converted(source: Json | None) -> Json | None:
+        if source is None:
+            return None
+        source = source | {"shards": [shard | {"checksum": shard.get("digest")} for shard in source["shards"]]}
+        return _token_source(source, run) if "folder" in source else _text_source(source)
+
+    sources = [
+        source
+        | {
+            "training": converted(source["texts"]),
+            "validation": converted(source["validation"]),
+            "size": {key.replace("pass_", "epoch_"): value for key, value in source["size"].items()},
+            "began_under": version if "folder" in source["texts"] else source["texts"].get("version", 1),
+        }
+        for source in saved["sources"]
+    ]
     return saved | {"sources": sources, "balances_experts": version >= 3}
 
 
-def _source(saved: Json, run: Path) -> Json:
-    shards = [shard | {"checksum": shard.get("digest")} for shard in saved["shards"]]
-    if "folder" in saved:  # whose `.loss` files, and the config's packing, were ignored
-        folder = saved | {"path": saved["folder"], "shards": shards, "tokenizer_checksum": saved["fingerprint"]}
-        source = {"name": saved["name"], "folder": folder, "packing": "concat"}
-        if saved.get("spread"):
-            counts = [stop - first for first, stop in (shard["documents"] for shard in shards)]
-            most = read_yaml(run / "run_config.yaml")["data"]["max_validation_documents"]
-            source |= {"holdout": _scored_tails(counts, most), "held_out": True}
-        return source
+def _is_earlier(saved_plan: Json) -> bool:
+    return "texts" in saved_plan["sources"][0]
+
+
+def _text_source(saved: Json) -> Json:
+    """Return a source of text in today's form. Before version 3 each was a stream, however small."""
     unit = "file" if saved["whole_file"] else "paragraph" if saved.get("paragraphs") else "line"
     reading = {"text_field": saved["text_field"], "template": saved.get("templates") or None, "text_unit": unit}
     version = saved.get("version", 1)
-    source = saved | {"shards": shards, "reading": reading, "newline": None if version == 1 else "\n"}
-    # Before version 3 all text was streamed. With these stretches each lane has the shards that it had, in their order.
-    return source if version >= 3 else source | {"stream": {"remote": False, "stretches": 8}, "spread": False}
+    stream = saved["stream"] if version >= 3 else {"remote": False, **_STREAM_BEFORE_VERSION_3}
+    return saved | {"reading": reading, "stream": stream, **_text_rules(version)}
+
+
+def _text_rules(version: int) -> Json:
+    """Return the fields of a `TextSource` that give it the documents and the validation of this version.
+
+    Under version 1 a lone carriage return ended a line. Before version 3 the first documents of a holdout were scored.
+    """
+    return {"newline": None if version == 1 else "\n", "spread": version >= 3}
+
+
+def _token_source(saved: Json, run: Path) -> Json:
+    """Return a token folder in today's form. Its shards leave out the holdout, and name no `.loss` file."""
+    folder = saved | {"path": saved["folder"], "tokenizer_checksum": saved["fingerprint"]}
+    source = {"name": saved["name"], "folder": folder, "packing": _TOKEN_PACKING}
+    if not saved.get("spread"):
+        return source
+    counts = [stop - first for first, stop in (shard["documents"] for shard in saved["shards"])]
+    most = read_yaml(run / "run_config.yaml")["data"]["max_validation_documents"]
+    return source | {"holdout": _scored_numbers(counts, most), "held_out": True}
 
 
 def announce(run: Path) -> None:
-    """Say what changes for a run that is about to go on, if it is still in an earlier format."""
-    if '"texts":' in read_text(run / PLAN_FILE):
+    """Say what changes for a run whose plan is about to be saved, if that is still in an earlier format."""
+    if (path := run / PLAN_FILE).exists() and _is_earlier(json.loads(read_text(path))):
         logger.warning("the run in %s is from an earlier release, and is converted: %s", run, _NEW_ORDER)
 
 
-# Runs that belong with stored ones: those that a sweep still lacks, a loader that goes on, and evaluations
+# Data that belongs with a stored run: of its evaluation, of a run that its sweep lacks, or of a loader that goes on
 
 
-def rules_of_version(version: int | None, names: Collection[str] | None = None, most: int | None = None) -> Rules:
-    """Return the rules of a `data.version`, for the sources with these `names` or else for all."""
+def rules_of_version(version: int | None, most: int | None) -> Rules:
+    """Return the rules of a `data.version`, with `most` as `data.max_validation_documents`. None stands for today's."""
     if version is None:
         return TODAYS_RULES
-    rules = Rules(divide=partial(_divided, version, names, most), began_under=version)
+    rules = Rules(divide=partial(_divided, version, most), began_under=version)
+    if version >= 3:
+        return rules
     train = partial(mixture_tokenizer, pattern=_WORDS, draw=_in_one_lane)
-    return (
-        rules if version >= 3 else replace(rules, usual_tokens=DocumentTokens.own, train=train, balances_experts=False)
-    )
+    return replace(rules, usual_tokens=DocumentTokens.own, train=train, balances_experts=False)
 
 
 def rules_of_run(stored: DataPlan, most: int | None) -> Rules:
-    """Return the rules that give a run's holdout again, with `most` as its `data.max_validation_documents`."""
-    versions = {source.name: source.began_under for source in stored.sources if source.began_under}
-    return rules_of_version(max(versions.values(), default=None), versions.keys(), most)
+    """Return the rules that give a run's validation documents again. A source that joined it later has its own."""
+    of_run = rules_of_version(stored.sources[0].began_under, most)
+    of_source = {source.name: rules_of_version(source.began_under, most) for source in stored.sources}
+    return replace(of_run, divide=lambda source, *rest: of_source.get(source.name, of_run).divide(source, *rest))
 
 
 def rules_in(output_dir: str, most: int | None) -> Rules:
@@ -135,54 +167,52 @@ def rules_in(output_dir: str, most: int | None) -> Rules:
     with as_user_error(f"{path} is damaged"):
         saved = json.loads(read_text(path))
         version = saved["settings"].get("data.version") or saved.get("data_version", 2)
-        return rules_of_version(version if saved["format_version"] <= 3 else None, None, most)
+        return rules_of_version(version if saved["format_version"] <= 3 else None, most)
 
 
 def _divided(
-    version: int,
-    names: Collection[str] | None,
-    most: int | None,
-    source: Source,
-    fraction: float,
-    tokenizer: NamedTokenizer | None,
+    version: int, most: int | None, source: Source, fraction: float, tokenizer: NamedTokenizer | None
 ) -> SourcePair:
-    """Before version 3 the first documents of a holdout were scored, and that of a token folder was the folder's end.
-
-    Under version 3 it was the end of each of its files.
-    """
-    if names is not None and source.name not in names:
-        return divided(source, fraction, tokenizer)
+    """Return the training documents and the holdout of a source, as this version read and divided it."""
     if isinstance(source, TextSource):
-        return divided(
-            replace(source, spread=version >= 3, newline=None if version == 1 else "\n"), fraction, tokenizer
-        )
-    shards = [replace(shard, masked=False) for shard in source.shards]
-    counts = [shard.count for shard in shards]
-    held = max(1, round(sum(counts) * fraction)) if fraction else 0
-    later = [sum(counts[number + 1 :]) for number in range(len(counts))] if version < 3 else []
-    tails = [min(max(0, held - after), count) for after, count in zip(later, counts, strict=False)] or _shares(
-        counts, held
-    )
-    ends = [(shard, *shard.documents, shard.documents[1] - tail) for shard, tail in zip(shards, tails, strict=True)]
-    parts = (
-        tuple(shard.between(first, middle) for shard, first, _, middle in ends if middle > first),
-        tuple(shard.between(middle, stop) for shard, _, stop, middle in ends if stop > middle),
-    )
-    training, rest = (replace(source, folder=replace(source.folder, shards=each), packing="concat") for each in parts)
+        if source.stream and version < 3:
+            source = replace(source, stream=replace(source.stream, **_STREAM_BEFORE_VERSION_3))
+        return divided(replace(source, **_text_rules(version)), fraction, tokenizer)
+
+    def only(shards: Iterable[TokenShard]) -> TokenSource:
+        unmasked = tuple(replace(shard, masked=False) for shard in shards if shard.count)
+        return replace(source, folder=replace(source.folder, shards=unmasked), packing=_TOKEN_PACKING)
+
+    if not fraction:
+        return only(source.shards), None
+    counts = [shard.count for shard in source.shards]
+    if (held := max(1, round(sum(counts) * fraction))) == sum(counts):
+        raise UserError(f"data.sources.{source.name}.tokens: {source.folder.path} has no documents outside the holdout")
+    # The holdout was the end of each file, and before version 3 the end of the folder.
+    tails = _in_proportion(counts, held) if version >= 3 else _from_the_end(counts, held)
+    cuts = [(shard, shard.documents[1] - tail) for shard, tail in zip(source.shards, tails, strict=True)]
+    training = only(shard.between(shard.documents[0], cut) for shard, cut in cuts)
+    holdout = only(shard.between(cut, shard.documents[1]) for shard, cut in cuts)
     if version >= 3:
-        rest = replace(rest, holdout=_scored_tails(list(filter(None, tails)), most), held_out=True)
-    return training, rest if held else None
+        holdout = replace(holdout, holdout=_scored_numbers(tails, most), held_out=True)
+    return training, holdout
 
 
-def _shares(counts: list[int], total: int) -> list[int]:
-    """Return how many of `total` documents fall to each file, in proportion to its own."""
+def _in_proportion(counts: list[int], total: int) -> list[int]:
+    """Return how many of `total` documents fall to each file, in proportion to its own count."""
     bounds = [total * bound // sum(counts) for bound in itertools.accumulate(counts, initial=0)]
     return [high - low for low, high in itertools.pairwise(bounds)]
 
 
-def _scored_tails(counts: list[int], most: int | None) -> tuple[int, ...]:
-    """Return the documents that were scored of a token folder's holdout, whose files have so many."""
-    chosen = _shares(counts, min(most or sum(counts), sum(counts))) if counts else []
+def _from_the_end(counts: list[int], total: int) -> list[int]:
+    """Return how many of the last `total` documents lie in each file."""
+    first = sum(counts) - total
+    return [min(count, max(0, end - first)) for count, end in zip(counts, itertools.accumulate(counts), strict=True)]
+
+
+def _scored_numbers(counts: list[int], most: int | None) -> tuple[int, ...]:
+    """Return what version 3 scored of a holdout with so many documents in each file: the first of each, shuffled."""
+    chosen = _in_proportion(counts, min(most or sum(counts), sum(counts)))
     firsts = itertools.accumulate(counts, initial=0)
     numbers = [first + number for first, count in zip(firsts, chosen, strict=False) for number in range(count)]
     return tuple(numbers[index] for index in permutation(len(numbers), seed=0))
@@ -192,14 +222,9 @@ def _scored_tails(counts: list[int], most: int | None) -> tuple[int, ...]:
 _WORDS = r" ?[\p{L}\p{M}\x{200c}\x{200d}]{1,64}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,64}|\s{1,64}(?!\S)|\s{1,64}"
 
 
-class _WholeShards(TextLane):
-    def pieces(self, epoch: int) -> list[Piece]:
-        shards = self.source.shards
-        return [(shards[index], Part()) for index in permutation(len(shards), self.hash("pass", epoch))]
-
-
 def _in_one_lane(source: TextSource, seed: int, wanted_bytes: float) -> Iterator[str]:
-    return _WholeShards(replace(source, shards=source.measurement.shards), seed).documents()
+    stream = Stream(remote=False, **_STREAM_BEFORE_VERSION_3)
+    return TextLane(replace(source, shards=source.measurement.shards, stream=stream), seed).documents()
 
 
 # Sweeps and loader states
@@ -207,20 +232,18 @@ def _in_one_lane(source: TextSource, seed: int, wanted_bytes: float) -> Iterator
 
 def sweep(saved: Json, from_scratch_or_lora: bool) -> Json:
     """Return the content of a `sweep.json` in today's form. Version 1 had fixed rates, which keep its runs on AdamW."""
-    settings = {key: value for key, value in saved["settings"].items() if key != "data.version"}
-    optimizer = saved.get("optimizer")
-    if optimizer is None:
-        optimizer = {"learning_rate": 3e-4 if from_scratch_or_lora else 1e-4}
-    return {key: value for key, value in saved.items() if key != "data_version"} | {
-        "settings": settings,
-        "optimizer": optimizer,
-    }
+    design = {key: value for key, value in saved.items() if key != "data_version"}
+    design["settings"] = {key: value for key, value in saved["settings"].items() if key != "data.version"}
+    if saved.get("optimizer") is None:
+        design["optimizer"] = {"learning_rate": 3e-4 if from_scratch_or_lora else 1e-4}
+    return design
 
 
 def loader_states(states: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     """Return the states of a `MixtureLoader` in today's form.
 
-    Their checksums of the sources and the shares cannot be taken again, so each source need only still be there.
+    Their checksums of the sources and the shares cannot be taken again, so each source need only still be there. The
+    loader reads `...` as any value.
     """
     if all(state["format_version"] > 2 for state in states):
         return states

@@ -67,6 +67,14 @@ def _is_cached_copy(url: str) -> bool:
     return fnmatch.fnmatch(name, "cache-*.arrow") and os.path.exists(os.path.join(folder, "dataset_info.json"))
 
 
+def cached_copies(listed: Sequence[Shard], planned: Sequence[Shard]) -> list[Shard]:
+    """Return the cached copies beside the `listed` files that a run's plan names, and that a listing leaves out."""
+    names = fnmatch.filter((os.path.basename(shard.url) for shard in planned), "cache-*.arrow")
+    paths = {os.path.join(os.path.dirname(shard.url), name) for shard in listed for name in names}
+    found = sorted(filter(os.path.isfile, paths - {shard.url for shard in listed}))
+    return [Shard(path, os.path.getsize(path), "arrow") for path in found]
+
+
 def file_shards(patterns: Sequence[str], key: str, named_format: str | None = None) -> list[Shard]:
     """Return each non-empty file that matches once: in the order of the patterns, and by name within one."""
     sizes: dict[str, int] = {}

@@ -61,7 +61,7 @@ def both_splits(config: SourceConfig, tokenizer: NamedTokenizer | None = None, d
     """Return the training and the validation documents, finding each file only once."""
     training, validation = divide(find(config, "train", tokenizer), config.validation.holdout or 0, tokenizer)
     if config.kind("validation"):
-        validation = find(config, "validation", tokenizer)
+        validation, _ = divide(find(config, "validation", tokenizer), 0, tokenizer)
         for url in sorted({each.url for each in training.shards} & {each.url for each in validation.shards})[:1]:
             logger.warning("%s: %s is among the training files too", config.key("validation"), url)
     return training, validation
@@ -73,7 +73,7 @@ def validation_split(
     """Return the validation documents, if there are any. Only a holdout needs the training files for that."""
     if config.validation.holdout:
         return both_splits(config, tokenizer, divide)[1]
-    return find(config, "validation", tokenizer) if config.kind("validation") else None
+    return divide(find(config, "validation", tokenizer), 0, tokenizer)[0] if config.kind("validation") else None
 
 
 def text_of(config: SourceConfig, split: Split) -> TextSource:

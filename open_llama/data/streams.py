@@ -56,11 +56,14 @@ class Stream:
 
     remote: bool
     stretches: int = 1  # for each lane. More of them even out shards of unlike content.
+    in_order: bool = False  # whether the line, and each shard that a lane has to itself, are read as they lie
 
     def dealt(self, source: "TextSource", most_lanes: int) -> tuple[Self, int]:
         """Return the stream with its number of stretches, and its number of lanes, which divides `most_lanes`."""
         shards, size = source.shards, sum(shard.weight for shard in source.shards)
         lanes = largest_divisor(most_lanes, size // _LANE_BYTES)
+        if self.in_order:
+            return self, lanes
         if not self.remote:  # decompressing a shard eight times costs little beside tokenizing it once
             stretches = _MOST_STRETCHES if lanes <= _MOST_READERS else max(8, _MOST_READERS * len(shards) // lanes)
         elif lanes == 1 or not all(map(has_row_groups, shards)):  # lanes that share a shard each download it
@@ -92,8 +95,11 @@ class Stream:
             low, high = (dealt_before(end, each) - dealt_before(start, each) for each in (lane, lane + 1))
             if high > low:
                 readers = min(lanes, (end - 1) // stretch - start // stretch + 1)
-                pieces.append((shard, _Share(low, high, end - start, hash64(seed, place), readers, self.remote)))
+                share = _Share(low, high, end - start, hash64(seed, place), readers, self.remote)
+                pieces.append((shard, Part() if self.in_order and readers == 1 else share))
             start = end
+        if self.in_order and lanes == 1:
+            return pieces
         return [pieces[index] for index in permutation(len(pieces), hash64(seed, "lane", lane))]
 
 

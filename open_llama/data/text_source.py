@@ -13,7 +13,7 @@ from open_llama.data.documents import DocumentMaker
 from open_llama.data.fields import Fields
 from open_llama.data.formats import reading_function
 from open_llama.data.holdout import content_hash, held_out_texts, is_held_out
-from open_llama.data.listing import listed_shards
+from open_llama.data.listing import cached_copies, listed_shards
 from open_llama.data.records import Layout, Malformed, Part, ShardReader, Skipped
 from open_llama.data.shards import Shard, at_present_paths, report_new_file, with_checksums
 from open_llama.data.shuffling import hash64
@@ -209,7 +209,8 @@ class TextSource:
             here = [shard for shard in self.shards if "://" in shard.url or os.path.isfile(shard.url)]
             sized = [shard if "://" in shard.url else replace(shard, size=os.path.getsize(shard.url)) for shard in here]
             return replace(source, shards=at_present_paths(self.shards, sized, key)[0])
-        shards, others = at_present_paths(self.shards, listed_shards(config, split), key)
+        listed = listed_shards(config, split)
+        shards, others = at_present_paths(self.shards, listed + cached_copies(listed, self.shards), key)
         if renamed is not None and not (split == "train" and config.keys.max_documents):
             for shard in others:  # one without documents is not new, since a plan leaves those out
                 if next(replace(self, skip_bad_rows=True).read(shard, Skipped(quiet=True)), None):

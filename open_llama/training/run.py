@@ -263,6 +263,7 @@ def ready_trainer(
         logger.info("resuming from %s", saved.folder)
         args.eval_on_start = unlogged.evaluation
         if args.process_index == 0:
+            migrate.announce(folder.path)
             migrate.warn_of_lost_symbols(folder.path, data.tokenizer.encode.symbols)
     _fit_to_validation(args, data)
 

@@ -21,7 +21,7 @@ from open_llama.base_model import (
 )
 from open_llama.checkpoints.checkpoint import newest_checkpoint
 from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder, as_stored
-from open_llama.checkpoints.migrate import unrecorded_base
+from open_llama.checkpoints.migrate import rules_in, unrecorded_base
 from open_llama.config.schema import Config, with_data
 from open_llama.console import listed
 from open_llama.data.cursor import Cursor
@@ -35,7 +35,7 @@ from open_llama.evaluation.validation import ValidationSet
 from open_llama.fingerprint import base_difference, is_local
 from open_llama.model.building import scored_model
 from open_llama.model.lora import model_checksum
-from open_llama.run_data import TODAYS_RULES, Rules
+from open_llama.run_data import Rules
 from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
 from open_llama.training.fast_path import FastPath, ModelTraits
 from open_llama.training.launch import closing_group_at_exit, evaluation_arguments, from_first_rank, wants
@@ -131,8 +131,9 @@ def scores_of_unextended_base(config: Config, args: TrainingArguments) -> dict[s
     plain = with_data(config, language_tokens=False, languages=None).model_copy(
         update={"tokenizer": None, "samples": None}
     )
+    rules = rules_in(config.output_dir, config.data.max_validation_documents)
     try:
-        scores = _evaluation(plain, quiet, base, TODAYS_RULES, quantize=True).scores
+        scores = _evaluation(plain, quiet, base, rules, quantize=True).scores
     except UserError as error:
         logger.warning("the closing table will lack the scores of %s: %s", base, error)
         return None
