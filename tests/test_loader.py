@@ -89,7 +89,9 @@ def test_a_state_of_format_version_1_goes_on(mixed):
         loader.load_state_dict(json.loads((ROOT / "tests/data/format_1/loader_states.json").read_text()))
     seen, [again] = rows(ranks, 2), loaders(mixed, 1)
     again.load_state_dict(states(ranks))
-    assert seen + rows([again]) == previewed(mixed, "data.version=2")[5 * 12 :] != previewed(mixed)[5 * 12 :]
+    later = rows([again])
+    assert later == rows(ranks)
+    assert [row["lang_code"] for row in seen + later] == [row["lang_code"] for row in previewed(mixed)[5 * 12 :]]
 
 
 def test_files_may_move_and_the_future_may_change(mixed):

@@ -135,8 +135,8 @@ def test_a_run_from_before_checksums_and_digests_goes_on(begun):
         os.remove(f"out/{name}")
     plan = json.loads(Path("out/data_plan.json").read_text())
     for source in plan["sources"]:
-        for shard in (*source["texts"]["shards"], *source["validation"]["shards"]):
-            del shard["digest"]
+        for shard in (*source["training"]["shards"], *source["validation"]["shards"]):
+            del shard["checksum"]
     Path("out/data_plan.json").write_text(json.dumps(plan))
     os.rename("fr", "french")
     begun.train("data.sources.fr={files: french/train*, validation: {files: french/validation.jsonl}}")

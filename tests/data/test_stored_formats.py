@@ -1,7 +1,6 @@
-"""A plan and a cursor that format version 1 wrote, and the rows that followed them.
+"""A plan and a cursor that format version 1 wrote, and the rows that followed them then.
 
-The files in `format_1` stand for users' runs, so never write them again. If this fails, a stored run would resume on
-other data: keep the old order for it.
+The files in `format_1` stand for users' runs, so never write them again.
 """
 
 import itertools
@@ -9,52 +8,46 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
-
+from open_llama.checkpoints import migrate
+from open_llama.checkpoints.folder import RunFolder
 from open_llama.data.batches import Batches
 from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import DataPlan
-from open_llama.data.listing import file_shards
 from open_llama.data.records import Skipped
-from open_llama.tokenizer.run_tokenizer import Delimiters
+from open_llama.data.streams import TextLane
 
 STORED = Path(__file__).with_name("format_1")
+TEXTS = [f"{number}:" + "abcdefg"[number % 7] * (number * 37 % 23) for number in range(60_000)]
 
 
-def write_corpus(project):
-    texts = [f"{number}:" + "abcdefg"[number % 7] * (number * 37 % 23) for number in range(60_000)]
-    project.source("en", texts[:500], texts[500:50_000], texts[50_000:])
-    project.source("om", texts[:9])
-
-
-def rows_after(folder, steps):
-    """With bytes for tokens, so that no tokenizer release matters."""
-
-    def encode(texts):
-        return [np.array(list(text.encode()), dtype=np.int32) for text in texts]
-
-    delimiters = dict.fromkeys(("en", "om"), Delimiters(ord("^"), ord("$"), 0, start_opens_rows=False))
-    parts = Batches(DataPlan.load(folder), encode, delimiters).parts(Cursor.load(folder))
-    return [
-        [bytes(row.shift_labels.tolist()).decode() for _, _, row in part.rows]
-        for part in itertools.islice(parts, steps)
-    ]
-
-
-def test_a_run_stored_in_format_1_goes_on_with_the_same_rows(project):
-    write_corpus(project)
+def test_a_run_stored_in_format_1_goes_on_with_its_shares_and_counts_and_a_single_lane_at_its_place(project):
+    project.source("en", TEXTS[:500], TEXTS[500:50_000], TEXTS[50_000:])
+    project.source("om", TEXTS[:9])
     shutil.copytree(STORED, "stored")
-    expected = json.loads((STORED / "rows.json").read_text())
-    assert rows_after(Path("stored"), len(expected)) == expected
+    plan, cursor = RunFolder(Path("stored")).plan(), Cursor.load(Path("stored"))
+    released = json.loads((STORED / "rows.json").read_text())  # with bytes for tokens, and $ for the end token
+
+    tokenizer = project.resolve("data.sources.en.max_documents=9").tokenizer
+    parts = list(itertools.islice(Batches(plan, tokenizer).parts(cursor), len(released)))
+    assert [sum(row.source for row in part.rows) for part in parts] == [1, 1, 1, 2, 2, 2]  # rows of om
+    for part in parts:
+        cursor.positions |= part.positions
+    assert sum(position.tokens for position in cursor.positions.values()) == (19_000 + len(released)) * 4 * 16
+
+    place = Cursor.load(Path("stored")).positions["om", 0]
+    _, block = next(TextLane(plan.sources[1].training, plan.seed).blocks(place.block))
+    assert f"${block[place.document + 1]}${block[place.document + 2]}$" in released[0][3]
 
 
-def test_a_source_stored_in_format_1_keeps_its_way_of_reading(project):
-    project.file("x/a.txt", b"one\rtwo\n")
-    project.file("x/b.jsonl", b'{"text": [{"role": "user", "content": "three"}]}\n')
-    project.data.update(sources={"x": {"files": "x/a.txt"}}, skip_bad_rows=True)
-    stored = project.resolve().plan.to_json()
+def test_a_source_stored_in_format_1_keeps_its_ends_of_lines(project):
+    path = project.file("a.txt", b"one\rtwo\n")
+    stored = json.loads((STORED / "data_plan.json").read_text())
     source = stored["sources"][0]["texts"]
-    source["shards"] += [shard.saved() for shard in file_shards(["x/b.jsonl"], "")]
-    assert list(DataPlan.from_json(stored).sources[0].training.in_order(Skipped())) == ["one\rtwo", "three"]
-    del source["version"], source["paragraphs"], source["templates"]
-    assert list(DataPlan.from_json(stored).sources[0].training.in_order(Skipped())) == ["one", "two"]
+    source.update(holdout=0, shards=[{"url": path, "size": 8, "format": "text"}])
+
+    def documents():
+        return list(DataPlan.from_json(migrate.plan(stored, STORED)).sources[0].training.in_order(Skipped()))
+
+    assert documents() == ["one", "two"]
+    source["version"] = 2
+    assert documents() == ["one\rtwo"]

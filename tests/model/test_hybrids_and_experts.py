@@ -8,7 +8,7 @@ import torch
 from open_llama.training.unpacking import documents_by_length
 from tests.support import FSDP2, documents, mostly_slow
 from tests.support.families import FAMILIES, save_family, stock, stock_loss
-from tests.support.runs import assert_same_run
+from tests.support.runs import assert_same_run, in_an_earlier_sweep
 
 pytestmark = pytest.mark.device
 QWEN_3_NEXT = {**FAMILIES["qwen 3.5"][2], **FAMILIES["qwen 3 moe"][2], "rope_parameters": None}
@@ -77,9 +77,9 @@ def test_experts_get_the_stock_balance_loss_in_a_new_run_only(uneven):
     uneven.train()
     assert not mask.all() and expected.aux_loss > 1
     assert uneven.metrics("loss")[0]["loss"] == pytest.approx(expected.loss.item(), abs=1e-5)
-    uneven.training["output_dir"] = "earlier"
-    uneven.train("data.version=2")
-    assert uneven.metrics("loss", "earlier")[0]["loss"] == pytest.approx(stock_loss(model, uneven.preview(1)), abs=1e-5)
+    earlier = uneven.training["output_dir"] = in_an_earlier_sweep(uneven)
+    uneven.train()
+    assert uneven.metrics("loss", earlier)[0]["loss"] == pytest.approx(stock_loss(model, uneven.preview(1)), abs=1e-5)
 
 
 def expert_run(project, family):

@@ -6,8 +6,16 @@ from tests.released.stored import FIXTURES
 
 
 @pytest.fixture
-def moved(tmp_path, monkeypatch):
-    """Work in a copy of the release's folders, as a user who has moved them. The paths in them lead nowhere."""
-    folder = shutil.copytree(FIXTURES / "project", tmp_path / "project")
-    monkeypatch.chdir(folder)
-    return folder
+def work_in(tmp_path, monkeypatch):
+    """Work in a copy of a release's folders, as a user who has moved them. The paths in them lead nowhere."""
+
+    def enter(name):
+        monkeypatch.chdir(folder := shutil.copytree(FIXTURES / name, tmp_path / "project"))
+        return folder
+
+    return enter
+
+
+@pytest.fixture
+def moved(work_in):
+    return work_in("project")

@@ -92,7 +92,7 @@ def write_inputs(commit):
         "trained.yaml",
         {"tokenizer": {"train": {"vocab_size": 300, "max_bytes": 2000}}, "data": data | {"sources": TEXT}},
     )
-    corpus = {"output_dir": "corpus", "keep": {"fr": "2kB"}, "shard_size": "1kB", "jobs": {"tasks": 1}}
+    corpus = {"output_dir": "corpus", "keep": {"streamed": "2kB"}, "shard_size": "1kB", "jobs": {"tasks": 1}}
     write("corpus.yaml", scratch | {"corpus": corpus, "data": data | {"sources": TEXT, "packing": "pad"}})
 
 
@@ -109,7 +109,7 @@ def prepare_by_half():
     sys.addaudithook(interrupt)
     with suppress(KeyboardInterrupt, SystemExit):
         tool("prepare", "corpus.yaml")
-    assert Path("corpus/tokens/cached").exists() and not Path("corpus/tokens/streamed").exists()
+    assert len(opened) == 2 and not Path("corpus/tokens/streamed").exists()
     shutil.rmtree("corpus/logs", ignore_errors=True)
 
 
@@ -136,6 +136,7 @@ def run_results(name, step):
 
 def later_release(commit, target):
     write_inputs(commit)
+    prepare_by_half()
     results = {"loaders": {config: loader_results(config) for config in ("proxy.yaml", "trained.yaml")}}
     steps = {"stopped": seen.STOP, "lora": seen.STOP, "branch": 5, "finished": seen.END}
     for name, step in steps.items():
@@ -143,10 +144,9 @@ def later_release(commit, target):
     shutil.rmtree(f"branch/checkpoint-{seen.STOP}", ignore_errors=True)  # to save room
     tool("sweep", "proxy.yaml", "--runs", 4, "--output", "sweep")
     results["sweep"] = {"metrics": seen.metrics("sweep/run-03")} | seen.division("sweep/configs/run-03.yaml")
-    results["fit"] = seen.printed("fit", "sweep", "--json")
+    results["fit"] = seen.printed("fit", "sweep", "--metric", "loss", "--json")
     for folder in ("sweep/run-03", *Path("sweep").glob("run-0[012]/checkpoint-*")):
         shutil.rmtree(folder)
-    prepare_by_half()
     shutil.copytree(".", target)
     tool("prepare", "corpus.yaml")
     results["corpus"] = {"tokens": seen.token_files("corpus"), "run": seen.read_yaml("corpus/run.yaml")}
@@ -187,7 +187,7 @@ def main(commit):
         os.chdir(scratch / "project")
         write(target / "results.json", first_release(target) if commit == "9ade557" else later_release(commit, target))
     finally:
-        shutil.rmtree(scratch)
+        shutil.rmtree(scratch, ignore_errors=True)  # a loader may still be filling the cache
 
 
 if __name__ == "__main__":

@@ -152,6 +152,9 @@ def sources_from(step, *arguments):
 
 
 def token_files(corpus):
-    files = sorted(Path(corpus, "tokens").glob("*/*/*.ds*"))
-    kept = (path for path in files if path.suffix != ".metadata")
-    return {path.relative_to(corpus).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()[:12] for path in kept}
+    """A checksum of the ids in each token folder, whatever its files are called."""
+    folders = {
+        path.relative_to(corpus).as_posix(): sorted(path.glob("*.ds")) for path in Path(corpus).glob("tokens/*/*/")
+    }
+    ids = {name: b"".join(path.read_bytes() for path in files) for name, files in folders.items() if files}
+    return {name: hashlib.sha256(content).hexdigest()[:12] for name, content in ids.items()}

@@ -56,3 +56,9 @@ def write_run(
     Path(folder).mkdir(exist_ok=True)
     Path(folder, "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     return folder
+
+
+def in_an_earlier_sweep(project):
+    """Return a folder in which a new run gets the delimiters, holdout and losses that runs of 451f59d have."""
+    project.file("sweep/sweep.json", b'{"format_version": 2, "settings": {}}')
+    return str(project.folder / "sweep" / "run-00")

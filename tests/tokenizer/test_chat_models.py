@@ -14,9 +14,10 @@ from open_llama.tokenizer.delimiters import DocumentTokens
 from tests.support import WHOLE_DOCUMENTS, documents, ids, naive_scores, tool
 from tests.support.bases import from_sentencepiece, khmer, prose
 from tests.support.families import chat_tokenizer, save_family, stock
-from tests.support.runs import go_back
+from tests.support.runs import go_back, in_an_earlier_sweep
 
 END = "<|endoftext|>"
+TURN_MARKERS = "data.document_tokens={start: <|im_start|>, end: <|im_end|>}"  # as the releases before 69585a7 had it
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def test_llama_2_keeps_the_tokens_that_it_uses_for_turns_and_texts_alike():
     [
         ([], END, END),
         (["data.document_tokens.start=<|im_end|>"], "<|im_end|>", END),
-        (["data.version=2"], "<|im_start|>", "<|im_end|>"),
+        ([TURN_MARKERS], "<|im_start|>", "<|im_end|>"),
     ],
 )
 def test_rows_scores_and_a_resume_have_the_same_tokens(smol, overrides, start, end):
@@ -68,14 +69,14 @@ def test_rows_scores_and_a_resume_have_the_same_tokens(smol, overrides, start, e
     assert (tokenizer.bos_token, tokenizer.eos_token) == ("<|im_start|>", "<|im_end|>")
     unbroken = Path("out/model.safetensors").read_bytes()
     go_back("out", 2)
-    smol.train(*(each for each in overrides if "version" not in each))
+    smol.train(*overrides)
     assert Path("out/model.safetensors").read_bytes() == unbroken
 
 
-@pytest.mark.parametrize("override", ["data.document_tokens.start=<|im_start|>", "data.version=2"])
+@pytest.mark.parametrize("override", ["data.document_tokens.start=<|im_start|>", TURN_MARKERS])
 def test_the_tokens_that_a_model_was_trained_with_follow_it_through_every_tool(smol, override):
     smol.train(override, "lora.r=2")
-    if "version" in override:  # as that release saved it
+    if override == TURN_MARKERS:  # as those releases saved it
         shutil.copy("base/tokenizer_config.json", "out")
     tool("export", "out", "--output=plain")
     tool("merge", "out", "plain", "--output=mean")
@@ -147,11 +148,11 @@ def test_a_conversation_keeps_every_marker(smol, overrides):
     assert row["shift_labels"][: len(expected) + 1] == [*expected, -100]
 
 
-@pytest.mark.parametrize("made_under", ["data.version=2", "data.version=3"])
+@pytest.mark.parametrize("made_under", [[TURN_MARKERS], []])
 def test_a_token_folder_gets_the_runs_tokens_whichever_it_was_made_with(smol, made_under):
-    tool("prepare", smol.path, made_under, "--output=data", "corpus.jobs.tasks=1")
+    tool("prepare", smol.path, *made_under, "--output=data", "corpus.jobs.tasks=1")
     smol.data["sources"] = {"en": {"tokens": "data/tokens/en/train"}}
-    rows, earlier = smol.preview(6), smol.preview(6, "data.version=2")
+    rows, earlier = smol.preview(6), smol.preview(6, f"training.output_dir={in_an_earlier_sweep(smol)}")
     assert (controls(rows), controls(earlier)) == (({END}, {END}), ({"<|im_start|>"}, {"<|im_end|>"}))
     assert [row["position_ids"] for row in rows] == [row["position_ids"] for row in earlier]
 

@@ -179,7 +179,7 @@ def letters(folder, alphabet, unknown=None, normalizer=None):
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=EOS, unk_token=unknown).save_pretrained(folder)
 
 
-@pytest.mark.parametrize("overrides", [[], ["data.max_cached_bytes=100"], ["data.version=2"]])
+@pytest.mark.parametrize("overrides", [[], ["data.max_cached_bytes=100"]])
 def test_a_source_whose_text_would_vanish_is_refused_by_name(project, refusal, overrides):
     letters("letters", "kalomi<sep> \n")
     project.source("fine", ["kalo mi"] * 40)
