@@ -127,7 +127,8 @@ def loader_results(config):
 def run_results(name, step):
     """What the release makes of a run that has come to this step, if it goes on with it to the end."""
     config, longer = f"{name}.yaml", [f"training.max_steps={seen.EXTENDED}"] if name == "finished" else []
-    results = {"step": step, "scores": seen.scores(config, folder=name)} | seen.division(config)
+    scores = seen.scores(config, f"model={name}/checkpoint-{step}", folder=f"scores-of-{name}")
+    results = {"step": step, "scores": scores} | seen.division(config)
     results["before"] = seen.marks(loader := seen.loader(config), itertools.islice(loader, step))
     results["sources"] = seen.sources_from(step, config, *longer)
     seen.train(config, *longer)
@@ -171,8 +172,7 @@ def first_release(target):
     write("stopped.yaml", {"model": "base", "data": data, "training": training})
     seen.train_until(seen.STOP, "stopped.yaml")
     shutil.copytree(".", target)
-    results = {"scores": seen.scores("stopped.yaml", folder="stopped")}
-    results["rows"] = [row["shift_labels"] for row in seen.rows_to_come("stopped.yaml")]
+    results = {"scores": seen.scores("stopped.yaml", f"model=stopped/checkpoint-{seen.STOP}", folder="scores")}
     seen.train("stopped.yaml")
     return results | {"metrics": seen.metrics("stopped")}
 
