@@ -9,7 +9,7 @@ import shutil
 import pytest
 import torch
 
-from tests.support import ROOT, documents, jsonl, mostly_slow, python, texts_in, zstd
+from tests.support import ROOT, documents, mostly_slow, python, texts_in, zstd
 
 PAGE = (ROOT / "docs/contributing.md").read_text(encoding="utf-8")
 

@@ -153,7 +153,6 @@ def sweep(args: argparse.Namespace) -> None:
     """Train small runs on a designed set of mixtures, for `fit`. The same command again continues."""
     from data_tools.search.laws import FEWEST_RUNS
     from data_tools.search.sweep import Sweep
-    from open_llama.evaluation.metrics import LanguageMetric
     from open_llama.command_line import config_at
 
     started = time.time()
