@@ -19,6 +19,7 @@ RUNS = ("stopped", "lora", "branch", "finished")
 LONGER = f"training.max_steps={seen.EXTENDED}"
 NOTICE = "is from an earlier release, and is converted"
 STREAMED = {f"s{number}" for number in range(150)}
+# `make test` takes the newest release, and `make test-slow` the other.
 once = pytest.mark.parametrize("results", mostly_slow(COMMITS), indirect=True)
 
 
@@ -192,6 +193,7 @@ def test_a_run_of_9ade557_that_read_the_cached_copies_and_lone_carriage_returns_
     assert {f"{name}{number}" for name in "cd" for number in range(12)} < set(trained)
 
 
+@once
 def test_the_run_that_a_sweep_lacks_is_scored_on_the_same_documents(results):
     before, released = contents(Path("sweep")), results["sweep"]
     tool("sweep", "proxy.yaml", "--runs", 4, "--output", "sweep")
@@ -203,7 +205,7 @@ def test_the_run_that_a_sweep_lacks_is_scored_on_the_same_documents(results):
     assert seen.printed("fit", "sweep", "--metric", "loss", "--json").keys() >= results["fit"].keys()
 
 
-@pytest.mark.parametrize("config", ["proxy.yaml", "trained.yaml"])
+@pytest.mark.parametrize("config", mostly_slow(["trained.yaml", "proxy.yaml"]))
 def test_the_states_of_two_ranks_go_on_with_their_tokenizer_shares_and_holdout(results, config, caplog):
     released, loader = results["loaders"][config], seen.loader(config)
     loader.load_state_dict(released["states"])
