@@ -233,7 +233,8 @@ def epochs(bench: Bench) -> Iterator[Line]:
 def scores(bench: Bench) -> Iterator[Line]:
     """How far the scores of `recipes/evaluate.py`, on one rank and on two, are from a loop over single documents."""
     tokenizer, model = bench.tokenizer(), AutoModelForCausalLM.from_pretrained(bench.model(), dtype=torch.float32)
-    sources, expected, length = {}, {}, 256
+    expected: dict[str, float] = {}
+    sources, length = {}, 256
     for number, language in enumerate(bench.languages):
         texts = bench.texts(language, split="validation")[: 1 + number % 3]  # so that some have a single document
         path = write_texts(bench.folder / f"{language}.jsonl", texts)

@@ -179,7 +179,7 @@ def fitted_mixture(bench: Bench) -> Iterator[Line]:
     with bench.processes(bench.size(None, 1)) as workers:
         for run in [workers.submit(command, "pretrain", path) for path in sorted(sweep.glob("configs/*.yaml"))]:
             run.result()
-        large = config(96, "test") | {"tokenizer": str(sweep / "tokenizer")}
+        large: Settings = config(96, "test") | {"tokenizer": str(sweep / "tokenizer")}
         large["training"]["eval_steps"] //= 6
         fit = json.loads(command("fit", sweep, "--config", bench.config("large", **large), "--json"))
         runs = {}

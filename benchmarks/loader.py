@@ -227,7 +227,7 @@ def short_documents(bench: Bench) -> Iterator[Line]:
 def resume(bench: Bench) -> Iterator[Line]:
     """The first batch after a resume at step 50, from each kind of source in three languages."""
     languages = bench.languages[:3]
-    kinds = {
+    kinds: dict[str, Settings] = {
         "streamed text": {"sources": bench.sources(*languages), "max_cached_bytes": 0},
         "cached text": {"sources": bench.sources(*languages)},
         "token folders": {"sources": write_token_folders(bench, {each: bench.texts(each) for each in languages})},

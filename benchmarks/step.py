@@ -248,7 +248,7 @@ def muon(bench: Bench) -> Iterator[Line]:
 
 def loss(bench: Bench) -> Iterator[Line]:
     """The loss and its gradients alone, by each kernel, beside the output layer's three matrix products."""
-    from open_llama.model.loss import LogitTransform, summed_nll
+    from open_llama.model.loss import LogitTransform, LossKernel, summed_nll
 
     (tokens, vocabulary), device = (
         bench.size((2048, 250_002), (64, 1000)),
@@ -279,10 +279,9 @@ def loss(bench: Bench) -> Iterator[Line]:
             logits = states @ part.T
             _ = logits @ part, logits.T @ states
 
-    kernels = [
-        "chunks",
-        *(["tiles"] if device == "cpu" else ["liger"] if importlib.util.find_spec("liger_kernel") else []),
-    ]
+    kernels: list[LossKernel] = ["chunks"]
+    if device == "cpu" or importlib.util.find_spec("liger_kernel"):
+        kernels.append("tiles" if device == "cpu" else "liger")
     chunk_sizes = (128, 1024) if hasattr(functional, "linear_cross_entropy") else ()  # new in torch 2.13
     losses: dict[str, Callable[[], torch.Tensor | None]] = {
         "stock": lambda: functional.cross_entropy((hidden @ weight.T).float(), targets),

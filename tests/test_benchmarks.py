@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 def printed(script, *arguments, **options):
     """Return the lines of each case's tables, as dicts by column."""
     output = python("-m", f"benchmarks.{script}", "--tiny", *arguments, cwd=ROOT, **options).stdout
+    output = re.sub(r"(?m)^[^#|\n].*\n", "", output)  # what a library prints as it is imported
     cases = {}
     for block in output.strip().split("\n\n"):
         if block.startswith("## "):
