@@ -135,8 +135,9 @@ def test_a_run_from_before_checksums_and_digests_goes_on(begun):
         os.remove(f"out/{name}")
     plan = json.loads(Path("out/data_plan.json").read_text())
     for source in plan["sources"]:
-        for shard in (*source["training"]["shards"], *source["validation"]["shards"]):
-            del shard["checksum"]
+        for split in (source["training"], source["validation"]):
+            for shard in split.get("folder", split)["shards"]:
+                del shard["checksum"]
     Path("out/data_plan.json").write_text(json.dumps(plan))
     os.rename("fr", "french")
     begun.train("data.sources.fr={files: french/train*, validation: {files: french/validation.jsonl}}")

@@ -13,7 +13,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
-from open_llama.data.cache import CachedFile, cache_folder
+from open_llama.data.cache import cache_folder, cached
 from open_llama.tokenizer.encoding import Encoder
 from open_llama.tokenizer.run_tokenizer import load_tokenizer
 from tests.support import EOS, documents, ids, tool
@@ -156,8 +156,9 @@ def test_ids_that_an_earlier_release_has_cached_are_not_used(project, tokenizer)
     project.source("x", texts := ["cached 1", "cached 2"])
     counted = project.resolve().plan.sources[0].training.counted
     shutil.rmtree(cache_folder() / "tokens")
-    one_document = np.array([5], "<i4").tobytes() + np.array([0, 1, 1], "<i8").tobytes()
-    CachedFile("tokens", [counted.digest, counted.tokenizer, False], lambda: [one_document]).read([(0, 1)])
+    project.resolve("data.sources.x.max_documents=1")
+    [other_ids] = (entry for entry in (cache_folder() / "tokens").iterdir() if entry.is_dir())
+    cached("tokens", [counted.digest, counted.tokenizer, False], other_ids.rename, Path.stat)  # that release's key
     assert rows(project) == as_set(ids(tokenizer, texts))
 
 
