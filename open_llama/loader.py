@@ -18,6 +18,7 @@ from open_llama.data.batches import BatchPart, PlacedRow, warn_of_repeated_work
 from open_llama.data.cursor import Cursor, Positions
 from open_llama.data.data_plan import DataPlan, checksum
 from open_llama.data.documents import IGNORED
+from open_llama.data.packing import Row
 from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError, as_user_error
 from open_llama.run_data import RunData
@@ -210,9 +211,10 @@ def _collated(parts: Iterator[BatchPart], plan: DataPlan) -> Iterator[tuple[Batc
 
 def collate_rows(rows: Sequence[PlacedRow], plan: DataPlan, with_positions: bool) -> Batch:
     """Return training rows as the tensors of one forward pass."""
-    keys = ("input_ids", "shift_labels", "position_ids")[: 3 if with_positions else 2]
-    codes = plan.language_codes
-    return collate([{"lang_code": codes[source], **dict(zip(keys, row, strict=False))} for _, source, row in rows])
+    keys = Row._fields[: 3 if with_positions else 2]
+    columns = dict(zip(keys, zip(*(each.row for each in rows), strict=True), strict=False))
+    columns["lang_code"] = tuple([plan.language_codes[each.source]] for each in rows)
+    return {key: torch.from_numpy(np.array(column, dtype=np.int64)) for key, column in columns.items()}
 
 
 def collate(rows: Sequence[Mapping[str, Any]]) -> Batch:

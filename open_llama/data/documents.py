@@ -34,6 +34,16 @@ class Document(NamedTuple):
         """Return an excerpt, which has no count of bytes."""
         return Document(self.ids[start:stop], None if self.targets is None else self.targets[start:stop])
 
+    @staticmethod
+    def joined(parts: Sequence["Document"]) -> "Document":
+        """Return excerpts end to end."""
+        if len(parts) == 1:
+            return parts[0]
+        ids = np.concatenate([part.ids for part in parts])
+        if all(part.targets is None for part in parts):
+            return Document(ids)
+        return Document(ids, np.concatenate([part.labels for part in parts]) != IGNORED)
+
     def without_end(self) -> "Document":
         """Return the document as it is scored, since the end token is no part of its text."""
         return self.between(0, -1)._replace(text_bytes=self.text_bytes)

@@ -8,9 +8,11 @@ A document's targets are its ids. Its inputs are a start token, and then all its
 """
 
 import itertools
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -23,6 +25,7 @@ from open_llama.tokenizer.encoding import Ids
 from open_llama.tokenizer.run_tokenizer import Delimiters
 
 Longs = NDArray[np.int64]
+Span = Sequence[int]  # the index of a document in its chunk, and a range of its tokens
 
 
 class Row(NamedTuple):
@@ -58,13 +61,14 @@ class Position(NamedTuple):
     taken: tuple[tuple[int, int], ...] = ()  # each length that the window was cut by, and the tokens that it gave then
 
 
-class Chunk(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Chunk:
     """Consecutive documents of a shuffled block."""
 
     block: BlockStart
     first: int  # the number of its first document in the block
     lengths: Longs
-    read: Callable[[int, int, int], Document]  # takes a document's index in the chunk, and a range of its tokens
+    read: Callable[[Sequence[Span]], Document]  # gives those tokens end to end
 
 
 class Lane(Protocol):
@@ -90,7 +94,6 @@ class Packer:
         self._window: _Window | None = None
         self._taken = 0  # rows of that window
         self._tokens = start.tokens
-        self._columns = np.arange(length, dtype=np.int32)
 
     @property
     def position(self) -> Position:
@@ -100,7 +103,7 @@ class Packer:
         if window.padded or self._taken == window.rows:
             return window.place_after(self._taken)._replace(tokens=self._tokens)
         taken = (*window.start.taken, (self._length, self._taken * self._length))
-        return window.start._replace(tokens=self._tokens, taken=taken)
+        return Position(*window.start[:3], self._tokens, taken)
 
     def take(self, count: int, wanted: Sequence[int]) -> list[Row]:
         """Move on by `count` rows, and return those whose numbers among them are `wanted`."""
@@ -108,8 +111,8 @@ class Packer:
         done = 0
         while done < count and (window := self._unfinished_window()):
             first, step = self._taken - done, min(count - done, window.rows - self._taken)
-            while len(rows) < len(wanted) and wanted[len(rows)] < done + step:
-                rows.append(self._row(window, first + wanted[len(rows)]))
+            if numbers := [first + each for each in wanted[len(rows) : bisect_left(wanted, done + step)]]:
+                rows += self._rows(window, numbers)
             self._tokens += window.tokens_in(self._taken + step) - window.tokens_in(self._taken)
             self._taken, done = self._taken + step, done + step
         return rows
@@ -135,27 +138,41 @@ class Packer:
             windows = _windows(self._lane, window.end, self._packing, self._length)
         yield from ((window, 0) for window in windows)
 
-    def _row(self, window: "_Window", number: int) -> Row:
-        delimiters, filled = self._delimiters, 0
-        inputs, targets, positions = np.empty((3, self._length), dtype=np.int32)
-        for chunk, index, opens, start, stop in window.excerpts(number):
-            before = 0 if opens else 1  # where a document goes on, its first input is the id before the excerpt
-            excerpt, end = chunk.read(index, start - before, stop), filled + stop - start
-            inputs[filled] = delimiters.start
-            inputs[filled + 1 - before : end] = excerpt.ids[:-1]
-            targets[filled:end] = excerpt.labels[before:]
-            positions[filled:end] = self._columns[: end - filled]
-            filled = end
-        if filled < self._length:
-            inputs[filled:], targets[filled:], positions[filled:] = delimiters.pad, IGNORED, self._columns[filled:]
+    def _rows(self, window: "_Window", numbers: list[int]) -> list[Row]:
+        """Make several rows at once, since the calls of NumPy cost more than the copying."""
+        delimiters, length, by_row = self._delimiters, self._length, list(map(window.excerpts, numbers))
+        excerpts = list(itertools.chain.from_iterable(by_row))
+        counts = [entry[_STOP] - entry[_START] for _, entry in excerpts]
+        *firsts, total = itertools.accumulate(counts, initial=0)
+        # Where a document goes on, the first input is the id before the excerpt. Those ids are read last.
+        going_on = [
+            (first, *each) for first, each in zip(firsts, excerpts, strict=True) if each[1][_START] > each[1][_ORIGIN]
+        ]
+        spans = [(chunk, entry[_INDEX:]) for chunk, entry in excerpts]
+        spans += [(chunk, [entry[_INDEX], entry[_START] - 1, entry[_START]]) for _, chunk, entry in going_on]
+        by_chunk = itertools.groupby(spans, itemgetter(0))
+        read = Document.joined([chunk.read([span for _, span in own]) for chunk, own in by_chunk])
+
+        columns, places = np.empty((3, total), dtype=np.int32), np.array(firsts, dtype=np.int32)
+        inputs, targets, positions = columns
+        inputs[1:], inputs[places], targets[:] = read.ids[: total - 1], delimiters.start, read.labels[:total]
+        inputs[[first for first, _, _ in going_on]] = read.ids[total:]
+        np.subtract(np.arange(total, dtype=np.int32), places.repeat(counts), out=positions)
+        if total == len(numbers) * length:
+            rows = columns.reshape(3, -1, length)
+        else:
+            rows = np.empty((3, len(numbers), length), dtype=np.int32)
+            rows[0], rows[1], rows[2] = delimiters.pad, IGNORED, np.arange(length)
+            filled = [[sum(entry[_STOP] - entry[_START] for _, entry in row)] for row in by_row]
+            rows[:, np.arange(length) < filled] = columns
         if delimiters.start_opens_rows:
-            inputs[0] = delimiters.start
-        return Row(inputs, targets, positions)
+            rows[0, :, 0] = delimiters.start
+        return list(map(Row, *rows))
 
 
 # The columns of a line's table, which has an entry for each excerpt of a document. `_ORIGIN` is the token from which
 # the document is trained in this epoch, and the excerpt has its tokens from `_START` to `_STOP`.
-_EPOCH, _INDEX, _ORIGIN, _START, _STOP = range(5)
+_EPOCH, _ORIGIN, _INDEX, _START, _STOP = range(5)
 
 
 @dataclass(frozen=True)
@@ -189,6 +206,10 @@ class _Line:
     def tokens_before(self) -> Longs:
         return np.concatenate(([0], np.cumsum(self.table[:, _STOP] - self.table[:, _START])))
 
+    @cached_property
+    def length(self) -> int:
+        return self.bounds.item(-1)
+
     def at(self, place: int) -> int:
         """Return which excerpt lies at this place of the line."""
         return int(self.bounds.searchsorted(place, side="right")) - 1
@@ -213,12 +234,12 @@ class _Line:
 
         A window has a row at least, and otherwise ends with the epoch of that row.
         """
-        if self.bounds[-1] < length:
+        if self.length < length:
             return None
         first_row, epochs = self.at(length - 1), self.table[:, _EPOCH]
         of_epoch = int(epochs.searchsorted(epochs[first_row], side="right"))
         most, tokens = max(documents, first_row + 1), max(tokens, length)
-        is_known = of_epoch < len(epochs) or most <= len(epochs) or tokens <= self.bounds[-1]
+        is_known = of_epoch < len(epochs) or most <= len(epochs) or tokens <= self.length
         return min(int(self.bounds[min(most, of_epoch)]), tokens) if is_known else None
 
 
@@ -238,7 +259,7 @@ class _Window:
 
     @cached_property
     def rows(self) -> int:
-        return -(-int(self.line.bounds[-1]) // self.length)
+        return -(-self.line.length // self.length)
 
     def tokens_in(self, rows: int) -> int:
         return int(self.line.tokens_before[rows]) if self.padded else rows * self.length
@@ -252,23 +273,22 @@ class _Window:
         shuffled = number and not self.padded
         return self.length * (1 + permuted(number - 1, self.rows - 1, self.seed) if shuffled else number)
 
-    def excerpts(self, number: int) -> Iterator[tuple[Chunk, int, bool, int, int]]:
-        """Yield each excerpt of a row: its chunk, its index there, whether it opens the document, and its range."""
+    def excerpts(self, number: int) -> list[tuple[Chunk, list[int]]]:
+        """Return the chunk and the entry of each excerpt in a row."""
         line, low = self.line, self.row_start(number)
-        first, last = (line.bounds.searchsorted((low, low + self.length - 1), side="right") - 1).tolist()
-        held = slice(first, last + 1)
-        for chunk, (_, index, origin, start, stop), place in zip(
-            line.chunks[held], line.table[held].tolist(), line.bounds[held].tolist(), strict=False
-        ):
-            begins = start + max(0, low - place)
-            yield chunk, index, begins == origin, begins, min(stop, start + low + self.length - place)
+        high = min(low + self.length, line.length)
+        first, last = line.bounds.searchsorted((low, high - 1), side="right").tolist()
+        entries = line.table[first - 1 : last].tolist()
+        entries[0][_START] += low - line.bounds.item(first - 1)
+        entries[-1][_STOP] -= line.bounds.item(last) - high
+        return list(zip(line.chunks[first - 1 : last].tolist(), entries, strict=True))
 
     def rest(self, tokens: int, length: int) -> "_Window":
         """Return what is left after so many tokens, cut by another length. What fills no last row is passed over."""
         starts = sorted(map(self.row_start, range(tokens // self.length, self.rows)))
         line = _Line.joined([self.line.between(start, start + self.length) for start in starts])
         start = self.start._replace(taken=(*self.start.taken, (self.length, tokens)))
-        return _Window(line.between(0, int(line.bounds[-1]) // length * length), length, start, self.end, self.seed)
+        return _Window(line.between(0, line.length // length * length), length, start, self.end, self.seed)
 
 
 def _windows(lane: Lane, start: Position, packing: Packing, length: int) -> Iterator[_Window]:
@@ -282,15 +302,15 @@ def _windows(lane: Lane, start: Position, packing: Packing, length: int) -> Iter
     while True:
         while (end := line.window_end(length, *lane.window)) is None and (following := next(lines, None)):
             line = _Line.joined([line, following])
-        if not (end := end // length * length if end else int(line.bounds[-1])):
+        if not (end := end // length * length if end else line.length):
             return
-        head, line = line.between(0, end), line.between(end, int(line.bounds[-1]))
+        head, line = line.between(0, end), line.between(end, line.length)
         seed = hash64(lane.seed, "rows", *start.block[:2], start.document, start.offset)
         yield (window := _Window(head, length, start, _place_after(head, -1), seed))
         start = window.end
 
 
 def _place_after(line: _Line, excerpt: int) -> Position:
-    chunk, (_, index, origin, _, stop) = line.chunks[excerpt], line.table[excerpt].tolist()
+    chunk, (_, origin, index, _, stop) = line.chunks[excerpt], line.table[excerpt].tolist()
     document = chunk.first + index
     return Position(chunk.block, document + 1) if line.slot else Position(chunk.block, document, stop - origin)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from open_llama.mixture.schedule import GOLDEN_64
 
 _MASK = 2**64 - 1
-_FEISTEL_ROUNDS = 6
+_FEISTEL_ROUNDS = 4
 _FEISTEL_STEP = _FEISTEL_ROUNDS * GOLDEN_64 & _MASK
 
 

@@ -144,7 +144,7 @@ def stored_size(store: Store, packing: Packing, length: int, apart: Sequence[int
     """Return the size of a store without the documents that are set `apart`, from its index alone."""
 
     def sums(numbers: Sequence[int]) -> tuple[int, int]:
-        lengths = store.lengths(store.spans(np.array(numbers, dtype=np.int64)))
+        lengths = store.lengths(store.places(np.array(numbers, dtype=np.int64)))
         return int(lengths.sum()), int(np.minimum(lengths, length).sum())
 
     step, read, uncut = -(-len(store) // _STORE_PLACES), 0, 0

@@ -10,23 +10,29 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from open_llama.data.documents import Document
-from open_llama.data.packing import BlockStart, Chunk, Longs
+from open_llama.data.packing import BlockStart, Chunk, Longs, Span
 from open_llama.data.shards import CheckedFile
 from open_llama.data.shuffling import hash64, permuted, shuffled_range
 from open_llama.data.token_folder import ENTRY, INDEX, LOSS, TEXT_BYTES, TokenFolder
 from open_llama.errors import UserError
+from open_llama.tokenizer.encoding import Ids
 
 _BLOCK_DOCUMENTS = 1 << 14
 # Small pages mix a sorted folder better, and large ones take fewer reads of a large index.
-_PAGES, _SMALLEST_PAGE, _LARGEST_PAGE = 1 << 15, 16, 256
+_PAGES, _SMALLEST_PAGE, _LARGEST_PAGE = 1 << 15, 32, 256
 _GAP = 1024  # entries of an index that are read in vain, to save another read
+_DOCUMENTS_READ_TOGETHER = 64
 _OPEN_FILES = 512  # over all sources
+
+
+Range = tuple[int, int, int]  # a shard, and where some of its ids begin and end
 
 
 class Store:
@@ -37,14 +43,15 @@ class Store:
         self._firsts = np.cumsum([0, *(shard.count for shard in folder.shards)])
         self._kept_before = np.sort(np.array(apart, dtype=np.int64)) - np.arange(len(apart))
         self._dtype = np.dtype(f"<u{folder.token_size}")
+        self._masked = any(shard.masked for shard in folder.shards)
 
     def __len__(self) -> int:
         return int(self._firsts[-1]) - len(self._kept_before)
 
-    def spans(self, numbers: Longs, suffix: str = INDEX) -> Longs:
+    def places(self, numbers: Longs, suffix: str = INDEX) -> Longs:
         """Return a line for each of these documents: its shard, and where it begins and ends there."""
         numbers = numbers + self._kept_before.searchsorted(numbers, side="right")
-        order, spans = np.argsort(numbers), np.empty((len(numbers), 3), dtype=np.int64)
+        order, places = np.argsort(numbers), np.empty((len(numbers), 3), dtype=np.int64)
         numbers = numbers[order]
         shards = self._firsts.searchsorted(numbers, side="right") - 1
         breaks = np.flatnonzero((np.diff(numbers) > _GAP) | (np.diff(shards) > 0)) + 1
@@ -52,65 +59,89 @@ class Store:
             shard = int(shards[low])
             within = numbers[low:high] - self._firsts[shard] + self.folder.shards[shard].documents[0]
             bounds, within = self._bounds(shard, suffix, int(within[0]), int(within[-1]) + 1), within - within[0]
-            spans[order[low:high]] = np.column_stack([shards[low:high], bounds[within], bounds[within + 1]])
-        return spans
+            places[order[low:high]] = np.column_stack([shards[low:high], bounds[within], bounds[within + 1]])
+        return places
 
-    def lengths(self, spans: Longs) -> Longs:
-        return np.maximum(0, spans[:, 2] - spans[:, 1] + self.folder.added_ids)
+    def lengths(self, places: Longs) -> Longs:
+        return np.maximum(0, places[:, 2] - places[:, 1] + self.folder.added_ids)
 
-    def excerpt(self, spans: Longs, index: int, start: int, stop: int) -> Document:
-        """Return a range of the ids of the document that has this line of `spans`."""
-        folder, (shard, begins, ends) = self.folder, spans[index].tolist()
-        if folder.bos is not None:
-            if start == 0 and self.stored(shard, begins, begins + 1)[0] != folder.bos:
-                raise UserError(
-                    f"{folder.shards[shard].url}: some documents of this folder open with BOS, and some do not"
-                )
-            begins += 1
-        low, high = begins + start, min(begins + stop, ends)
-        ids = self.stored(shard, low, high)
-        if len(ids) and (largest := int(ids[ids.argmax()])) >= folder.vocab_size:  # faster than `max`
-            raise UserError(
-                f"{folder.shards[shard].url} holds the id {largest}, and the tokenizer has {folder.vocab_size} "
-                "entries: the file is damaged, or was made with another tokenizer"
-            )
-        ids, targets, lacks_end = ids.astype(np.int32), None, begins + stop > ends
-        if lacks_end:
-            ids = np.append(ids, np.int32(self._end))
-        elif folder.swaps_eos and high == ends and ids[-1] in folder.eos:
-            ids[-1] = self._end
-        if folder.shards[shard].masked:  # an end token that is added is a target if the token before it is
-            flags = np.frombuffer(self._read(shard, LOSS, first := max(0, low - 1), high - first), bool)
-            targets = np.append(flags[low - first :], flags[-1:].all()) if lacks_end else flags[low - first :]
-        return Document(ids, targets)
+    def excerpts(self, places: Longs, spans: Sequence[Span]) -> Document:
+        """Return some ids of the documents that have these lines of `places`, end to end."""
+        folder, skipped = self.folder, self.folder.bos is not None
+        found = zip(places.take([span[0] for span in spans], axis=0).tolist(), spans, strict=True)
+        wanted = [
+            (shard, low + skipped + start, low + skipped + stop, end) for (shard, low, end), (_, start, stop) in found
+        ]
+        ranges = [(shard, low, min(high, end)) for shard, low, high, end in wanted]
+        ids, targets = self._ids(ranges), self._flags(ranges) if self._masked else None
+        if skipped:
+            before = [
+                (shard, low - 1, low) for (shard, low, _), span in zip(ranges, spans, strict=True) if span[1] == 0
+            ]
+            if (self.stored(before) != folder.bos).any():
+                raise UserError(f"{folder.path}: some documents of this folder open with BOS, and some do not")
+        if folder.eos and not folder.swaps_eos:
+            return Document(ids, targets)
+        ends = np.cumsum([high - low for _, low, high in ranges])
+        if folder.eos:
+            lasts = ends[[high == end for _, _, high, end in wanted]] - 1
+            ids[lasts[np.isin(ids[lasts], folder.eos)]] = self._end
+            return Document(ids, targets)
+        lacking = ends[[high > end for _, _, high, end in wanted]]
+        if targets is not None:  # an end token that is added is a target if the token before it is
+            flags = self._flags([(shard, max(0, end - 1), max(1, end)) for shard, _, high, end in wanted if high > end])
+            targets = np.insert(targets, lacking, flags)
+        return Document(np.insert(ids, lacking, self._end), targets)
 
     def documents(self, numbers: Sequence[int]) -> Iterator[Document]:
         """Yield these documents whole, with their bytes of text if the folder records those."""
-        for first in range(0, len(numbers), _BLOCK_DOCUMENTS):
-            chosen = np.array(numbers[first : first + _BLOCK_DOCUMENTS])
-            spans, counted = self.spans(chosen), self.folder.tokenizer_checksum
-            sizes = np.diff(self.spans(chosen, TEXT_BYTES)[:, 1:])[:, 0].tolist() if counted else itertools.repeat(None)
-            for index, (length, size) in enumerate(zip(self.lengths(spans).tolist(), sizes, strict=False)):
-                if length:
-                    yield self.excerpt(spans, index, 0, length)._replace(text_bytes=size)
+        for first in range(0, len(numbers), _DOCUMENTS_READ_TOGETHER):
+            chosen = np.array(numbers[first : first + _DOCUMENTS_READ_TOGETHER])
+            places, counted = self.places(chosen), self.folder.tokenizer_checksum
+            sizes = np.diff(self.places(chosen, TEXT_BYTES)[:, 1:])[:, 0].tolist() if counted else [None] * len(chosen)
+            lengths = self.lengths(places).tolist()
+            read = self.excerpts(places, [(index, 0, length) for index, length in enumerate(lengths) if length])
+            ends = list(itertools.accumulate(lengths))
+            for start, stop, size in zip([0, *ends], ends, sizes, strict=False):
+                yield read.between(start, stop)._replace(text_bytes=size)
 
-    def stored(self, shard: int, start: int, stop: int) -> NDArray[Any]:
-        """Return these ids as the file holds them."""
-        size = self.folder.token_size
-        return np.frombuffer(self._read(shard, "", start * size, (stop - start) * size), self._dtype)
+    def stored(self, ranges: Sequence[Range]) -> NDArray[Any]:
+        """Return these ids end to end, as the files hold them."""
+        size, parts = self.folder.token_size, []
+        for shard, own in itertools.groupby(ranges, itemgetter(0)):
+            parts.append(self.read(shard, "", [((high - low) * size, low * size) for _, low, high in own]))
+        return np.frombuffer(b"".join(parts), self._dtype)
+
+    def _ids(self, ranges: Sequence[Range]) -> Ids:
+        ids, size = self.stored(ranges), self.folder.vocab_size
+        if len(ids) and (largest := ids[ids.argmax()]) >= size:  # faster than `max`
+            shard = next(each[0] for each in ranges if largest in self.stored([each]))
+            raise UserError(
+                f"{self.folder.shards[shard].url} holds the id {largest}, and the tokenizer has {size} entries: the "
+                "file is damaged, or was made with another tokenizer"
+            )
+        return ids.astype(np.int32)
+
+    def _flags(self, ranges: Sequence[Range]) -> NDArray[np.bool_]:
+        """Return for each of these ids whether it is a target."""
+        parts = (
+            self.read(shard, LOSS, [(high - low, low)]) if self.folder.shards[shard].masked else b"\1" * (high - low)
+            for shard, low, high in ranges
+        )
+        return np.frombuffer(b"".join(parts), np.uint8) > 0
 
     def _bounds(self, shard: int, suffix: str, first: int, stop: int) -> Longs:
         """Return where each of these documents of a file begins, and lastly where they end."""
         low, file = max(0, first - 1), self.folder.shards[shard]
-        content = self._read(shard, suffix, low * ENTRY, (stop - low) * ENTRY)
+        content = self.read(shard, suffix, [((stop - low) * ENTRY, low * ENTRY)])
         bounds = np.frombuffer(content if first else bytes(ENTRY) + content, "<i8")
         too_far = suffix == INDEX and bounds[-1] > file.size // self.folder.token_size
         if too_far or bounds[0] < 0 or (bounds[1:] < bounds[:-1]).any():
             raise UserError(f"{file.url}{suffix} is damaged: its documents are out of order")
         return bounds
 
-    def _read(self, shard: int, suffix: str, start: int, count: int) -> bytes:
-        return open_files()(self, shard, suffix).read(start, count)
+    def read(self, shard: int, suffix: str, parts: Sequence[tuple[int, int]]) -> bytes:
+        return open_files()(self, shard, suffix).read(parts)
 
 
 @cache
@@ -143,11 +174,13 @@ class StoreLane:
         for epoch in itertools.count(block.epoch):
             seed = hash64(self.seed, "epoch", epoch)
             for number in range(block.number if epoch == block.epoch else 0, -(-pages // in_block)):
-                places = range(number * in_block, min((number + 1) * in_block, pages))
-                chosen = places if pages <= in_block else [permuted(place, pages, seed) for place in places]
+                turns = range(number * in_block, min((number + 1) * in_block, pages))
+                chosen = turns if pages <= in_block else [permuted(turn, pages, seed) for turn in turns]
                 numbers = (np.array(chosen)[:, None] * page + np.arange(page)).ravel()
                 numbers = numbers[numbers < len(store)]
                 first = document if (epoch, number) == block[:2] else 0
                 if first < len(numbers):
-                    spans = store.spans(numbers[shuffled_range(len(numbers), hash64(seed, number))][first:])
-                    yield Chunk(BlockStart(epoch, number), first, store.lengths(spans), partial(store.excerpt, spans))
+                    places = store.places(numbers[shuffled_range(len(numbers), hash64(seed, number))][first:])
+                    yield Chunk(
+                        BlockStart(epoch, number), first, store.lengths(places), partial(store.excerpts, places)
+                    )

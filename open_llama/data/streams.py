@@ -7,16 +7,16 @@ all over it or, of a Parquet file, row groups. It shuffles those documents in bl
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from open_llama.data.documents import CHUNK_CHARACTERS, DocumentMaker, read_ahead
-from open_llama.data.packing import BlockStart, Chunk
+from open_llama.data.documents import CHUNK_CHARACTERS, Document, DocumentMaker, read_ahead
+from open_llama.data.packing import BlockStart, Chunk, Span
 from open_llama.data.parquet import row_group_count
 from open_llama.data.records import Part, RowGroup, Skipped
 from open_llama.data.shards import Shard
@@ -216,7 +216,7 @@ class TokenizedLane:
     def _chunk(self, block: BlockStart, first: int, texts: list[str]) -> Chunk:
         documents = self.make(texts)
         lengths = np.array([len(each.ids) for each in documents])
-        return Chunk(block, first, lengths, lambda index, start, stop: documents[index].between(start, stop))
+        return Chunk(block, first, lengths, partial(_excerpts, documents))
 
     def _texts(self, start: BlockStart, document: int) -> Iterator[tuple[BlockStart, int, list[str]]]:
         """Yield the block, the first document and the texts of each chunk."""
@@ -229,6 +229,10 @@ class TokenizedLane:
                     done, end = done + len(texts[end]), end + 1
                 yield block, first, texts[first:end]
                 first = end
+
+
+def _excerpts(documents: list[Document], spans: Sequence[Span]) -> Document:
+    return Document.joined([documents[index].between(start, stop) for index, start, stop in spans])
 
 
 @cache

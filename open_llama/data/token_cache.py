@@ -1,7 +1,7 @@
 """The token folder in the cache of a source that is small enough to be tokenized whole."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -42,13 +42,13 @@ class CachedStore(Store):
         self._source, self._counted, self._tokenizer = source, counted, tokenizer
         super().__init__(self._folder(), tokenizer.plain.eos)
 
-    def _read(self, shard: int, suffix: str, start: int, count: int) -> bytes:
+    def read(self, shard: int, suffix: str, parts: Sequence[tuple[int, int]]) -> bytes:
         try:
-            return super()._read(shard, suffix, start, count)
+            return super().read(shard, suffix, parts)
         except UserError:  # the entry has been deleted or written to
             open_files.cache_clear()
             self.folder = self._folder()
-            return super()._read(shard, suffix, start, count)
+            return super().read(shard, suffix, parts)
 
     def _folder(self) -> TokenFolder:
         counted, end = self._counted, self._tokenizer.plain.eos

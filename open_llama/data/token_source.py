@@ -86,7 +86,7 @@ class TokenSource:
         """Yield its documents as they are scored, which is without the end token."""
         store = Store(replace(self.folder, swaps_eos=True), end := -1, () if self.held_out else self.holdout)
         for document in store.documents(self.holdout if self.held_out else range(len(store))):
-            yield document.without_end() if document.ids[-1] == end else document
+            yield document.without_end() if end in document.ids[-1:] else document
 
     def relocated(self, config: SourceConfig, split: Split, pinned: bool, renamed: bool | None) -> Self:
         now = self.find(config, split).folder
@@ -129,11 +129,11 @@ class TokenSource:
 
 def _with_delimiters(folder: TokenFolder, tokenizer: RunTokenizer) -> TokenFolder:
     """Find out from a sample which BOS and EOS, if any, plain datatrove has put around the documents."""
-    store, bos, opening, closing = Store(folder, tokenizer.eos), tokenizer.special_ids["bos_token_id"], [], []
-    for shard, start, end in store.spans(np.arange(_SAMPLED_DOCUMENTS) * len(store) // _SAMPLED_DOCUMENTS).tolist():
-        if end > start + 1:  # a single token may be the BOS or the EOS of an empty document
-            opening.append(int(store.stored(shard, start, start + 1)[0]) == bos)
-            closing.append(int(store.stored(shard, end - 1, end)[0]))
+    store, bos = Store(folder, tokenizer.eos), tokenizer.special_ids["bos_token_id"]
+    places = store.places(np.arange(_SAMPLED_DOCUMENTS) * len(store) // _SAMPLED_DOCUMENTS).tolist()
+    places = [(shard, low, high) for shard, low, high in places if high > low + 1]  # a lone token may be BOS or EOS
+    opening = [token == bos for token in store.stored([(shard, low, low + 1) for shard, low, _ in places]).tolist()]
+    closing = store.stored([(shard, high - 1, high) for shard, _, high in places]).tolist()
     has_bos = bool(opening) and all(opening)
     if not has_bos and bos != tokenizer.eos and sum(opening) > len(opening) / 4:
         raise UserError(f"{folder.path}: some documents of this folder open with BOS, and some do not")

@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -180,12 +181,10 @@ def test_positions_that_do_not_restart_fail(run, monkeypatch):
     from open_llama.data.packing import Packer
 
     def unbroken(self, *arguments):
-        row = real(self, *arguments)
-        row.position_ids[:] = range(len(row.position_ids))
-        return row
+        return [row._replace(position_ids=np.arange(len(row.position_ids))) for row in real(self, *arguments)]
 
-    real = Packer._row
-    monkeypatch.setattr(Packer, "_row", unbroken)
+    real = Packer._rows
+    monkeypatch.setattr(Packer, "_rows", unbroken)
     assert run.check(status=1)["gradient_error"] > 0.05
 
 
