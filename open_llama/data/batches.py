@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from open_llama.data.cursor import Cursor, Positions
 from open_llama.data.data_plan import DataPlan, PlannedSource
-from open_llama.data.packing import Packer, Position, Row
+from open_llama.data.packing import Lane, Packer, Position, Row, past_whole_epochs
 from open_llama.data.shards import confirmed_stamp
 from open_llama.data.text_source import TextSource
 from open_llama.mixture.schedule import Schedule
@@ -85,17 +85,22 @@ class Batches:
         by_stage = map(Schedule.rows, self._schedules(), starts, [*starts[1:], step])
         for source, rows in zip(self.plan.sources, map(sum, zip(*by_stage, strict=True)), strict=True):
             if rows:
-                packer = self.packer(source, 0, cursor)
+                lane, start = self.lane(source, 0), cursor.positions.get((source.name, 0))
+                if start is None and not source.training.is_streamed:
+                    start, rows = past_whole_epochs(lane, self.plan.packing_of(source), self.plan.seq_length, rows)
+                packer = self.packer(source, lane, start)
                 packer.take(rows, wanted=())
                 cursor.positions[source.name, 0] = packer.position
         return Cursor(step, cursor.positions)
 
-    def packer(self, source: PlannedSource, lane: int, cursor: Cursor) -> Packer:
-        plan, training, start = self.plan, source.training, cursor.positions.get((source.name, lane), Position())
+    def lane(self, source: PlannedSource, index: int) -> Lane:
+        plan, training = self.plan, source.training
         withheld = plan.withheld | training.withheld if training.withheld else plan.withheld  # not a copy for each
-        documents = training.withholding(withheld).lane(lane, source.lanes, plan.seed, self.tokenizer)
+        return training.withholding(withheld).lane(index, source.lanes, plan.seed, self.tokenizer)
+
+    def packer(self, source: PlannedSource, lane: Lane, start: Position | None) -> Packer:
         delimiters = self.tokenizer.delimiters[source.language]
-        return Packer(documents, delimiters, training.packing or plan.packing, plan.seq_length, start)
+        return Packer(lane, delimiters, self.plan.packing_of(source), self.plan.seq_length, start or Position())
 
     def _schedules(self) -> list[Schedule]:
         return [Schedule(list(stage.shares.values()), self.plan.global_batch_size) for stage in self.plan.full_stages]
@@ -116,7 +121,10 @@ class _SourceRows:
             lanes, self._own = range(rank % period, source.lanes, period)[worker::workers], (rank, ranks)
         else:
             lanes, self._own = range(1), (worker * ranks + rank, workers * ranks)
-        self._packers = {lane: batches.packer(source, lane, start) for lane in lanes}
+        self._packers = {
+            lane: batches.packer(source, batches.lane(source, lane), start.positions.get((source.name, lane)))
+            for lane in lanes
+        }
         # The cache would go on giving the right rows after a file has changed, but the run could not be resumed.
         cached = isinstance(training, TextSource) and not training.is_streamed
         self._unchecked = deque(shard for shard in training.shards if cached and "://" not in shard.url)

@@ -86,10 +86,13 @@ class DataPlan:
         """The sources that are tokenized as they are read."""
         return [each for each in self.sources if each.training.is_streamed]
 
+    def packing_of(self, source: PlannedSource) -> Packing:
+        return source.training.packing or self.packing
+
     @property
     def packs_documents(self) -> bool:
         """Whether a row may hold several documents."""
-        return self.packing != "pad" or any(source.training.packing for source in self.sources)
+        return any(self.packing_of(source) != "pad" for source in self.sources)
 
     @cached_property
     def language_codes(self) -> list[int]:

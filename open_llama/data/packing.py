@@ -296,9 +296,13 @@ def _windows(lane: Lane, start: Position, packing: Packing, length: int) -> Iter
     lines = (_Line.of(chunk, packing, length, lane.seed) for chunk in lane.chunks(start.block, start.document))
     if (line := next(lines, None)) is None:
         return
-    if (line.chunks[0].block[:2], line.chunks[0].first) == (start.block[:2], start.document):
-        line.table[0, _START] += start.offset
+    offset = (
+        start.offset if (line.chunks[0].block[:2], line.chunks[0].first) == (start.block[:2], start.document) else 0
+    )
     line = _Line.joined([line])
+    while line.length < offset:
+        line, offset = _Line.joined([next(lines)]), offset - line.length
+    line = line.between(offset, line.length)
     while True:
         while (end := line.window_end(length, *lane.window)) is None and (following := next(lines, None)):
             line = _Line.joined([line, following])
@@ -308,6 +312,22 @@ def _windows(lane: Lane, start: Position, packing: Packing, length: int) -> Iter
         seed = hash64(lane.seed, "rows", *start.block[:2], start.document, start.offset)
         yield (window := _Window(head, length, start, _place_after(head, -1), seed))
         start = window.end
+
+
+def past_whole_epochs(lane: Lane, packing: Packing, length: int, rows: int) -> tuple[Position, int]:
+    """Return a place in a store from which few of its first `rows` are left to be taken, and how many those are.
+
+    An epoch's last window ends at the same token wherever the packer began, so over one epoch is left.
+    """
+    room = tokens = 0
+    for chunk in itertools.takewhile(lambda chunk: chunk.block.epoch == 0, lane.chunks(BlockStart(), 0)):
+        line = _Line.joined([_Line.of(chunk, packing, length, lane.seed)])
+        room, tokens = room + line.length, tokens + int(line.tokens_before[-1])
+        if 3 * room > (rows - 2) * length:
+            return Position(), rows
+    epochs = (rows - 2) * length // room - 1
+    offset = -epochs * room % length
+    return Position(BlockStart(epochs), 0, offset, epochs * tokens + offset), rows - (epochs * room + offset) // length
 
 
 def _place_after(line: _Line, excerpt: int) -> Position:

@@ -121,6 +121,19 @@ def test_rows_are_the_same_after_resumes_on_any_ranks_workers_and_cache(project,
     assert cursor == end == batches.cursor_at(80)
 
 
+@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize("seed", mostly_slow(range(8), 2))
+def test_a_late_step_of_a_store_is_found_without_reading_up_to_it(project, seed, packing):
+    draw = random.Random(seed)
+    add(project, "x", corpus(draw, "x", (2, 120)[seed % 2]), draw.choice(["cached", "folder"]), draw)
+    batches = project.resolve(f"data.packing={packing}", f"data.seq_length={draw.choice([16, 200])}").batches
+    cursor = Cursor()
+    for steps in (1, 30, 7, 150, 1):
+        _, cursor = read_batches(batches, cursor, steps)
+        assert batches.cursor_at(cursor.step) == cursor
+    assert batches.cursor_at(10**12).positions["x", 0].tokens >= 8 * 10**12
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_a_loader_resumes_bit_for_bit_from_its_state_at_any_step(project, form):
     draw = random.Random(form)
