@@ -5,7 +5,7 @@ kill loses nothing, and a tool that only reads a run leaves it as it is.
 
 Those releases had a `data.version`, by which a run ordered, held out and delimited its documents. The order is not
 kept. A cursor needs no conversion: a stream goes on at its place, and a store begins a newly shuffled epoch.
-Version 1 is 9ade557's, version 2 is 451f59d's and version 3 is 69585a7's.
+Commit 9ade557 has version 1, 451f59d has version 2, and 69585a7 has version 3.
 """
 
 import itertools
@@ -270,10 +270,13 @@ def checkpoint_of_final_model(run: Path) -> Path | None:
     if not (run / "run_config.yaml").exists():
         return None
     try:
-        last = run / f"checkpoint-{json.loads((run / 'cursor.json').read_bytes())['step']}"
+        step = json.loads((run / "cursor.json").read_bytes())["step"]
+        last = run / f"checkpoint-{step}"
         if not read_yaml(run / "run_config.yaml")["training"].get("load_best_model_at_end"):
             return last
-        best = json.loads((last / "trainer_state.json").read_bytes())["best_model_checkpoint"]
+        states = [json.loads(path.read_bytes()) for path in run.glob("checkpoint-*/trainer_state.json")]
+        newest = max((each for each in states if each["global_step"] <= step), key=lambda each: each["global_step"])
+        best = newest["best_model_checkpoint"]
     except (OSError, ValueError, LookupError, TypeError):
         return None
     return run / Path(best).name if best else last

@@ -155,6 +155,7 @@ class Throughput(TrainerCallback):
             logger.warning("training waits for data %.0f%% of the time; %s", 100 * share, self._advice(args))
         flops = (sum(tokens) * self._flops.per_token + sum(pairs) * self._flops.per_pair) / sum(durations) / len(tokens)
         if flops > self._peak:  # the peak was timed while something else used the device
+            _fastest_matmul.cache_clear()
             self._peak = max(self._peak, self._find_peak())
         return {
             "tokens_per_second": sum(tokens) / sum(durations),

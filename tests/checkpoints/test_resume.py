@@ -122,7 +122,7 @@ def test_a_run_that_met_a_bad_row_goes_on_once_skipping_is_set(project, refusal,
     project.data["max_cached_bytes"] = 0  # as for a large source, where only a sample is checked
     monkeypatch.setattr(sizes, "_PLACE_BYTES", 1)
     monkeypatch.setattr(sizes, "_MOST_PLACES", 1)
-    monkeypatch.setattr("open_llama.data.streams._POOL_DOCUMENTS", 1)
+    monkeypatch.setattr("open_llama.data.streams._WINDOW_DOCUMENTS", 1)
     monkeypatch.setattr("open_llama.data.streams._BLOCK_DOCUMENTS", 5)
     content = jsonl([*documents("x", 30), 7, *documents("y", 30)])
     # The spaces before the second record outlast the first read of the file, where the sample ends.

@@ -169,13 +169,13 @@ def test_a_loaded_config_takes_more_overrides_and_a_string_is_one_override(load)
 def test_a_saved_config_is_read_as_its_file_now_is(tmp_path):
     path = tmp_path / "run_config.yaml"
     path.write_text(BASE.replace("max_steps: 10", "max_steps: 10, report_to: [wandb]"))
-    stored_config(path).training["report_to"].clear()
-    assert stored_config(path).training["report_to"] == ["wandb"]
+    stored_config(path, convert=dict).training["report_to"].clear()
+    assert stored_config(path, convert=dict).training["report_to"] == ["wandb"]
 
     before = path.stat()
     path.write_text(path.read_text().replace("max_steps: 10", "max_steps: 20"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert stored_config(path).training["max_steps"] == 20
+    assert stored_config(path, convert=dict).training["max_steps"] == 20
 
 
 def test_training_has_defaults_as_attributes_and_only_the_given_keys_as_a_mapping(load):

@@ -63,7 +63,7 @@ def test_the_log_has_speed_utilisation_and_waiting_and_a_slow_loader_is_named(tr
     peaks = iter([1e3, 1e9])  # the first trial was disturbed
     monkeypatch.setattr(trainer, "peak_flops", lambda *_: next(peaks))
     monkeypatch.setattr(ModelFlops, "of", lambda model: ModelFlops(1e6, 0))
-    monkeypatch.setattr("open_llama.loader.collate", taking(wait, loader.collate))
+    monkeypatch.setattr("open_llama.training.rank_loader.collate_rows", taking(wait, loader.collate_rows))
     monkeypatch.setattr(trainer.MixtureTrainer, "compute_loss", taking(1, trainer.MixtureTrainer.compute_loss))
     trilingual.train("training.logging_steps=2", "training.max_steps=6")
     keys = ("tokens_per_second", "mfu_over_runtime", "data_wait_over_runtime")

@@ -187,11 +187,11 @@ def test_a_source_can_be_added_and_a_stage_asks_for_those_before_it(corpus, refu
     corpus.project.source("x", documents("x", 9))
     assert "needs `open-llama sample` first" in refusal(corpus.run, "tokenize")
     corpus.run("prepare")
-    stamp = Path("data/tokens/x/train/00000_00000.ds").stat().st_mtime_ns
+    stamp = Path("data/tokens/x/train/00000.ds").stat().st_mtime_ns
     corpus.project.source("y", documents("y", 9))
     corpus.run("prepare")
     assert len(corpus.tokens("y/train")) == 9
-    assert Path("data/tokens/x/train/00000_00000.ds").stat().st_mtime_ns == stamp
+    assert Path("data/tokens/x/train/00000.ds").stat().st_mtime_ns == stamp
 
 
 @pytest.mark.parametrize("folder", ["tokenizer", "sample/en", "tokens/om"])

@@ -5,15 +5,13 @@ import pytest
 from datatrove.utils.dataset import DatatroveFolderDataset
 from transformers import AutoTokenizer
 
-from data_tools.preparation import tokenizing
 from open_llama import load_config
 from open_llama.pretrain import main as pretrain
-from tests.support import EOS, documents, ids, jsonl, naive_rows, parquet, rows_of, save_tokenizer, texts_in, tool, zstd
+from tests.support import EOS, documents, ids, jsonl, parquet, save_tokenizer, texts_in, tool, zstd
 from tests.support.corpora import sentencepiece_folder, with_template
 
 
-def test_any_file_that_training_reads_gives_the_tokens_that_streaming_gives(corpus, tokenizer, monkeypatch):
-    monkeypatch.setattr(tokenizing, "_FILE_DOCUMENTS", 7)
+def test_any_file_that_training_reads_gives_the_tokens_that_streaming_gives(corpus, tokenizer):
     texts, project = documents("x", 60), corpus.project
     project.file("x/a.jsonl.zst", zstd(b"\xef\xbb\xbf" + jsonl([*texts[:20], None, " "]) + b"{broken\n"))
     project.file("x/b.parquet", parquet({"text": texts[20:40]}))
@@ -63,10 +61,11 @@ def test_the_written_config_trains_with_the_rows_and_scores_of_the_text(bilingua
     assert load_config("data/run.yaml").training["max_steps"] == sum(
         len(ids) for name in ("en", "om") for ids in bilingual.tokens(f"{name}/train")
     ) // (8 * 32)
-    rows = map(json.loads, tool("preview", "data/run.yaml", "--jsonl", "--steps", 60).splitlines())
-    start = len(tokenizer) + 1 if language_tokens else tokenizer.eos_token_id
-    expected = naive_rows(tokenizer, bilingual.texts("sample/om/train"), 32, start, language_tokens)
-    assert set(rows_of(row for row in rows if row["lang"] == "om")) == set(expected)
+    preview = ["preview", "data/run.yaml", "--jsonl", "--steps", 60]
+    rows = tool(*preview).splitlines()
+    as_text = tool(*preview, "data.sources.om={files: data/sample/om/train/*.zst}").splitlines()
+    assert len(rows) == len(as_text) and all(map(str.__eq__, rows, as_text))
+    assert {row["input_ids"][0] >= len(tokenizer) for row in map(json.loads, rows)} == {language_tokens}
 
     pretrain(["data/run.yaml", "training.max_steps=2", "training.output_dir=out"])
     from_tokens = project.metrics("eval_loss")[-1]
@@ -75,12 +74,13 @@ def test_the_written_config_trains_with_the_rows_and_scores_of_the_text(bilingua
     assert from_text == pytest.approx({key: from_tokens[key] for key in from_text}, abs=1e-6)
 
 
-def test_a_holdout_of_our_own_folder_has_bits_per_byte(corpus):
+def test_a_holdout_of_our_own_folder_has_the_bits_per_byte_of_its_text(corpus):
     texts, project = documents("x", 50), corpus.project
-    project.source("x", texts[:48], texts[48:], validation=[*texts[44:48], texts[49]])
+    project.source("x", texts[:48], texts[48:])
     corpus.run("tokenize", "corpus.sample=false")
     project.train("training.max_steps=1", "data.sources.x={tokens: data/tokens/x/train, validation: {holdout: 0.1}}")
-    assert project.evaluate()["eval_x_bpb"] == pytest.approx(project.metrics("eval_loss")[-1]["eval_x_bpb"], abs=1e-6)
+    of_text = project.evaluate("data.validation={holdout: 0.1}")["eval_x_bpb"]
+    assert of_text == pytest.approx(project.metrics("eval_loss")[-1]["eval_x_bpb"], abs=1e-6)
 
 
 def test_a_tokenizer_is_trained_on_the_sample_once(bilingual, refusal):
@@ -108,9 +108,9 @@ def test_training_refuses_our_folder_with_another_tokenizer_or_a_missing_part(bi
     (other / "tokenizer.json").write_text(json.dumps(spec | {"normalizer": {"type": "Lowercase"}}))
     assert "another tokenizer" in refusal(tool, "preview", "data/run.yaml", f"tokenizer={other}")
 
-    for path in Path("data/tokens/om/train").glob("00000_*"):
+    for path in Path("data/tokens/om/train").glob("00000.*"):
         path.unlink()
-    assert "om/train/00000_00000.ds is in the folder's manifest" in refusal(tool, "preview", "data/run.yaml")
+    assert "om/train/00000.ds is in the folder's manifest" in refusal(tool, "preview", "data/run.yaml")
     Path("data/tokens/en/train/manifest.json").unlink()
     assert "tokens/en/train is unfinished" in refusal(tool, "preview", "data/run.yaml")
 
@@ -137,10 +137,10 @@ def test_stats_and_verify(bilingual, tokenizer, refusal):
     assert f"ids take {2 * tokens:,} bytes" in tool("stats", folder)
     assert bilingual.run("verify").count("ok  ") == 8
 
-    for path in (folder / "00000_00000.ds", Path("data/sample/en/train/00001.jsonl.zst")):
+    for path in (folder / "00000.ds", Path("data/sample/en/train/00001.jsonl.zst")):
         path.write_bytes(path.read_bytes()[::-1])
     error = refusal(tool, "verify", "data")
-    assert "om/train/00000_00000.ds is damaged" in error
+    assert "om/train/00000.ds is damaged" in error
     assert "en/train/00001.jsonl.zst is damaged" in error
 
 
@@ -176,3 +176,15 @@ def test_workers_tokenize_sources_that_were_measured_to_train_the_tokenizer(corp
     corpus.run("prepare", "corpus.sample=false", "tokenizer={train: {vocab_size: 300}}")
     trained = AutoTokenizer.from_pretrained(load_config("data/run.yaml").tokenizer)
     assert trained.batch_decode(corpus.tokens("om/train"), skip_special_tokens=True) == texts["om"]
+
+
+@pytest.mark.parametrize("packing", ["pad", "window"])
+def test_the_written_config_keeps_the_packing_and_trains_one_epoch(corpus, tokenizer, packing):
+    texts, project = documents("x", 50), corpus.project
+    project.source("x", texts)
+    project.data.update(packing=packing, global_batch_size=1)
+    project.training.pop("max_steps", None)
+    corpus.run("tokenize", "corpus.sample=false")
+    tokens = sum(min(len(ids(tokenizer, text)) + 1, 32) for text in texts)
+    assert load_config("data/run.yaml").training["max_steps"] == (50 if packing == "pad" else tokens // 32)
+    assert tool("preview", "data/run.yaml", "--jsonl") == tool("preview", project.path, "corpus=null", "--jsonl")
