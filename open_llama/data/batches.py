@@ -98,9 +98,11 @@ class Batches:
         withheld = plan.withheld | training.withheld if training.withheld else plan.withheld  # not a copy for each
         return training.withholding(withheld).lane(index, source.lanes, plan.seed, self.tokenizer)
 
-    def packer(self, source: PlannedSource, lane: Lane, start: Position | None) -> Packer:
+    def packer(self, source: PlannedSource, lane: Lane, start: Position | None, every_row: bool = False) -> Packer:
         delimiters = self.tokenizer.delimiters[source.language]
-        return Packer(lane, delimiters, self.plan.packing_of(source), self.plan.seq_length, start or Position())
+        return Packer(
+            lane, delimiters, self.plan.packing_of(source), self.plan.seq_length, start or Position(), every_row
+        )
 
     def _schedules(self) -> list[Schedule]:
         return [Schedule(list(stage.shares.values()), self.plan.global_batch_size) for stage in self.plan.full_stages]
@@ -122,7 +124,9 @@ class _SourceRows:
         else:
             lanes, self._own = range(1), (worker * ranks + rank, workers * ranks)
         self._packers = {
-            lane: batches.packer(source, batches.lane(source, lane), start.positions.get((source.name, lane)))
+            lane: batches.packer(
+                source, batches.lane(source, lane), start.positions.get((source.name, lane)), self._own[1] == 1
+            )
             for lane in lanes
         }
         # The cache would go on giving the right rows after a file has changed, but the run could not be resumed.

@@ -57,7 +57,7 @@ class _Rows:
 
     def of(self, text: TextLane) -> Iterator[dict[str, Any]]:
         lane = _RowsInOrder(text, DocumentMaker(self.encoder, self.delimiters.eos, text.source.reading))
-        packer = Packer(lane, self.delimiters, self.packing, self.length, Position())
+        packer = Packer(lane, self.delimiters, self.packing, self.length, Position(), every_row=True)
         while rows := packer.take(1, wanted=[0]):
             labels = rows[0].shift_labels.astype(np.int64)  # stock models shift for themselves
             yield {"input_ids": np.where(labels == IGNORED, self.delimiters.pad, labels), "labels": labels}

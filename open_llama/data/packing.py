@@ -9,11 +9,11 @@ A document's targets are its ids. Its inputs are a start token, and then all its
 
 import itertools
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import itemgetter
-from typing import NamedTuple, Protocol
+from operator import sub
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +25,9 @@ from open_llama.tokenizer.encoding import Ids
 from open_llama.tokenizer.run_tokenizer import Delimiters
 
 Longs = NDArray[np.int64]
-Span = Sequence[int]  # the index of a document in its chunk, and a range of its tokens
+Item = TypeVar("Item")
+
+_TAKES_AT_ONCE = 4
 
 
 class Row(NamedTuple):
@@ -39,6 +41,13 @@ def document_spans(shift_labels: Ids, position_ids: Ids) -> list[tuple[int, int]
     bounds = [*np.flatnonzero(position_ids == 0).tolist(), len(position_ids)]
     targets = ((first, np.flatnonzero(shift_labels[first:end] != IGNORED)) for first, end in itertools.pairwise(bounds))
     return [(first, first + int(places[-1]) + 1) for first, places in targets if len(places)]
+
+
+def runs(items: Iterable[Item]) -> Iterator[tuple[Item, slice]]:
+    """Yield each stretch of equal neighbours, with their value."""
+    end = 0
+    for item, run in itertools.groupby(items):
+        yield item, slice(end, end := end + len(list(run)))
 
 
 class BlockStart(NamedTuple):
@@ -68,7 +77,8 @@ class Chunk:
     block: BlockStart
     first: int  # the number of its first document in the block
     lengths: Longs
-    read: Callable[[Sequence[Span]], Document]  # gives those tokens end to end
+    # Takes the indices of some documents, and a start and a stop in each. Gives those tokens end to end.
+    read: Callable[[list[int], list[int], list[int]], Document]
 
 
 class Lane(Protocol):
@@ -86,14 +96,17 @@ class Lane(Protocol):
 
 
 class Packer:
-    """The rows of a lane from a position on."""
+    """The rows of a lane from a position on. If the caller wants `every_row`, some are made ahead, which is faster."""
 
-    def __init__(self, lane: Lane, delimiters: Delimiters, packing: Packing, length: int, start: Position) -> None:
+    def __init__(
+        self, lane: Lane, delimiters: Delimiters, packing: Packing, length: int, start: Position, every_row: bool
+    ) -> None:
         self._lane, self._delimiters, self._packing, self._length = lane, delimiters, packing, length
         self._start, self._windows = start, self._windows_from(start)
         self._window: _Window | None = None
         self._taken = 0  # rows of that window
-        self._tokens = start.tokens
+        self._tokens, self._takes_at_once = start.tokens, _TAKES_AT_ONCE if every_row else 1
+        self._made: list[Row] = []
 
     @property
     def position(self) -> Position:
@@ -112,7 +125,10 @@ class Packer:
         while done < count and (window := self._unfinished_window()):
             first, step = self._taken - done, min(count - done, window.rows - self._taken)
             if numbers := [first + each for each in wanted[len(rows) : bisect_left(wanted, done + step)]]:
-                rows += self._rows(window, numbers)
+                if len(self._made) < len(numbers):
+                    ahead = range(numbers[-1] + 1, window.rows)[: (self._takes_at_once - 1) * len(numbers)]
+                    self._made += self._rows(window, [*numbers[len(self._made) :], *ahead])
+                rows, self._made = rows + self._made[: len(numbers)], self._made[len(numbers) :]
             self._tokens += window.tokens_in(self._taken + step) - window.tokens_in(self._taken)
             self._taken, done = self._taken + step, done + step
         return rows
@@ -140,31 +156,29 @@ class Packer:
 
     def _rows(self, window: "_Window", numbers: list[int]) -> list[Row]:
         """Make several rows at once, since the calls of NumPy cost more than the copying."""
-        delimiters, length, by_row = self._delimiters, self._length, list(map(window.excerpts, numbers))
-        excerpts = list(itertools.chain.from_iterable(by_row))
-        counts = [entry[_STOP] - entry[_START] for _, entry in excerpts]
-        *firsts, total = itertools.accumulate(counts, initial=0)
+        delimiters, length = self._delimiters, self._length
+        (chunks, origins, indices, starts, stops), row_ends = window.excerpts(numbers)
+        counts = list(map(sub, stops, starts))
+        *firsts, total = bounds = [0, *itertools.accumulate(counts)]
         # Where a document goes on, the first input is the id before the excerpt. Those ids are read last.
-        going_on = [
-            (first, *each) for first, each in zip(firsts, excerpts, strict=True) if each[1][_START] > each[1][_ORIGIN]
-        ]
-        spans = [(chunk, entry[_INDEX:]) for chunk, entry in excerpts]
-        spans += [(chunk, [entry[_INDEX], entry[_START] - 1, entry[_START]]) for _, chunk, entry in going_on]
-        by_chunk = itertools.groupby(spans, itemgetter(0))
-        read = Document.joined([chunk.read([span for _, span in own]) for chunk, own in by_chunk])
+        going_on = list(itertools.compress(itertools.count(), map(sub, starts, origins)))
+        for column, values in ((chunks, chunks), (indices, indices), (stops, starts)):
+            column += [values[each] for each in going_on]
+        starts += [starts[each] - 1 for each in going_on]
+        read = Document.joined([chunk.read(indices[own], starts[own], stops[own]) for chunk, own in runs(chunks)])
 
         columns, places = np.empty((3, total), dtype=np.int32), np.array(firsts, dtype=np.int32)
         inputs, targets, positions = columns
         inputs[1:], inputs[places], targets[:] = read.ids[: total - 1], delimiters.start, read.labels[:total]
-        inputs[[first for first, _, _ in going_on]] = read.ids[total:]
+        inputs[[firsts[each] for each in going_on]] = read.ids[total:]
         np.subtract(np.arange(total, dtype=np.int32), places.repeat(counts), out=positions)
         if total == len(numbers) * length:
             rows = columns.reshape(3, -1, length)
         else:
             rows = np.empty((3, len(numbers), length), dtype=np.int32)
             rows[0], rows[1], rows[2] = delimiters.pad, IGNORED, np.arange(length)
-            filled = [[sum(entry[_STOP] - entry[_START] for _, entry in row)] for row in by_row]
-            rows[:, np.arange(length) < filled] = columns
+            filled = np.diff([bounds[end] for end in row_ends], prepend=0)
+            rows[:, np.arange(length) < filled[:, None]] = columns
         if delimiters.start_opens_rows:
             rows[0, :, 0] = delimiters.start
         return list(map(Row, *rows))
@@ -273,15 +287,24 @@ class _Window:
         shuffled = number and not self.padded
         return self.length * (1 + permuted(number - 1, self.rows - 1, self.seed) if shuffled else number)
 
-    def excerpts(self, number: int) -> list[tuple[Chunk, list[int]]]:
-        """Return the chunk and the entry of each excerpt in a row."""
-        line, low = self.line, self.row_start(number)
-        high = min(low + self.length, line.length)
-        first, last = line.bounds.searchsorted((low, high - 1), side="right").tolist()
-        entries = line.table[first - 1 : last].tolist()
-        entries[0][_START] += low - line.bounds.item(first - 1)
-        entries[-1][_STOP] -= line.bounds.item(last) - high
-        return list(zip(line.chunks[first - 1 : last].tolist(), entries, strict=True))
+    def excerpts(self, numbers: list[int]) -> tuple[list[list[Any]], list[int]]:
+        """Return the excerpts of these rows, and how many there are up to the end of each row.
+
+        They come as lists: of their chunks, and then of each column from `_ORIGIN` on.
+        """
+        line, row_ends = self.line, []
+        columns: list[list[Any]] = [[] for _ in range(5)]
+        chunks, _, _, starts, stops = columns
+        for low in map(self.row_start, numbers):
+            high, before = min(low + self.length, line.length), len(chunks)
+            first, last = line.bounds.searchsorted((low, high - 1), side="right").tolist()
+            held = line.chunks[first - 1 : last].tolist(), *line.table[first - 1 : last, _ORIGIN:].T.tolist()
+            for column, values in zip(columns, held, strict=True):
+                column += values
+            starts[before] += low - line.bounds.item(first - 1)
+            stops[-1] -= line.bounds.item(last) - high
+            row_ends.append(len(chunks))
+        return columns, row_ends
 
     def rest(self, tokens: int, length: int) -> "_Window":
         """Return what is left after so many tokens, cut by another length. What fills no last row is passed over."""

@@ -11,8 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
-from operator import itemgetter
+from functools import cache, partial
 from typing import IO, Annotated, Any, TypeVar, cast
 
 import fsspec
@@ -222,14 +221,14 @@ class CheckedFile:
         self._shard, self._path, self._scattered = shard, shard.url + suffix, scattered
         self._open()
 
-    def read(self, parts: Sequence[tuple[int, int]]) -> bytes:
-        """Return the bytes of each count and start. After a `touch` or an identical copy, open the file anew."""
+    def read(self, starts: Sequence[int], counts: Sequence[int]) -> bytes:
+        """Return so many bytes from each start. After a `touch` or an identical copy, open the file anew."""
         problem = None
         for _ in range(_TRIES):
             try:
-                content = b"".join([os.pread(self._descriptor, count, start) for count, start in parts])
+                content = b"".join(map(partial(os.pread, self._descriptor), counts, starts))
                 if _file_stamp(self._descriptor) == self._stamp:
-                    if len(content) < sum(map(itemgetter(0), parts)):
+                    if len(content) < sum(counts):
                         raise _changed(self._path, "is truncated")
                     return content
             except OSError as error:  # as on NFS, once another machine has replaced the file
@@ -261,7 +260,7 @@ class _Reopened(SeekableFile):
 
     def readinto(self, buffer: Any) -> int:
         count = max(0, min(len(buffer), _READ_BYTES, self.size - self.position))
-        buffer[:count] = CheckedFile(self._shard).read([(count, self._start + self.position)])
+        buffer[:count] = CheckedFile(self._shard).read([self._start + self.position], [count])
         self.position += count
         return count
 

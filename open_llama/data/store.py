@@ -7,17 +7,17 @@ documents. A process reads the index of each block, and the ids of its own rows 
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial
-from operator import itemgetter
-from typing import Any
+from operator import add, gt, sub
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from open_llama.data.documents import Document
-from open_llama.data.packing import BlockStart, Chunk, Longs, Span
+from open_llama.data.packing import BlockStart, Chunk, Longs, runs
 from open_llama.data.shards import CheckedFile
 from open_llama.data.shuffling import hash64, permuted, shuffled_range
 from open_llama.data.token_folder import ENTRY, INDEX, LOSS, TEXT_BYTES, TokenFolder
@@ -30,9 +30,21 @@ _PAGES, _SMALLEST_PAGE, _LARGEST_PAGE = 1 << 15, 32, 256
 _GAP = 1024  # entries of an index that are read in vain, to save another read
 _DOCUMENTS_READ_TOGETHER = 64
 _OPEN_FILES = 512  # over all sources
+_EMPTY = Document(np.empty(0, dtype=np.int32))
 
 
-Range = tuple[int, int, int]  # a shard, and where some of its ids begin and end
+class Ranges(NamedTuple):
+    """Ranges of a folder's ids. They are lists, since most rows hold too few for NumPy to pay."""
+
+    shards: list[int]
+    starts: list[int]
+    counts: list[int]
+
+    @classmethod
+    def at(cls, shards: Iterable[int], places: Iterable[int], chosen: Iterable[object]) -> "Ranges":
+        """Return the single ids at the chosen places."""
+        found = list(itertools.compress(zip(shards, places, strict=True), chosen))
+        return cls([shard for shard, _ in found], [max(0, place) for _, place in found], [1] * len(found))
 
 
 class Store:
@@ -65,33 +77,25 @@ class Store:
     def lengths(self, places: Longs) -> Longs:
         return np.maximum(0, places[:, 2] - places[:, 1] + self.folder.added_ids)
 
-    def excerpts(self, places: Longs, spans: Sequence[Span]) -> Document:
-        """Return some ids of the documents that have these lines of `places`, end to end."""
-        folder, skipped = self.folder, self.folder.bos is not None
-        found = zip(places.take([span[0] for span in spans], axis=0).tolist(), spans, strict=True)
-        wanted = [
-            (shard, low + skipped + start, low + skipped + stop, end) for (shard, low, end), (_, start, stop) in found
-        ]
-        ranges = [(shard, low, min(high, end)) for shard, low, high, end in wanted]
-        ids, targets = self._ids(ranges), self._flags(ranges) if self._masked else None
-        if skipped:
-            before = [
-                (shard, low - 1, low) for (shard, low, _), span in zip(ranges, spans, strict=True) if span[1] == 0
-            ]
-            if (self.stored(before) != folder.bos).any():
+    def excerpts(self, places: Longs, indices: list[int], starts: list[int], stops: list[int]) -> Document:
+        """Return a range of the ids of each document that has one of these lines of `places`, end to end."""
+        folder, (shards, begins, ends) = self.folder, places.take(indices, axis=0).T.tolist()
+        if folder.bos is not None:
+            if (self.stored(Ranges.at(shards, begins, (start == 0 for start in starts))) != folder.bos).any():
                 raise UserError(f"{folder.path}: some documents of this folder open with BOS, and some do not")
-        if folder.eos and not folder.swaps_eos:
-            return Document(ids, targets)
-        ends = np.cumsum([high - low for _, low, high in ranges])
-        if folder.eos:
-            lasts = ends[[high == end for _, _, high, end in wanted]] - 1
-            ids[lasts[np.isin(ids[lasts], folder.eos)]] = self._end
-            return Document(ids, targets)
-        lacking = ends[[high > end for _, _, high, end in wanted]]
-        if targets is not None:  # an end token that is added is a target if the token before it is
-            flags = self._flags([(shard, max(0, end - 1), max(1, end)) for shard, _, high, end in wanted if high > end])
-            targets = np.insert(targets, lacking, flags)
-        return Document(np.insert(ids, lacking, self._end), targets)
+            begins = [begin + 1 for begin in begins]
+        lows, highs = list(map(add, begins, starts)), list(map(add, begins, stops))
+        ranges = Ranges(shards, lows, list(map(sub, highs if folder.eos else map(min, highs, ends), lows)))
+        ids, targets = self._ids(ranges), self._flags(ranges) if self._masked else None
+        if not folder.eos:  # the end token is added, and is a target if the token before it is
+            lacking = list(map(gt, highs, ends))
+            gaps, lasts = np.cumsum(ranges.counts)[lacking], Ranges.at(shards, (end - 1 for end in ends), lacking)
+            ids = np.insert(ids, gaps, self._end)
+            targets = None if targets is None else np.insert(targets, gaps, self._flags(lasts))
+        elif folder.swaps_eos:
+            closing = np.cumsum(ranges.counts)[np.equal(highs, ends)] - 1
+            ids[closing[np.isin(ids[closing], folder.eos)]] = self._end
+        return Document(ids, targets)
 
     def documents(self, numbers: Sequence[int]) -> Iterator[Document]:
         """Yield these documents whole, with their bytes of text if the folder records those."""
@@ -100,48 +104,51 @@ class Store:
             places, counted = self.places(chosen), self.folder.tokenizer_checksum
             sizes = np.diff(self.places(chosen, TEXT_BYTES)[:, 1:])[:, 0].tolist() if counted else [None] * len(chosen)
             lengths = self.lengths(places).tolist()
-            read = self.excerpts(places, [(index, 0, length) for index, length in enumerate(lengths) if length])
+            kept = [index for index, length in enumerate(lengths) if length]
+            read = self.excerpts(places, kept, [0] * len(kept), list(filter(None, lengths))) if kept else _EMPTY
             ends = list(itertools.accumulate(lengths))
             for start, stop, size in zip([0, *ends], ends, sizes, strict=False):
                 yield read.between(start, stop)._replace(text_bytes=size)
 
-    def stored(self, ranges: Sequence[Range]) -> NDArray[Any]:
+    def stored(self, ranges: Ranges) -> NDArray[Any]:
         """Return these ids end to end, as the files hold them."""
-        size, parts = self.folder.token_size, []
-        for shard, own in itertools.groupby(ranges, itemgetter(0)):
-            parts.append(self.read(shard, "", [((high - low) * size, low * size) for _, low, high in own]))
+        starts, counts = ([value * self.folder.token_size for value in column] for column in ranges[1:])
+        parts = [self.read(shard, "", starts[own], counts[own]) for shard, own in runs(ranges.shards)]
         return np.frombuffer(b"".join(parts), self._dtype)
 
-    def _ids(self, ranges: Sequence[Range]) -> Ids:
+    def _ids(self, ranges: Ranges) -> Ids:
         ids, size = self.stored(ranges), self.folder.vocab_size
-        if len(ids) and (largest := ids[ids.argmax()]) >= size:  # faster than `max`
-            shard = next(each[0] for each in ranges if largest in self.stored([each]))
+        if len(ids) and ids[largest := ids.argmax()] >= size:  # faster than `max`
+            shard = self.folder.shards[np.repeat(ranges.shards, ranges.counts)[largest]]
             raise UserError(
-                f"{self.folder.shards[shard].url} holds the id {largest}, and the tokenizer has {size} entries: the "
-                "file is damaged, or was made with another tokenizer"
+                f"{shard.url} holds the id {ids[largest]}, and the tokenizer has {size} entries: the file is damaged, "
+                "or was made with another tokenizer"
             )
         return ids.astype(np.int32)
 
-    def _flags(self, ranges: Sequence[Range]) -> NDArray[np.bool_]:
+    def _flags(self, ranges: Ranges) -> NDArray[np.bool_]:
         """Return for each of these ids whether it is a target."""
+        shards, starts, counts = ranges
         parts = (
-            self.read(shard, LOSS, [(high - low, low)]) if self.folder.shards[shard].masked else b"\1" * (high - low)
-            for shard, low, high in ranges
+            self.read(shard, LOSS, starts[own], counts[own])
+            if self.folder.shards[shard].masked
+            else b"\1" * sum(counts[own])
+            for shard, own in runs(shards)
         )
         return np.frombuffer(b"".join(parts), np.uint8) > 0
 
     def _bounds(self, shard: int, suffix: str, first: int, stop: int) -> Longs:
         """Return where each of these documents of a file begins, and lastly where they end."""
         low, file = max(0, first - 1), self.folder.shards[shard]
-        content = self.read(shard, suffix, [((stop - low) * ENTRY, low * ENTRY)])
+        content = self.read(shard, suffix, [low * ENTRY], [(stop - low) * ENTRY])
         bounds = np.frombuffer(content if first else bytes(ENTRY) + content, "<i8")
         too_far = suffix == INDEX and bounds[-1] > file.size // self.folder.token_size
         if too_far or bounds[0] < 0 or (bounds[1:] < bounds[:-1]).any():
             raise UserError(f"{file.url}{suffix} is damaged: its documents are out of order")
         return bounds
 
-    def read(self, shard: int, suffix: str, parts: Sequence[tuple[int, int]]) -> bytes:
-        return open_files()(self, shard, suffix).read(parts)
+    def read(self, shard: int, suffix: str, starts: Sequence[int], counts: Sequence[int]) -> bytes:
+        return open_files()(self, shard, suffix).read(starts, counts)
 
 
 @cache

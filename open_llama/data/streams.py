@@ -7,7 +7,7 @@ all over it or, of a Parquet file, row groups. It shuffles those documents in bl
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from open_llama.data.documents import CHUNK_CHARACTERS, Document, DocumentMaker, read_ahead
-from open_llama.data.packing import BlockStart, Chunk, Span
+from open_llama.data.packing import BlockStart, Chunk
 from open_llama.data.parquet import row_group_count
 from open_llama.data.records import Part, RowGroup, Skipped
 from open_llama.data.shards import Shard
@@ -231,7 +231,8 @@ class TokenizedLane:
                 first = end
 
 
-def _excerpts(documents: list[Document], spans: Sequence[Span]) -> Document:
+def _excerpts(documents: list[Document], indices: list[int], starts: list[int], stops: list[int]) -> Document:
+    spans = zip(indices, starts, stops, strict=True)
     return Document.joined([documents[index].between(start, stop) for index, start, stop in spans])
 
 

@@ -42,13 +42,13 @@ class CachedStore(Store):
         self._source, self._counted, self._tokenizer = source, counted, tokenizer
         super().__init__(self._folder(), tokenizer.plain.eos)
 
-    def read(self, shard: int, suffix: str, parts: Sequence[tuple[int, int]]) -> bytes:
+    def read(self, shard: int, suffix: str, starts: Sequence[int], counts: Sequence[int]) -> bytes:
         try:
-            return super().read(shard, suffix, parts)
+            return super().read(shard, suffix, starts, counts)
         except UserError:  # the entry has been deleted or written to
             open_files.cache_clear()
             self.folder = self._folder()
-            return super().read(shard, suffix, parts)
+            return super().read(shard, suffix, starts, counts)
 
     def _folder(self) -> TokenFolder:
         counted, end = self._counted, self._tokenizer.plain.eos

@@ -16,7 +16,7 @@ from open_llama.data.holdout import held_out_numbers
 from open_llama.data.shards import at_present_paths, report_new_file, with_checksums
 from open_llama.data.shuffling import hash64
 from open_llama.data.sizes import SizeRequest, stored_size
-from open_llama.data.store import Store, StoreLane
+from open_llama.data.store import Ranges, Store, StoreLane
 from open_llama.data.token_folder import TokenFolder, TokenShard, open_token_folder
 from open_llama.errors import UserError, under_key
 from open_llama.mixture.policies import Size
@@ -130,10 +130,10 @@ class TokenSource:
 def _with_delimiters(folder: TokenFolder, tokenizer: RunTokenizer) -> TokenFolder:
     """Find out from a sample which BOS and EOS, if any, plain datatrove has put around the documents."""
     store, bos = Store(folder, tokenizer.eos), tokenizer.special_ids["bos_token_id"]
-    places = store.places(np.arange(_SAMPLED_DOCUMENTS) * len(store) // _SAMPLED_DOCUMENTS).tolist()
-    places = [(shard, low, high) for shard, low, high in places if high > low + 1]  # a lone token may be BOS or EOS
-    opening = [token == bos for token in store.stored([(shard, low, low + 1) for shard, low, _ in places]).tolist()]
-    closing = store.stored([(shard, high - 1, high) for shard, _, high in places]).tolist()
+    shards, starts, stops = store.places(np.arange(_SAMPLED_DOCUMENTS) * len(store) // _SAMPLED_DOCUMENTS).T
+    telling = stops > starts + 1  # a lone token may be the BOS or the EOS of an empty document
+    firsts, closing = (store.stored(Ranges.at(shards, each, telling)).tolist() for each in (starts, stops - 1))
+    opening = [token == bos for token in firsts]
     has_bos = bool(opening) and all(opening)
     if not has_bos and bos != tokenizer.eos and sum(opening) > len(opening) / 4:
         raise UserError(f"{folder.path}: some documents of this folder open with BOS, and some do not")

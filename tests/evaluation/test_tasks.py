@@ -134,9 +134,9 @@ def test_an_adapter_starts_at_the_scores_of_its_base_and_ends_at_those_of_its_ex
 def test_the_best_model_has_the_highest_accuracy_and_tasks_need_no_documents(run):
     for source in run.data["sources"].values():
         del source["validation"]
-    run.training.update(metric_for_best_model="task_pairs_acc", load_best_model_at_end=True)
-    run.train("training.eval_on_start=false", "training.eval_steps=1", "training.save_steps=1")
-    accuracies = {line["step"]: line["eval_task_pairs_acc"] for line in run.metrics("eval_task_pairs_acc")}
+    run.training.update(metric_for_best_model="task_quiz_acc", load_best_model_at_end=True, max_steps=12)
+    run.train("training.eval_on_start=false", "training.learning_rate=0.05")
+    accuracies = {line["step"]: line["eval_task_quiz_acc"] for line in run.metrics("eval_task_quiz_acc")}
     assert len(set(accuracies.values())) > 1 and not run.metrics("eval_loss")
     assert weights("out") == weights(f"out/checkpoint-{max(accuracies, key=accuracies.get)}")
 
