@@ -5,7 +5,8 @@ Each of 9ade557, 451f59d and 69585a7 has run this once, with its own code:
     mkdir /tmp/release && git archive COMMIT | tar -x -C /tmp/release
     PYTHONPATH=/tmp/release python tests/released/make_stores.py COMMIT
 
-A folder is never written again: when its test fails, mend the product. 9ade557 adds one run to make_fixtures.py's.
+A folder is never written again: when its test fails, mend the product. fixtures/project is 9ade557's too, and the
+script that wrote it is tests/released/make_fixtures.py in commit 69585a7.
 """
 
 import itertools

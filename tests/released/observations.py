@@ -1,4 +1,4 @@
-"""What make_fixtures.py and make_stores.py record of a release, and the tests then ask of today's code.
+"""What the fixtures record of a release, and the tests then ask of today's code.
 
 Every function expects a copy of that release's folder in fixtures/ as the working directory.
 """

@@ -51,7 +51,7 @@ def test_a_command_writes_files_of_the_same_names(line, moved):
 
 
 def test_every_config_key_is_accepted_and_gives_the_same_plan_or_budget(moved):
-    """make_fixtures.py checked that the examples set each of `config_keys`, to each of its choices."""
+    """The examples set each of `config_keys`, to each of its choices."""
     for line, released in INTERFACE["config_examples"].items():
         if "{tokens: corpus/tokens/fr/train}" in line:  # an epoch had the 400 of its 413 tokens that filled rows
             released = released | {"epochs": released["epochs"] | {"fr": released["tokens"]["fr"] / 413}}
