@@ -209,7 +209,10 @@ def write_documents(folder: Path, number: int, texts: Iterable[str]) -> Result:
     path, documents, text_bytes = folder / f"{number:05}.jsonl.zst", 0, 0
     with path.open("wb") as raw, fsspec.compression.compr["zstd"](raw, mode="wb") as file:
         for text in texts:
-            file.write(b'{"text": %s}\n' % json.dumps(getattr(text, "messages", text), ensure_ascii=False).encode())
+            record = {"text": getattr(text, "messages", text)} | (
+                {"tools": tools} if (tools := getattr(text, "tools", None)) else {}
+            )
+            file.write(json.dumps(record, ensure_ascii=False).encode() + b"\n")
             documents += 1
             text_bytes += len(text.encode())
     shards = [Shard(path.name, path.stat().st_size, "json", "zstd").saved()] if documents else []

@@ -20,8 +20,6 @@ def run_stages(config: CorpusConfig, stages: Sequence[Stage], dry_run: bool = Fa
     """Run what is left of `stages`. Return whether they are done, which they are not if Slurm has only queued them."""
     if list(stages) == ["sample"] and not config.corpus.sample:
         raise UserError("corpus.sample: is false, so there is nothing to sample")
-    if config.data.packing != "concat" and "tokenize" in stages:
-        logger.warning("data.packing is left out of the run config: token folders are always read as concat")
     _warn_of_unequal_holdouts(config)
     check_executor(config)
     workspace = Workspace.open(config, stages[-1], dry_run)

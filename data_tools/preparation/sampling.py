@@ -162,12 +162,14 @@ class Sample:
 
 def _packed(text: str) -> bytes:
     """Return a document as bytes. The messages of a conversation follow its text, after a byte that UTF-8 never has."""
-    return text.encode() + (b"\xff" + json.dumps(text.messages).encode() if isinstance(text, Conversation) else b"")
+    return text.encode() + (b"\xff" + json.dumps(text.record).encode() if isinstance(text, Conversation) else b"")
 
 
 def _unpacked(packed: bytes) -> str:
     text, _, messages = packed.partition(b"\xff")
-    return Conversation.of(json.loads(messages)) if messages else text.decode()
+    if not messages:
+        return text.decode()
+    return Conversation.of(**record) if isinstance(record := json.loads(messages), dict) else Conversation.of(record)
 
 
 def _text_bytes(packed: bytes) -> int:

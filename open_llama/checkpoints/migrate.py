@@ -66,7 +66,7 @@ def given_config(config: Json) -> Json:
         logger.warning("data.version is ignored, and can be removed: there is one order of the rows for all runs")
     elif version is not None:
         raise UserError(
-            f"data.version: {version} is no longer offered; remove the key. A run that has begun keeps its holdout "
+            f"data.version: {version} is not offered; remove the key. A run that has begun keeps its holdout "
             "and delimiters without it. To score another model on that holdout, give that run's training.output_dir"
         )
     return without_data_version(config)
@@ -87,12 +87,18 @@ def plan(saved: Json, run: Path) -> Json:
         source = source | {"shards": [shard | {"checksum": shard.get("digest")} for shard in source["shards"]]}
         return _token_source(source, run) if "folder" in source else _text_source(source)
 
+    def size(source: Json) -> Json:
+        """The tails of a token folder, which an epoch left out, are trained now."""
+        found = {key.replace("pass_", "epoch_"): value for key, value in source["size"].items()}
+        whole = {"epoch_tokens": found["tokens"], "epoch_rows": found["tokens"] / saved["seq_length"]}
+        return found | whole if "folder" in source["texts"] else found
+
     sources = [
         source
         | {
             "training": converted(source["texts"]),
             "validation": converted(source["validation"]),
-            "size": {key.replace("pass_", "epoch_"): value for key, value in source["size"].items()},
+            "size": size(source),
             "began_under": version if "folder" in source["texts"] else source["texts"].get("version", 1),
         }
         for source in saved["sources"]
@@ -117,8 +123,9 @@ def _text_rules(version: int) -> Json:
     """Return the fields of a `TextSource` that give it the documents and the validation of this version.
 
     Under version 1 a lone carriage return ended a line. Before version 3 the first documents of a holdout were scored.
+    Under all, a conversation lost its tools, and one in a string of JSON was text.
     """
-    return {"newline": None if version == 1 else "\n", "spread": version >= 3}
+    return {"newline": None if version == 1 else "\n", "spread": version >= 3, "whole_chats": False}
 
 
 def _token_source(saved: Json, run: Path) -> Json:

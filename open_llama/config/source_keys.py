@@ -40,6 +40,8 @@ class Reading(Section):
     text_field: Name = "text"
     template: Annotated[Globs, AfterValidator(_checked)] | None = None
     text_unit: TextUnit = "line"  # what one document is in a plain text file
+    column_names: Globs | None = None  # of a table that has no header
+    replace: dict[Name, str] | None = None  # in each text, in order
 
 
 class Validation(Section):

@@ -7,8 +7,10 @@ folder may be deleted at any time, and nothing in it can change a result.
 import json
 import logging
 import os
+import re
 import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -27,11 +29,16 @@ _VERSION = 2  # of the layout. It is part of every name, so releases never read 
 _CHECKSUM = 8  # bytes
 _TRIES = 3
 _KEPT_DOWNLOADS = 2_000_000_000  # bytes
+_LIMIT_VARIABLE, _DEFAULT_GB = "OPEN_LLAMA_CACHE_GB", 20  # of tokens
+_HOLDOUTS_PART = 0.05  # of that, besides
+_LOOKS = 20  # a process makes room at its first entry, and then whenever it has added this part of the limit
+_NAME_LENGTH = 32
+IN_USE_SECONDS = 3600
 _ELSEWHERE = "set HF_ASSETS_CACHE to a folder with room"
 
 Shelf = Literal["tokens", "holdouts", "downloads"]
 Content = TypeVar("Content")
-_downloaded = 0  # bytes, since this process last removed old downloads
+_added: dict[Shelf, int] = {}  # bytes, since this process last made room
 
 
 class _CannotWrite(UserError):
@@ -64,6 +71,7 @@ def cached(shelf: Shelf, key: object, write: Callable[[Path], object], read: Cal
     Then `write` is given a path to make the entry at, in only one of the processes that need it.
     """
     path = cache_folder() / shelf / xxhash.xxh3_128_hexdigest(json.dumps([_VERSION, key]).encode())
+    note_use(path)
     with suppress(OSError, UserError):
         return read(path)
     for _ in range(_TRIES):
@@ -72,6 +80,7 @@ def cached(shelf: Shelf, key: object, write: Callable[[Path], object], read: Cal
                 with suppress(OSError, UserError):  # another process may have written it
                     return read(path)
                 write(staged)
+                _make_room(shelf, _size(staged))
                 _remove(path)
                 staged.replace(path)
                 with suppress(UserError):
@@ -126,27 +135,42 @@ def cached_bytes(shelf: Shelf, key: object, make: Callable[[], bytes]) -> bytes:
         return content
 
     try:
-        content = cached(shelf, key, write, read)
+        return cached(shelf, key, write, read)
     except _CannotWrite:
         return made[0] if made else make()
-    if made and shelf == "downloads":
-        _remove_old_downloads(len(content))
-    return content
 
 
-def _remove_old_downloads(added: int) -> None:
-    """Keep the newest downloads. They serve the ranks and workers that read the same bytes at about the same time."""
-    global _downloaded
-    before, _downloaded = _downloaded, (_downloaded + added) % (_KEPT_DOWNLOADS // 20)
-    if before and before + added == _downloaded:  # it looks at the first download, and then after every twentieth
-        return
-    files = []
+def note_use(entry: Path) -> None:
+    """Mark an entry as used now. One of tokens is a folder, so the stamps of its files stay as they are."""
     with suppress(OSError):
-        for entry in os.scandir(cache_folder() / "downloads"):
-            with suppress(OSError):
-                files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-    room = _KEPT_DOWNLOADS
-    for _, size, path in sorted(files, reverse=True):
-        if (room := room - size) < 0:
-            with suppress(OSError):
-                os.unlink(path)
+        os.utime(entry)
+
+
+def _make_room(shelf: Shelf, added: int) -> None:
+    """Remove the entries that were used least recently, until the shelf is within its limit.
+
+    Tokens that a job has read lately stay whatever the limit is, since it would have to wait for them again.
+    """
+    limit = _KEPT_DOWNLOADS if shelf == "downloads" else _limit() * (1 if shelf == "tokens" else _HOLDOUTS_PART)
+    if shelf in _added and (total := _added[shelf] + added) < limit / _LOOKS:
+        _added[shelf] = total
+        return
+    _added[shelf], entries = 0, []
+    for path in (cache_folder() / shelf).glob("?" * _NAME_LENGTH):
+        with suppress(OSError):
+            entries.append((path.stat().st_mtime, _size(path), path))
+    in_use = time.time() - (IN_USE_SECONDS if shelf == "tokens" else 0)
+    for used, size, path in sorted(entries, reverse=True):
+        if (limit := limit - size) < 0 and used < in_use:
+            _remove(path)
+
+
+def _limit() -> float:
+    given = os.environ.get(_LIMIT_VARIABLE, str(_DEFAULT_GB))
+    if not re.fullmatch(r"\d+(\.\d*)?", given):
+        raise UserError(f"{_LIMIT_VARIABLE}: expected a number of gigabytes, not {given!r}")
+    return float(given) * 1e9
+
+
+def _size(entry: Path) -> int:
+    return sum(path.stat().st_size for path in (entry.iterdir() if entry.is_dir() else [entry]))

@@ -63,8 +63,8 @@ class DocumentMaker:
 
     def __call__(self, texts: Sequence[str]) -> list[Document]:
         end = np.array([self.end], dtype=np.int32)
-        return [
-            Document(np.concatenate((ids, end)), None, len(text.encode()))
+        return [  # a conversation that its template refuses has no ids, so none of its bytes is scored
+            Document(np.concatenate((ids, end)), None, len(text.encode()) if len(ids) else 0)
             for text, ids in zip(texts, self.encoder(texts), strict=True)
         ]
 

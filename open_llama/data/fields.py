@@ -3,10 +3,11 @@
 import hashlib
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from open_llama.config.source_keys import TEMPLATE_SLOT, Reading
-from open_llama.data.records import MAX_DOCUMENT_CHARACTERS, TOO_LONG, Malformed
+from open_llama.data.records import BAD_BYTE, MAX_DOCUMENT_CHARACTERS, NOT_UTF_8, TOO_LONG, Malformed
 from open_llama.tokenizer.chat import Conversation
 
 _MISSING = object()
@@ -15,10 +16,12 @@ _MISSING = object()
 class Fields:
     """Takes the text of a document out of a record, by a source's `text_field` or `template`."""
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: Reading, whole_chats: bool = True) -> None:
+        self._replacements, self._whole_chats = reading.replace or {}, whole_chats
         field, templates = self._field, self._templates = reading.text_field, reading.template or []
         in_templates = sorted({name for template in templates for name in TEMPLATE_SLOT.findall(template) if name})
         self.names = tuple(in_templates or (("text", "title", "content") if field == "text" else (field,)))
+        self.extras = ("tools",) if whole_chats and not templates else ()  # fields that a record need not have
 
     def text(self, record: Any) -> str | Malformed | None:
         """Return the document, or None if the record is blank. A line of plain text counts as the field `text`."""
@@ -26,8 +29,13 @@ class Fields:
             text = self._filled(record if isinstance(record, dict) else {"text": record})
         else:
             text = self._whole_field(record) if isinstance(record, dict) else record
+        if isinstance(record, dict) and self._whole_chats and self._field != "text":
+            text = _from_json(text)
         if isinstance(text, list):
-            text = _conversation(text, self._field)
+            tools = _from_json(record.get("tools")) if self.extras else None
+            text = _conversation([self._message(each) for each in text], tools, self._field)
+        elif isinstance(text, str):
+            text = self._replaced(text)
         if text is None or isinstance(text, Malformed):
             return text
         if not isinstance(text, str):
@@ -38,12 +46,24 @@ class Fields:
         if len(text) > MAX_DOCUMENT_CHARACTERS:
             return Malformed(f"the text is {TOO_LONG}")
         try:
-            (json.dumps(text.messages, ensure_ascii=False) if isinstance(text, Conversation) else text).encode()
-        except UnicodeEncodeError:
+            (json.dumps(text.record, ensure_ascii=False) if isinstance(text, Conversation) else text).encode()
+        except UnicodeEncodeError as error:
+            if BAD_BYTE.match(error.object, error.start):
+                return Malformed(NOT_UTF_8)
             return Malformed("the text holds half of a surrogate pair, so it is not valid Unicode")
         except TypeError as error:  # a table's messages may hold times or bytes
             return Malformed(f"{self._field} holds more than text ({error})")
         return text
+
+    def _replaced(self, text: str) -> str:
+        for old, new in self._replacements.items():
+            text = text.replace(old, new)
+        return text
+
+    def _message(self, message: object) -> object:
+        if isinstance(message, dict) and isinstance(message.get("content"), str):
+            return message | {"content": self._replaced(message["content"])}
+        return message
 
     def _whole_field(self, record: dict[str, Any]) -> Any:
         """Return the field's value. A record with no text may have a title and content instead, as Open-Llama's do."""
@@ -77,11 +97,20 @@ def _value(record: Any, name: str) -> Any:
     if not isinstance(record, dict):
         return None if record is None else _MISSING
     if name in record:
-        return record[name]
+        value = record[name]
+        return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value  # a binary column
     for dot in reversed([dot.start() for dot in re.finditer(r"\.", name)]):
         if name[:dot] in record and (value := _value(record[name[:dot]], name[dot + 1 :])) is not _MISSING:
             return value
     return _MISSING
+
+
+def _from_json(value: Any) -> Any:
+    """Return the list of objects that a string holds, since tables store messages and tools so, or else the value."""
+    if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
 
 def _lacking(record: dict[str, Any], name: str, key: str) -> Malformed:
@@ -92,10 +121,14 @@ def _lacking(record: dict[str, Any], name: str, key: str) -> Malformed:
     return Malformed(f"no field {name!r} (fields found: {listed}); name the right one with {key}")
 
 
-def _conversation(messages: list[Any], field: str) -> Conversation | Malformed:
+def _conversation(messages: list[Any], tools: object, field: str) -> Conversation | Malformed:
     for message in messages:
         if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
             return Malformed(f"{field} holds a list, but not of messages with a role and a content")
         if not isinstance(message.get("content"), str) and (message.get("content") or not message.get("tool_calls")):
             return Malformed(f"{field} holds a message whose content is not a string")
-    return Conversation.of(messages)
+    if isinstance(tools, str) and not tools.strip("[] \n"):
+        tools = None
+    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        return Malformed("tools holds no list of objects")
+    return Conversation.of(messages, tools if isinstance(tools, list) and tools else None)

@@ -12,7 +12,15 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 from open_llama.data.parquet import read_parquet
-from open_llama.data.records import MAX_DOCUMENT_CHARACTERS, TOO_LONG, Malformed, Record, ShardReader
+from open_llama.data.records import (
+    BAD_BYTE,
+    MAX_DOCUMENT_CHARACTERS,
+    NOT_UTF_8,
+    TOO_LONG,
+    Malformed,
+    Record,
+    ShardReader,
+)
 from open_llama.data.shards import Shard, confirmed_stamp
 from open_llama.errors import UserError
 
@@ -128,11 +136,21 @@ def _read_tsv(reader: ShardReader) -> Iterator[Record]:
 
 
 def _table_records(reader: ShardReader, rows: Iterator[tuple[int, list[str] | Malformed]]) -> Iterator[Record]:
-    """Take each row's line number and cells, of which the first are the names of the columns."""
-    number, header = next(rows, (0, []))
+    """Take each row's line number and cells. Unless the source names the columns, the first row does, in any case."""
+    given = reader.layout.column_names
+    number, header = (0, given) if given else next(rows, (0, []))
     if isinstance(header, Malformed):
         raise UserError(f"{reader.shard.url}, line {number}: {header.reason}")
     names = [name.strip() for name in header]
+    wanted = {field.casefold(): field for field in reader.layout.fields if field not in names}
+    names = [name if reader.layout.needs(name) else wanted.get(name.casefold(), name) for name in names]
+    shown = ", ".join(map(repr, names[:20]))[:200]
+    if names and not (given or any(map(reader.layout.needs, names))):
+        raise UserError(
+            f"{reader.shard.url}: has no column {reader.layout.fields[0]!r}, and its first line names "
+            f"{shown}. Choose among those with text_field or template. "
+            "If the file lacks a header, give the source column_names"
+        )
     for name in filter(reader.layout.needs, names):
         if names.count(name) > 1:
             raise UserError(f"{reader.shard.url}: several columns are named {name!r}")
@@ -142,7 +160,7 @@ def _table_records(reader: ShardReader, rows: Iterator[tuple[int, list[str] | Ma
         elif len(cells) == len(names) or not "".join(cells).strip():
             yield index, "line", number, dict(itertools.zip_longest(names, cells[: len(names)]))
         else:
-            columns = f"the first line names {len(names)} columns ({', '.join(map(repr, names[:20]))[:200]})"
+            columns = f"{'column_names' if given else 'the first line'} names {len(names)} columns ({shown})"
             hint = "; if its cells are quoted, set format: csv" if reader.shard.format == "tsv" else ""
             yield index, "line", number, Malformed(f"{columns}, and this row has {len(cells)}{hint}")
 
@@ -161,7 +179,7 @@ FORMATS = {
     "text": Format(("txt", "text"), _read_text),
     "tsv": Format(("tsv",), _read_tsv),
 }
-COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
+COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
 
 
 def reading_function(shard: Shard) -> Callable[[ShardReader], Iterator[Record]]:
@@ -172,7 +190,7 @@ def chosen_format(by_suffix: str | None, named: str | None) -> str | None:
     """Return the format of a file whose source may name one. Names such as `.txt` and `.csv` are given to anything."""
     if named is None or by_suffix not in (None, "text", "csv", "tsv"):
         return by_suffix
-    return next(key for key, each in FORMATS.items() if named in each.suffixes)
+    return next(key for key, each in FORMATS.items() if named in (key, *each.suffixes))
 
 
 def format_suffixes() -> list[str]:
@@ -221,6 +239,7 @@ def _dataset_records(reader: ShardReader) -> Iterator[dict[str, Any]]:
     options = dict(shard.options or {})
     if shard.format == "csv":  # or pandas would read the text "123" as a number and "null" as missing
         options.update(converters=dict.fromkeys(reader.layout.fields, str), na_filter=False)
+        options |= {"column_names": names} if (names := reader.layout.column_names) else {}
     dataset = datasets.load_dataset(shard.format, data_files=[shard.url], split="train", streaming=True, **options)
     # Inside a DataLoader worker, `for row in dataset` would shard the file once more. `iter` does not.
     batches = dataset.decode(False).iter(_BATCH_RECORDS) if dataset.features else dataset.iter(_BATCH_RECORDS)
@@ -252,6 +271,8 @@ def _too_long(line: str) -> bool:
 def _parsed(line: str) -> Any:
     if _too_long(line):
         return Malformed(f"the line is {TOO_LONG}")
+    if not line.isascii() and BAD_BYTE.search(line):
+        return Malformed(NOT_UTF_8)
     try:
         return _object(json.loads(line))
     except (ValueError, RecursionError) as error:

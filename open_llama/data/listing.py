@@ -20,6 +20,7 @@ from open_llama.config.source_keys import SourceConfig, SourceKeys, Split
 from open_llama.data.formats import COMPRESSIONS, FORMATS, chosen_format, format_and_compression, format_suffixes
 from open_llama.data.hub_files import HubPath, Repository, within_rate_limit
 from open_llama.data.shards import Shard
+from open_llama.data.token_folder import MEGATRON
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub, retried
 from open_llama.storage import read_text
 
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 BUILDERS = ("json", "parquet", "text", "csv", "arrow")  # as a `path`, these read `data_files` or `data_dir`
-_ARCHIVES = (".zip", ".tar", ".lz4")
+_TARS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
+_ARCHIVES = (".zip", ".lz4")
 _PLAIN_KEYS = {"config_name", "data_files", "default", "description", "features", "version"}
 # Files that `datasets` would neither pass over nor read as anything but Parquet or JSON.
 _PLAIN_FILE = re.compile(r"(?!.*/(\.|__)).*\.(parquet|(jsonl|ndjson)(\.\w+)?|json\.\w+)")
@@ -38,7 +40,7 @@ _FAILURE = "cannot open the dataset"
 
 def listed_shards(config: SourceConfig, split: Split) -> list[Shard]:
     """Return the files of a split, always in the same order."""
-    if config.keys.format not in (None, *format_suffixes()):
+    if config.keys.format not in (None, *FORMATS, *format_suffixes()):
         raise UserError(f"{config.key('train')}.format: expected one of {', '.join(format_suffixes())}")
     if patterns := config.names(split).files:
         shards = file_shards(patterns, f"{config.key(split)}.files", config.keys.format)
@@ -89,8 +91,12 @@ def file_shards(patterns: Sequence[str], key: str, named_format: str | None = No
     for url, size in sizes.items():
         if size == 0:
             continue
+        if url.endswith(".idx") or (url.endswith(".bin") and os.path.exists(url.removesuffix("bin") + "idx")):
+            raise UserError(f"{key}: {url} {MEGATRON}")
         file_format, compression = format_and_compression(url)
         if (file_format := chosen_format(file_format, named_format)) is None:
+            if url.lower().endswith(_TARS):
+                raise UserError(f"{key}: {url} is a tar archive; unpack it, and name the files in it")
             raise UserError(
                 f"{key}: cannot tell the format of {url}; expected .{', .'.join(format_suffixes())}, "
                 f"or one of those compressed as .{', .'.join(COMPRESSIONS)}. "
@@ -132,7 +138,7 @@ def _dataset_shards(config: SourceConfig, split: Split) -> list[Shard]:
     builder, options, splits = found or retried(partial(_resolved, keys, key), only_if_asked=True)
     if name not in splits:
         raise UserError(f"{key}: {keys.path} has no split {name}, only {', '.join(map(str, splits))}")
-    sizes = within_rate_limit(f"{key}: {_FAILURE} {keys.path}", partial(_sizes, splits[name]))
+    sizes = within_rate_limit(f"{key}: {_FAILURE} {keys.path}", lambda: _sizes(_unpacked(splits[name])))
     return [_shard(url, size, builder, options, keys.format) for url, size in sizes.items() if size]
 
 
@@ -268,6 +274,19 @@ def _builder_options(builder: "DatasetBuilder") -> dict[str, Any]:
         for field in dataclasses.fields(defaults)
         if field.name not in general and getattr(builder.config, field.name) != getattr(defaults, field.name)
     }
+
+
+def _unpacked(urls: Sequence[str]) -> list[str]:
+    """Put its files in place of each local tar archive. `datasets` cannot stream one, and unpacks it."""
+    from datasets import DownloadManager
+
+    def files(url: str) -> list[str]:
+        if "://" in url or not url.lower().endswith(_TARS):
+            return [url]
+        manager = DownloadManager()
+        return sorted(map(str, manager.iter_files(manager.extract(url))))
+
+    return [file for url in urls for file in files(url)]
 
 
 def _sizes(urls: Sequence[str]) -> dict[str, int]:

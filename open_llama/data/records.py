@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -21,10 +22,21 @@ else:
     from backports import zstd
 
 MAX_DOCUMENT_CHARACTERS = 50_000_000  # of a document, and of the line that holds it; War and Peace has 3 million
+NOT_UTF_8 = "this is not UTF-8"
+BAD_BYTE = re.compile("[\udc80-\udcff]")  # as `open_text` gives one, so that it spoils only its record
 TOO_LONG = f"longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters for a document"
 
 # `zstd --long=31` needs this, and large dumps are made with it.
 _LONG_WINDOW = {int(zstd.DecompressionParameter.window_log_max): 31}
+
+# How files begin that would otherwise be read as text, or fail with a message that does not name the cause.
+_NOT_TEXT = {
+    rb"\xff\xfe|\xfe\xff": "this file is not UTF-8",
+    rb".{257}ustar(\x0000|  \x00)": "this is a tar archive; unpack it, and name the files in it",
+    rb"WARC/\d\.\d+\r?\nWARC-": "this is a raw crawl, which datatrove's WarcReader turns into documents",
+    rb"version https://git-lfs\S+\r?\noid ": "this is a Git LFS pointer to a file never fetched; run `git lfs pull`",
+}
+_HEAD = 512  # bytes, which hold all of that, and the whole of a pointer
 
 # A record is its index in the shard; its place for a message, as a word and a number such as "line" and 7; and its
 # content, which is a text, a dict of fields or a `Malformed`.
@@ -84,6 +96,7 @@ class Layout(NamedTuple):
     fields: tuple[str, ...]  # the only ones that are needed. A dot may lead into a nested field.
     text_unit: TextUnit  # what a record is in plain text
     newline: str | None  # as `open` takes it, for plain text
+    column_names: list[str] | None = None  # of a table that has no header
 
     def needs(self, column: str) -> bool:
         return any(f"{field}.".startswith(f"{column}.") for field in self.fields)
@@ -157,7 +170,7 @@ class ShardReader:
         with as_user_error(f"cannot read {self.shard.url}"):
             try:
                 yield
-            except UnicodeDecodeError:
+            except UnicodeDecodeError:  # in a file that `datasets` reads
                 raise UserError(f"{self.shard.url}: this file is not UTF-8") from None
             except EOFError:
                 raise UserError(f"{self.shard.url}: this file is truncated") from None
@@ -168,6 +181,9 @@ class ShardReader:
         compression = self.shard.compression
         with open_shard(self.shard, scattered and not compression, (self.part or Part).span) as raw:
             self._raw = raw
+            if "://" not in self.shard.url and (self.shard.size < _HEAD or (compression and scattered)):
+                head = self._checked_head(raw)
+                compression = None if head.startswith(b"PAR1") else compression  # pandas names gzipped pages so
             if compression == "zstd":
                 yield cast(IO[bytes], zstd.ZstdFile(raw, options=_LONG_WINDOW))
             else:
@@ -175,13 +191,23 @@ class ShardReader:
 
     @contextmanager
     def open_text(self, newline: str | None = None) -> Iterator[IO[str]]:
-        with self.open() as binary:
-            yield io.TextIOWrapper(binary, encoding="utf-8-sig", newline=newline)
+        with self.open() as opened:
+            binary = opened if hasattr(opened, "peek") else io.BufferedReader(opened)  # type: ignore[type-var]
+            self._checked_head(binary)
+            yield io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape", newline=newline)
+
+    def _checked_head(self, binary: IO[bytes]) -> bytes:
+        """Return the first bytes of the file without moving on, or refuse a file that these show to be no text."""
+        head = cast(io.BufferedReader, binary).peek(_HEAD) if (self.part or Part).span[0] == 0 else b""
+        for pattern, problem in _NOT_TEXT.items():
+            if re.match(pattern, head, re.DOTALL):
+                raise UserError(f"{self.shard.url}: {problem}")
+        return head
 
     def choose_row_groups(self, groups: list[RowGroup]) -> tuple[list[RowGroup], bool]:
         """Take all of the shard's row groups, and return those to read, and whether they are taken whole."""
         self.count = self.count or sum(group.rows for group in groups)
-        if self.part is None or self.shard.limit or not groups:
+        if self.part is None or self.shard.limit or self.shard.compression or not groups:
             return groups, self.part is None
         self._group_bytes = sum(group.size for group in groups)
         self._groups, whole = self.part.row_groups(groups)

@@ -61,7 +61,7 @@ class TextDigest:
     def add(self, text: str) -> bytes:
         """Take in a document, and return it as UTF-8."""
         content = text.encode()
-        self._hash.update(json.dumps(text.messages).encode() + b"\xfe" if isinstance(text, Conversation) else content)
+        self._hash.update(json.dumps(text.record).encode() + b"\xfe" if isinstance(text, Conversation) else content)
         self._hash.update(b"\xff")  # which UTF-8 never has
         return content
 
@@ -103,8 +103,10 @@ class Tally:
 
     def tokens(self, encoder: Encoder, length: int) -> tuple[float, float]:
         """Return the estimated targets: all of them, and those that are left if no document has more than `length`."""
-        pairs = zip(encoder.each(self.excerpts), self.excerpts, strict=True)
-        per_byte = sum(len(ids) / len(text.encode()) for ids, text in pairs) / max(1, len(self.excerpts))
+        distinct = {id(text): text for text in self.excerpts}  # a long conversation stands for many excerpts
+        encoded = zip(distinct.items(), encoder.each(list(distinct.values())), strict=True)
+        rates = {key: len(ids) / len(text.encode()) for (key, text), ids in encoded}
+        per_byte = sum(rates[id(text)] for text in self.excerpts) / max(1, len(self.excerpts))
         uncut = sum(count * min(size * per_byte + 1, length) for size, count in self.lengths.items())
         return self.scale * (self.text_bytes * per_byte + self.lengths.total()), self.scale * uncut
 

@@ -30,6 +30,7 @@ from open_llama.tokenizer.run_tokenizer import RunTokenizer
 logger = logging.getLogger(__name__)
 
 _MAX_WARNINGS = 3
+_ESCAPED_SHARE = 0.2
 # The defaults of `data.max_cached_bytes`. Remote Parquet streams a row group at a time, and needs no whole download.
 _CACHED_BYTES = {"local": 256_000_000, "remote": 16_000_000, "remote Parquet": 1_000_000}
 
@@ -52,6 +53,7 @@ class TextSource:
     counted: Counted | None = None  # set once a cached source has been measured
     newline: str | None = "\n"  # what ends a line of plain text, as `open` takes it
     spread: bool = True  # whether the held-out documents that are scored come from all over, or are the first
+    whole_chats: bool = True  # whether a conversation has its tools, and may be stored as a string of JSON
 
     @classmethod
     def find(cls, config: SourceConfig, split: Split) -> Self:
@@ -88,10 +90,12 @@ class TextSource:
 
     @cached_property
     def _fields(self) -> Fields:
-        return Fields(self.reading)
+        return Fields(self.reading, self.whole_chats)
 
     def reader(self, shard: Shard, start: int = 0, part: Part | None = None) -> ShardReader:
-        layout = Layout(self._fields.names, self.reading.text_unit, self.newline)
+        layout = Layout(
+            self._fields.names + self._fields.extras, self.reading.text_unit, self.newline, self.reading.column_names
+        )
         return ShardReader(shard, reading_function(shard), layout, start, part)
 
     def documents(self, reader: ShardReader, skipped: Skipped) -> Iterator[tuple[int, str]]:
@@ -160,6 +164,7 @@ class TextSource:
         starts = [TextLane(source, request.seed, index, lanes) for index in range(lanes)]
         found = source._measurement(skipped, request.tokenized_bytes, starts)
         request.check(self.name, found.sample)
+        self._warn_of_escapes(found.sample)
         if not self.stream:
             counted = Counted(found.tallies[0].digest.value, encoder.cache_key, round(found.text_bytes), skipped.total)
             source = replace(self, shards=found.shards, counted=counted)
@@ -217,6 +222,16 @@ class TextSource:
                     report_new_file(shard.url, key, refuse=renamed)
                     break
         return replace(source, shards=shards)
+
+    def _warn_of_escapes(self, sample: Sequence[str]) -> None:
+        """Warn if many texts spell out their line breaks, and none has a real one."""
+        escaped = sum("\\n" in text for text in sample)
+        if escaped > len(sample) * _ESCAPED_SHARE and not any("\n" in text.strip() for text in sample):
+            logger.warning(
+                "data.sources.%s: its line breaks seem to be escaped, and will be trained as a backslash and an n; "
+                """to undo that, give the source replace: {'\\n': "\\n"}""",
+                self.name,
+            )
 
     def _keeps(self, text: str) -> bool:
         if not (self.holdout or self.withheld):

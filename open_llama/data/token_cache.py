@@ -1,12 +1,13 @@
 """The token folder in the cache of a source that is small enough to be tokenized whole."""
 
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from open_llama.data.cache import cached
+from open_llama.data.cache import IN_USE_SECONDS, cached, note_use
 from open_llama.data.documents import DocumentMaker, thread_count
 from open_llama.data.records import Skipped
 from open_llama.data.shards import confirmed_stamp
@@ -40,9 +41,13 @@ class CachedStore(Store):
 
     def __init__(self, source: "TextSource", counted: Counted, tokenizer: RunTokenizer) -> None:
         self._source, self._counted, self._tokenizer = source, counted, tokenizer
+        self._noted = time.monotonic()
         super().__init__(self._folder(), tokenizer.plain.eos)
 
     def read(self, shard: int, suffix: str, starts: Sequence[int], counts: Sequence[int]) -> bytes:
+        if (now := time.monotonic()) > self._noted + IN_USE_SECONDS / 10:
+            self._noted = now
+            note_use(Path(self.folder.path))
         try:
             return super().read(shard, suffix, starts, counts)
         except UserError:  # the entry has been deleted or written to

@@ -26,6 +26,9 @@ from open_llama.storage import read_versioned, write_versioned
 INDEX, METADATA, LOSS, TEXT_BYTES = ".index", ".metadata", ".loss", ".bytes"
 ENTRY = 8  # bytes of an item in `.index` and `.bytes`
 MANIFEST_FILE = "manifest.json"
+MEGATRON = (
+    "is part of Megatron's .bin and .idx files, which are not read here; tokenize the text with `open-llama prepare`"
+)
 _VERSION = 1
 
 
@@ -201,6 +204,8 @@ def open_token_folder(given: str) -> TokenFolder:
     opened = [_shard(folder / file) for file in files]
     kinds = {(tokenizer, size) for shard, tokenizer, size in opened if shard.tokens}
     if not kinds:
+        for name in sorted(name for name in names if name.endswith(".idx")):
+            raise UserError(f"{folder / name} {MEGATRON}")
         inner = next((path.parent for depth in ("*", "*/*", "*/*/*") for path in folder.glob(f"{depth}/*.ds")), None)
         raise UserError(f"{folder} holds no tokens in .ds files" + (f"; did you mean {inner}?" if inner else ""))
     if len(kinds) > 1:

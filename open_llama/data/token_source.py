@@ -44,6 +44,9 @@ class TokenSource:
 
     @classmethod
     def find(cls, config: SourceConfig, split: Split) -> Self:
+        if split == "train" and config.kind("validation") != "files":
+            for key in config.keys.reading.model_dump(exclude_defaults=True):
+                logger.warning("%s.%s is ignored, because a token folder is past that step", config.key(split), key)
         with under_key(f"{config.key(split)}.tokens"):
             return cls(config.name, open_token_folder(config.names(split).tokens or ""))
 

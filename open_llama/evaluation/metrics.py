@@ -29,6 +29,10 @@ class Documents(NamedTuple):
     tokens: Floats
     bytes: Floats  # NaN where a token folder does not record them
 
+    def with_targets(self) -> "Documents":
+        """Return those of which something was scored, so that no others' bytes count."""
+        return Documents(*(column[self.tokens > 0] for column in self))
+
 
 class ScoredItem(NamedTuple):
     """One question of a multiple-choice task. Each array has a value for each choice."""

@@ -21,16 +21,29 @@ class Conversation(str):
     """A document made of messages. As a string it is what they say, which is what is measured, hashed and held out."""
 
     messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None
     origin = "a conversation"
     may_be_skipped = False
 
     @classmethod
-    def of(cls, messages: list[dict[str, Any]], origin: str = origin, may_be_skipped: bool = False) -> Self:
+    def of(
+        cls,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        origin: str = origin,
+        may_be_skipped: bool = False,
+    ) -> Self:
         conversation = cls("\n".join(message.get("content") or "" for message in messages))
         # A table gives every message the keys of all, and templates ask whether a key is there.
         conversation.messages = [{key: value for key, value in each.items() if value is not None} for each in messages]
+        conversation.tools = tools
         conversation.origin, conversation.may_be_skipped = origin, may_be_skipped
         return conversation
+
+    @property
+    def record(self) -> list[dict[str, Any]] | dict[str, Any]:
+        """All that its tokens follow from, as JSON."""
+        return {"messages": self.messages, "tools": self.tools} if self.tools else self.messages
 
 
 @dataclass(frozen=True)
@@ -66,8 +79,10 @@ class ChatTemplate:
             return list(map(hidden, value)) if isinstance(value, list) else value
 
         try:
-            messages = hidden(conversation.messages)
-            text = compat.render_chat(self.template, messages, strftime_now=_TODAY.strftime, **self.special_tokens)
+            messages, tools = hidden(conversation.messages), hidden(conversation.tools)
+            text = compat.render_chat(
+                self.template, messages, tools=tools, strftime_now=_TODAY.strftime, **self.special_tokens
+            )
         except Exception as error:  # a template may raise anything, as when roles do not alternate
             return self._refused(conversation, error)
         text = text.removeprefix(self.document_tokens.start).removesuffix(self.document_tokens.end)

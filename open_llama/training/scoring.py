@@ -154,5 +154,5 @@ def _document_scores(validation: ValidationSet, languages: Sequence[str], sums: 
     nll, tokens = (np.split(each, firsts[1:-1]) for each in by_document)
     sizes = (np.array(each, dtype=float) for each in validation.document_bytes)  # in which None becomes NaN
     documents = dict(zip(languages, map(Documents, nll, tokens, sizes), strict=True))
-    scored = {name: each for name, each in documents.items() if each.tokens.any()}
+    scored = {name: each.with_targets() for name, each in documents.items() if each.tokens.any()}
     return Scores.of_languages(scored, dict(zip(languages, validation.checksums, strict=True)))

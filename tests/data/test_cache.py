@@ -132,3 +132,40 @@ def test_old_downloads_make_room_for_new_ones(folder, monkeypatch):
         assert cache.cached_bytes("downloads", number, lambda n=number: bytes([n]) * 1000) == bytes([number]) * 1000
     assert 15_000 < sum(path.stat().st_size for path in (folder / "downloads").iterdir()) <= 21_000
     assert cache.cached_bytes("downloads", 49, None) == bytes([49]) * 1000
+
+
+def test_the_tokens_used_least_recently_make_room_unless_a_job_is_reading_them(project, folder, monkeypatch):
+    def use(name, hours_ago):
+        project.data["sources"] = {}
+        project.source(name, documents(name, 200))
+        project.preview(1)
+        newest = max((folder / "tokens").iterdir(), key=lambda entry: entry.stat().st_mtime)
+        os.utime(newest, (time.time() - 3600 * hours_ago,) * 2)
+        return newest
+
+    first, second = use("a", 9), use("b", 8)
+    assert use("a", 7) == first
+    monkeypatch.setenv("OPEN_LLAMA_CACHE_GB", f"{1.5 * sum(each.stat().st_size for each in first.iterdir()) / 1e9:f}")
+    third = use("c", 6)
+    assert set((folder / "tokens").iterdir()) == {first, third} and not second.exists()
+    use("a", 0.1)
+    monkeypatch.setenv("OPEN_LLAMA_CACHE_GB", "0")
+    assert {use("d", 0), first} == set((folder / "tokens").iterdir())
+
+
+def test_text_that_changes_while_it_is_tokenized_leaves_no_entry(project, folder, monkeypatch):
+    monkeypatch.setattr("open_llama.run_data._MEASURED_BYTES", 0)
+    monkeypatch.setattr("open_llama.run_data._FEWEST_MEASURED_BYTES", 1000)
+    monkeypatch.setattr("open_llama.data.documents.CHUNK_CHARACTERS", 100)
+    texts = documents("x", 200)
+    project.source("x", texts[:100], texts[100:])
+    loader, encode = MixtureLoader(load_config(project.path)), Encoder.__call__
+
+    def editing(self, chunk):
+        project.file("x/train-0001.jsonl", jsonl(text.replace("ka", "ak") for text in texts[100:]))
+        return encode(self, chunk)
+
+    monkeypatch.setattr(Encoder, "__call__", editing)
+    with pytest.raises(UserError, match="has changed since the run began"):
+        next(loader)
+    assert [entry for entry in (folder / "tokens").iterdir() if entry.suffix != ".lock"] == []

@@ -26,7 +26,7 @@ def test_every_pairing_of_packing_source_kind_ranks_and_accumulation(project, to
         for inputs, targets in zip(*parts, strict=True):
             nll += torch.nn.functional.cross_entropy(model(inputs[None]).logits[0], targets, reduction="sum")
             count += (targets != -100).sum().item()
-    assert (count < 8 * 32) == (packing == "pad" and "text" in kinds)
+    assert (count < 8 * 32) == (packing == "pad")
     gradient = torch.cat([each.flatten() for each in torch.autograd.grad(nll / count, list(model.parameters()))])
 
     for ranks, rows_at_once in [(1, 8), (1, 2), (2, 4), (2, 1)]:
