@@ -16,6 +16,16 @@ from benchmarks.harness import Bench, Line, Settings, command, decoder, read_rec
 TRAINING: Settings = {"per_device_train_batch_size": 8, "use_cpu": True, "eval_strategy": "no", "save_steps": 10**6}
 TRAINING |= {"logging_steps": 10**6, "lr_scheduler_type": "constant", "warmup_steps": 0}
 LENGTH = 512
+# Starts the ranks in its own process group, so that one signal reaches all. A launcher gives each a group of its own.
+RANKS = """
+import os, socket, subprocess, sys
+with socket.create_server(("127.0.0.1", 0)) as free:
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]), OMP_NUM_THREADS="1")
+os.environ.update(WORLD_SIZE=sys.argv[1], LOCAL_WORLD_SIZE=sys.argv[1])
+command = [sys.executable, "-m", "open_llama.pretrain", sys.argv[2]]
+places = ({"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(int(sys.argv[1])))
+sys.exit(any(rank.wait() for rank in [subprocess.Popen(command, env=os.environ | place) for place in places]))
+"""
 
 # Starts the run, and returns its process group, whether it is still alive and a way to kill all its processes.
 Start = Callable[[], tuple[int, Callable[[], bool], Callable[[], None]]]
@@ -81,21 +91,26 @@ def _last_change(path: Path) -> int | None:
 
 def kills(bench: Bench) -> Iterator[Line]:
     """`kill -9` at random moments, saves included, must end in the weights and the metrics of an unbroken run."""
-    count, steps = bench.size((24, 600), (3, 150))
     sources = bench.sources(*bench.languages[:3])
     smallest = min(sum(map(os.path.getsize, source["files"])) for source in sources.values())  # only that is cached
-    data = {"sources": sources, "seq_length": 64, "global_batch_size": 8, "max_cached_bytes": smallest}
+    yield killed_run(bench, sources, smallest, bench.size(24, 3), ranks=1)
+
+
+def killed_run(bench: Bench, sources: Settings, cached_bytes: int | None, count: int, ranks: int) -> Line:
+    """Kill a run on these sources so many times, and compare its end with that of an unbroken one."""
+    steps, names = max(150, 25 * count), (f"killed-{ranks}", f"unbroken-{ranks}")
+    data = {"sources": sources, "seq_length": 64, "global_batch_size": 8, "max_cached_bytes": cached_bytes}
     data |= {"validation": {"holdout": bench.size(0.01, 0.2)}, "max_validation_documents": 1}
     data["stages"] = [{"start_step": steps // 10, "mixture": {"alpha": 0.3}}]
     training = {"max_steps": steps, "save_steps": 3, "save_total_limit": 1, "logging_steps": 2}
-    training |= {"per_device_train_batch_size": 4, "dataloader_num_workers": 1}
+    training |= {"per_device_train_batch_size": 4, "dataloader_num_workers": 1, "use_cpu": True}
     tokenizer = {"train": {"vocab_size": bench.size(1000, 300), "max_bytes": 10**6}}
     config = {"model": {"config": decoder(32, 64, 2, 2, attention_dropout=0.1)}, "tokenizer": tokenizer, "data": data}
-    killed, unbroken = (bench.config(name, **config, training=training) for name in ("killed", "unbroken"))
-    numbers = itertools.count(1)
+    killed, unbroken = (bench.config(name, **config, training=training) for name in names)
+    numbers, program = itertools.count(1), [bench.script(RANKS), ranks] if ranks > 1 else ["-m", "open_llama.pretrain"]
 
     def start() -> tuple[int, Callable[[], bool], Callable[[], None]]:
-        process = bench.start("-m", "open_llama.pretrain", killed)
+        process = bench.start(*program, killed)
         group = cast(int, process.pid)
 
         def kill() -> None:
@@ -106,15 +121,16 @@ def kills(bench: Bench) -> Iterator[Line]:
 
         return group, process.is_alive, kill
 
-    in_saves = kill_repeatedly(start, bench.folder / "killed", count, bench.options.seed)
-    reached = max((int(path.name.partition("-")[2]) for path in bench.folder.glob("killed/checkpoint-*")), default=0)
+    in_saves = kill_repeatedly(start, bench.folder / names[0], count, bench.options.seed)
+    saved = (bench.folder / names[0]).glob("checkpoint-*")
+    reached = max((int(path.name.partition("-")[2]) for path in saved), default=0)
     for path in (killed, unbroken):
-        bench.run("-m", "open_llama.pretrain", path)
-    (weights, history), expected = (outcome(bench.folder / name) for name in ("killed", "unbroken"))
+        bench.run(*program, path)
+    (weights, history), expected = (outcome(bench.folder / name) for name in names)
     if (weights, history) != expected:
         raise SystemExit(f"the killed run has other {'metrics' if weights == expected[0] else 'weights'}")
-    line = {"kills": str(count), "in a save": str(in_saves), "by step": f"{reached} of {steps}"}
-    yield line | {"identical": f"the weights, and {len(history)} lines of metrics"}
+    line = {"ranks": str(ranks), "kills": str(count), "in a save": str(in_saves), "by step": f"{reached} of {steps}"}
+    return line | {"identical": f"the weights, and {len(history)} lines of metrics"}
 
 
 def our_launch(bench: Bench, kind: str, steps: int) -> None:

@@ -22,7 +22,7 @@ from open_llama.console import listed
 from open_llama.data.documents import Document
 from open_llama.data.mixed_text import from_all_over
 from open_llama.data.records import Skipped
-from open_llama.data.sources import Source, both_splits, text_sources, validation_documents, withheld_hashes
+from open_llama.data.sources import Scored, Source, both_splits, text_sources, validation_documents
 from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError
 from open_llama.evaluation.tasks import task_items
@@ -66,7 +66,8 @@ def find_overlap(config: Config, max_bytes: int | None) -> Overlap:
         named = NamedTokenizer(tokenizer, str(name))
         decode = lambda document: tokenizer.encode.decode(document.ids.tolist())  # noqa: E731
     found = {name: both_splits(data.source(name), named, rules.divide) for name in data.sources}
-    documents = validation_documents(data, {name: validation for name, (_, validation) in found.items()}, quiet=True)
+    splits = {name: validation for name, (_, validation) in found.items()}
+    documents = validation_documents(data, splits, rules.scored_apart, quiet=True)
     groups: dict[tuple[str, str], list[str]] = {}
     for name, chosen in documents.items():
         for document in chosen:
@@ -76,8 +77,10 @@ def find_overlap(config: Config, max_bytes: int | None) -> Overlap:
     if not groups:
         raise UserError("there is nothing to look for: the config has no validation documents and no tasks")
 
-    withheld = withheld_hashes(text_sources({name: source for name, (source, _) in found.items()}), documents)
-    reading = _Reading([source.withholding(withheld) for source, _ in found.values()], decode, max_bytes, config.seed)
+    # A holdout is no overlap, in whichever source its texts lie.
+    held = Scored({name: documents[name] for name, each in text_sources(splits).items() if each.held_out}, None)
+    sources = [held.left_out_of(each) if isinstance(each, TextSource) else each for each, _ in found.values()]
+    reading = _Reading(sources, decode, max_bytes, config.seed)
     search = Search([text for texts in groups.values() for text in texts])
     stands, too_short = iter(search.in_documents(reading.documents())), iter(search.too_short)
     shares, notes = dict[str, dict[str, float | None]](validation={}, tasks={}), []

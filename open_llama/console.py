@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ CPU_SETTINGS = {"GOMP_SPINCOUNT": "200", "THP_MEM_ALLOC_ENABLE": "1"}
 MANY = 50  # sources or languages. With more, a run prints and draws only some of them.
 _LISTED = 10
 _PROGRESS_SECONDS = 3
+_LONG_READ = 32_000_000  # bytes, from which there is a progress bar
 
 Item = TypeVar("Item")
 
@@ -69,6 +70,16 @@ def with_progress(items: Collection[Item], work: str) -> Iterator[Item]:
             last = time.monotonic()
             logging.getLogger(__name__).info("%s: %d of %d", work, done, len(items))
         yield item
+
+
+@contextmanager
+def progress_bar(work: str, size: int) -> Iterator[Callable[[float], object]]:
+    """Yield a function that takes how many of `size` bytes are done. In a job's log the bar is drawn less often."""
+    from tqdm import tqdm
+
+    pause = 0.2 if sys.stderr.isatty() else 10 * _PROGRESS_SECONDS
+    with tqdm(desc=work, total=size, unit="B", unit_scale=True, mininterval=pause, disable=size < _LONG_READ) as bar:
+        yield lambda done: bar.update(round(done) - bar.n)
 
 
 def listed(names: Sequence[str]) -> str:

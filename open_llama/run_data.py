@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from open_llama.base_model import language_list, tokenizer_choice
 from open_llama.config.resolving import ResolvedConfig, resolve
 from open_llama.config.schema import Config, Data, DocumentTokenKeys, TrainedTokenizer, lane_count
-from open_llama.console import MANY, with_progress
+from open_llama.console import MANY, listed, with_progress
 from open_llama.data.batches import Batches
 from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import DataPlan, PlannedSource
@@ -18,14 +18,15 @@ from open_llama.data.mixed_text import mixture_tokenizer
 from open_llama.data.sizes import SizeRequest
 from open_llama.data.sources import (
     Divide,
+    Scored,
     Source,
     SourcePair,
     both_splits,
     divided,
     text_sources,
     validation_documents,
-    withheld_hashes,
 )
+from open_llama.data.streams import Demand
 from open_llama.data.text_source import TextSource
 from open_llama.evaluation.validation import ValidationSet
 from open_llama.mixture.plan import planned_stages
@@ -62,6 +63,8 @@ class Rules:
     )
     balances_experts: bool = True
     began_under: int | None = None
+    most_lanes: int | None = None  # of a stream. With None, each gets as many as suit it.
+    scored_apart: tuple[str, ...] = ()
 
     def document_tokens(self, data: Data, tokenizer: "PreTrainedTokenizerBase") -> DocumentTokens:
         """Return the tokens that open and close documents."""
@@ -92,7 +95,7 @@ def new_run_data(config: Config, ranks: int, rules: Rules = TODAYS_RULES) -> Run
     data, steps, batch_size = config.data, config.steps, config.batch_size
     for key in ignored_keys(data.configured_stages):
         logger.warning("%s is ignored: the policy does not read it", key)
-    lanes = lane_count(config, batch_size)
+    lanes = lane_count(config, batch_size, rules.most_lanes)
     key, choice = tokenizer_choice(config)  # refuses a missing one before any data is read
     languages, named = language_list(config), None
     if isinstance(choice, str):
@@ -102,14 +105,14 @@ def new_run_data(config: Config, ranks: int, rules: Rules = TODAYS_RULES) -> Run
     names = with_progress(data.sources, "finding sources")
     found = {name: both_splits(data.source(name), named, rules.divide) for name in names}
     documents = validation_documents(data, {name: validation for name, (_, validation) in found.items()})
-    withheld = withheld_hashes(text_sources({name: training for name, (training, _) in found.items()}), documents)
-    training = {name: source.withholding(withheld) for name, (source, _) in found.items()}
+    scored = Scored(documents, named.tokenizer if named else None)
+    training = {name: scored.left_out_of(source) for name, (source, _) in found.items()}
     if not isinstance(choice, str):
         loaded = rules.train(config, choice, text_sources(training))
         tokenizer, new_tokens = _run_tokenizer(loaded, data, languages, rules)
 
     pairs = [(training[name], validation) for name, (_, validation) in found.items()]
-    sources = planned_sources(config, pairs, tokenizer, loaded, lanes)
+    sources = planned_sources(config, pairs, tokenizer, loaded, lanes, rules)
     del loaded
     sizes = {source.name: source.size for source in sources}
     plan = DataPlan(
@@ -120,13 +123,9 @@ def new_run_data(config: Config, ranks: int, rules: Rules = TODAYS_RULES) -> Run
         lanes=lanes,
         languages=languages,
         language_tokens=data.language_tokens,
-        # The plan holds the withheld hashes once, for all the sources that it begins with.
-        sources=tuple(
-            replace(source, training=source.training.withholding(frozenset()), began_under=rules.began_under)
-            for source in sources
-        ),
+        sources=tuple(replace(as_planned(source), began_under=rules.began_under) for source in sources),
         stages=planned_stages(data.configured_stages, sizes, batch_size, steps),
-        withheld=withheld,
+        withheld=scored.hashes if text_sources(training) else frozenset(),
         fixed_fractions=config.fixed_fractions,
         start=tokenizer.document_start(sources[0].language),
         document_tokens=tokenizer.document_tokens,
@@ -135,24 +134,41 @@ def new_run_data(config: Config, ranks: int, rules: Rules = TODAYS_RULES) -> Run
     return RunData(plan, tokenizer, ValidationSet.build(data, documents, languages, tokenizer), steps, new_tokens)
 
 
+def as_planned(source: PlannedSource, withheld: frozenset[int] = frozenset()) -> PlannedSource:
+    """Return a source as a plan has it, which holds the withheld hashes once. A cached one may need more of its own."""
+    if isinstance(text := source.training, TextSource):
+        source = replace(source, training=text.withholding(withheld if source.copies and text.counted else frozenset()))
+    return replace(source, guarded=True)
+
+
+def report_copies(counts: Mapping[str, int]) -> None:
+    if found := [f"{name} ({count:,})" for name, count in counts.items() if count]:
+        message = "%s training documents are exact copies of validation documents, and are left out: %s"
+        logger.warning(message, f"{sum(counts.values()):,}", listed(found))
+
+
 def planned_sources(
-    config: Config,
+    config: ResolvedConfig,
     found: Sequence[SourcePair],
     tokenizer: RunTokenizer,
     stock: "PreTrainedTokenizerBase",
     run_lanes: int,
+    rules: Rules = TODAYS_RULES,
 ) -> tuple[PlannedSource, ...]:
     """Measure the sources, compare our ids with the `stock` tokenizer's on a sample of each, and take checksums."""
     data, count = config.data, len(config.data.sources)
     tokenized = max(_FEWEST_MEASURED_BYTES, _MEASURED_BYTES / count / (2 if count > MANY else 1))
     fidelity = FidelityCheck(stock, tokenizer.encode)
     check = partial(fidelity.check, characters=tokenized * _CHECKED_PART)
-    request = SizeRequest(tokenizer, data.packing, data.seq_length, run_lanes, config.seed, tokenized, check)
+    limit = run_lanes if run_lanes < config.batch_size or rules.most_lanes else None
+    demand = Demand(limit, config.batch_size, sum(source.is_streamed for source, _ in found))
+    request = SizeRequest(tokenizer, data.packing, data.seq_length, demand, config.seed, tokenized, check)
 
     def planned(source: Source, validation: Source | None) -> PlannedSource:
-        training, size, lanes = source.measured(request)
+        training, size, lanes, copies = source.measured(request)
         size, validation = size.scaled_to(data.sources[source.name].size), validation and validation.with_checksums()
-        return PlannedSource(data.language_of(source.name), training.with_checksums(), validation, size, lanes)
+        language = data.language_of(source.name)
+        return PlannedSource(language, training.with_checksums(), validation, size, lanes, copies=copies)
 
     if any(isinstance(source, TextSource) for source, _ in found):
         tokenizer.encode([""])  # so that the threads do not each build its tokenizer
@@ -165,6 +181,7 @@ def planned_sources(
     finally:
         pool.shutdown(cancel_futures=True)
     fidelity.report()
+    report_copies({source.name: source.copies for source in sources})
     return sources
 
 

@@ -13,7 +13,7 @@ gc.set_threshold(50_000)  # at the default of 700, searching for garbage takes a
 
 import pytest  # noqa: E402
 
-from tests.support import Project, documents, save_tokenizer, use_small_lanes  # noqa: E402
+from tests.support import Project, documents, save_tokenizer, use_no_copies, use_small_lanes  # noqa: E402
 from tests.support.forks import Forks  # noqa: E402
 from tests.support.hub_server import Hub  # noqa: E402
 
@@ -99,6 +99,20 @@ def small_lanes(project):
     patch = use_small_lanes()
     yield
     patch.undo()
+
+
+@pytest.fixture
+def no_copies():
+    patch = use_no_copies()
+    yield
+    patch.undo()
+
+
+@pytest.fixture(params=["copied", "from its files"])
+def either_stream(request):
+    """Both ways in which a stream is read."""
+    if request.param != "copied":
+        request.getfixturevalue("no_copies")
 
 
 @pytest.fixture

@@ -93,6 +93,18 @@ def test_exactness_finds_the_shares_the_tokens_and_the_scores_exact():
     assert max(column(ours, "largest difference")) < 1e-3
 
 
+def test_large_sources_are_mixed_validated_and_counted():
+    cases = printed("large_sources")
+    for line in cases["sorted-file"] + cases["shards"]:
+        assert numbers(line["sites in 8 steps"])[0] >= 9 and numbers(line["sites validated"])[0] >= 9
+    assert max(column(cases["epoch"], "missed")[:1] + column(cases["epoch"], "repeated")[:1]) < 3
+    assert [line["left out"] for line in cases["copies"]] == [line["planted"] for line in cases["copies"]]
+    [joined], [chats] = cases["joining"], cases["conversations"]
+    assert joined["tokens scored before"] == joined["after"] != joined["apart"]
+    assert chats["bytes scored"] == chats["bytes that the template takes"]
+    assert min(column(cases["lanes"], "1 rank")) > 0 and column(cases["kills"], "ranks") == [1, 2]
+
+
 def test_faults_kills_a_run_in_a_save_and_resumes_each_kind():
     cases = printed("faults")
     assert column(cases["kills"], "in a save")[0] >= 1 and column(cases["kills"], "identical")[0] > 75

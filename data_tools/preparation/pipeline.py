@@ -10,7 +10,6 @@ from data_tools.preparation.phases import COUNTING, GB, LISTING, MEASURING, PHAS
 from data_tools.preparation.tokenizer_copy import TokenizerCopy
 from data_tools.preparation.workspace import Workspace
 from open_llama.base_model import tokenizer_choice
-from open_llama.console import listed
 from open_llama.errors import UserError
 
 logger = logging.getLogger("open_llama.prepare")
@@ -20,7 +19,6 @@ def run_stages(config: CorpusConfig, stages: Sequence[Stage], dry_run: bool = Fa
     """Run what is left of `stages`. Return whether they are done, which they are not if Slurm has only queued them."""
     if list(stages) == ["sample"] and not config.corpus.sample:
         raise UserError("corpus.sample: is false, so there is nothing to sample")
-    _warn_of_unequal_holdouts(config)
     check_executor(config)
     workspace = Workspace.open(config, stages[-1], dry_run)
     for earlier in STAGES[: STAGES.index(stages[0])]:
@@ -60,19 +58,6 @@ def budget_in_gb(config: CorpusConfig) -> tuple[dict[str, float], dict[str, floa
     amounts = Amounts(workspace)
     sizes, keep = ({name: size / GB for name, size in each.items()} for each in (amounts.sizes, amounts.keep))
     return sizes, keep
-
-
-def _warn_of_unequal_holdouts(config: CorpusConfig) -> None:
-    """Sources are prepared apart. With equal fractions they hold out the same hashes, and so each other's copies."""
-    data, fractions = config.data, dict[str, set[float]]()
-    for name in data.sources:
-        fractions.setdefault(data.language_of(name), set()).add(data.source(name).validation.holdout or 0)
-    if unequal := [language for language, found in fractions.items() if len(found) > 1]:
-        logger.warning(
-            "the sources of %s have unequal holdouts, so a held-out text that another one has too will be trained on; "
-            "give them the same fraction, or check the result with `open-llama overlap`",
-            listed(unequal),
-        )
 
 
 def _check_budget(workspace: Workspace) -> None:

@@ -13,6 +13,7 @@ from open_llama.data.listing import remote_splits
 from open_llama.data.records import Skipped
 from open_llama.data.shards import Shard
 from open_llama.data.sources import text_of, training_text
+from open_llama.data.streams import Stream
 from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError
 
@@ -73,7 +74,8 @@ class Workspace:
         """Return a split's documents as a streaming run would read them, but from the user's files or the download."""
         data = self.config.data
         if split == "validation" and data.source(name).validation.holdout:
-            return replace(self.training(name), held_out=True)
+            texts = self.training(name)  # read whole, it gives what its copy would, and needs no room in the cache
+            return replace(texts, held_out=True, stream=None if texts.is_read_whole else texts.stream)
         if split not in remote_splits(data.source(name)):
             return self.local[name].get(split)
         return self.downloaded(name, split, stored_shards(self.outputs["download"][name].folder / split))
@@ -93,7 +95,8 @@ class Workspace:
         return replace(texts, holdout=source.validation.holdout or 0) if split == "train" else texts
 
     def sampled(self, name: str, split: str) -> TextSource:
-        return self._written(name, stored_shards(self.outputs["sample"][name].folder / split))
+        texts = self._written(name, stored_shards(self.outputs["sample"][name].folder / split))
+        return replace(texts, stream=texts.stream and Stream(remote=False))  # it is shuffled, so it needs no copy
 
     def _written(self, name: str, shards: list[Shard]) -> TextSource:
         """Return the documents in shards that `write_documents` made."""

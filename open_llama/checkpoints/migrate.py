@@ -26,7 +26,7 @@ from open_llama.data.data_plan import PLAN_FILE, DataPlan
 from open_llama.data.mixed_text import mixture_tokenizer
 from open_llama.data.shuffling import permutation
 from open_llama.data.sources import Source, SourcePair, divided
-from open_llama.data.streams import Stream, TextLane
+from open_llama.data.streams import Stream, TextLane, texts_of
 from open_llama.data.text_source import TextSource
 from open_llama.data.token_folder import TokenShard
 from open_llama.data.token_source import TokenSource
@@ -152,7 +152,7 @@ def rules_of_version(version: int | None, most: int | None) -> Rules:
     """Return the rules of a `data.version`, with `most` as `data.max_validation_documents`. None stands for today's."""
     if version is None:
         return TODAYS_RULES
-    rules = Rules(divide=partial(_divided, version, most), began_under=version)
+    rules = Rules(divide=partial(_divided, version, most), began_under=version, most_lanes=8)
     if version >= 3:
         return rules
     train = partial(mixture_tokenizer, pattern=_WORDS, draw=_in_one_lane)
@@ -162,8 +162,16 @@ def rules_of_version(version: int | None, most: int | None) -> Rules:
 def rules_of_run(stored: DataPlan, most: int | None) -> Rules:
     """Return the rules that give a run's validation documents again. A source that joined it later has its own."""
     of_run = rules_of_version(stored.sources[0].began_under, most)
-    of_source = {source.name: rules_of_version(source.began_under, most) for source in stored.sources}
-    return replace(of_run, divide=lambda source, *rest: of_source.get(source.name, of_run).divide(source, *rest))
+    planned = {source.name: source for source in stored.sources}
+
+    def divide(source: Source, fraction: float, tokenizer: NamedTokenizer | None) -> SourcePair:
+        if (then := planned.get(source.name)) is None:
+            return of_run.divide(source, fraction, tokenizer)
+        if fraction and isinstance(source, TextSource) and isinstance(text := then.training, TextSource):
+            source = replace(source, stream=text.stream and text.stream.undealt)  # whatever the other sources are now
+        return rules_of_version(then.began_under, most).divide(source, fraction, tokenizer)
+
+    return replace(of_run, divide=divide, scored_apart=stored.scored_apart)
 
 
 def rules_in(output_dir: str, most: int | None) -> Rules:
@@ -182,8 +190,9 @@ def _divided(
 ) -> SourcePair:
     """Return the training documents and the holdout of a source, as this version read and divided it."""
     if isinstance(source, TextSource):
-        if source.stream and version < 3:
-            source = replace(source, stream=replace(source.stream, **_STREAM_BEFORE_VERSION_3))
+        if source.stream:  # which was read from its files, a shard at a time
+            fields = _STREAM_BEFORE_VERSION_3 if version < 3 else {}
+            source = replace(source, stream=Stream(source.stream.remote, **fields))
         return divided(replace(source, **_text_rules(version)), fraction, tokenizer)
 
     def only(shards: Iterable[TokenShard]) -> TokenSource:
@@ -231,7 +240,7 @@ _WORDS = r" ?[\p{L}\p{M}\x{200c}\x{200d}]{1,64}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{
 
 def _in_one_lane(source: TextSource, seed: int, wanted_bytes: float) -> Iterator[str]:
     stream = Stream(remote=False, **_STREAM_BEFORE_VERSION_3)
-    return TextLane(replace(source, shards=source.measurement.shards, stream=stream), seed).documents()
+    return texts_of(TextLane(replace(source, shards=source.measurement.shards, stream=stream), seed))
 
 
 # Sweeps and loader states

@@ -19,7 +19,16 @@ from open_llama.config.schema import Config
 from open_llama.console import MANY
 from open_llama.data.data_plan import DataPlan
 from open_llama.errors import UserError
-from open_llama.evaluation.metrics import ACCURACY, ERROR, MACRO, SCORES, TASK_METRICS, language_scores, task_names
+from open_llama.evaluation.metrics import (
+    ACCURACY,
+    ERROR,
+    MACRO,
+    SCORES,
+    TASK_METRICS,
+    language_scores,
+    sources_apart,
+    task_names,
+)
 from open_llama.evaluation.metrics_file import last_with
 from open_llama.evaluation.score_tables import Column, Values, most_and_least_trained, rows, token_columns
 from open_llama.tokenizer.delimiters import DocumentTokens
@@ -180,7 +189,7 @@ def _language_table(languages: Sequence[str], counts: Values, scores: Values) ->
     shown = (metric for metric in language_scores() if "card" not in metric.hidden_in)
     columns = token_columns("tokens trained", counts)
     columns += [Column(each.heading or each.label, scores, each.key, each.style) for each in shown]
-    mean = rows([MACRO] if "eval_loss" in scores else [], columns)
+    mean = rows([MACRO, *sources_apart(scores)] if "eval_loss" in scores else [], columns, _escaped)
     yield _table("language", columns, most_and_least_trained(languages, columns, counts, _escaped) + mean)
     if len(languages) > MANY:
         yield f"\n<details><summary>All {len(languages):,} languages</summary>\n"

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from open_llama.base_model import tokenizer_choice
 from open_llama.checkpoints.migrate import unrecorded_base
@@ -20,15 +20,17 @@ from open_llama.console import with_progress
 from open_llama.credentials import has_credentials
 from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import DataPlan, PlannedSource
-from open_llama.data.holdout import content_hash
+from open_llama.data.holdout import ONLY_COPIES
 from open_llama.data.listing import remote_splits
-from open_llama.data.sources import Source, both_splits, source_type, text_sources, validation_documents
+from open_llama.data.records import Skipped
+from open_llama.data.sources import Scored, Source, ValidationDocuments, both_splits, source_type, validation_documents
+from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError
 from open_llama.evaluation.validation import ValidationSet
 from open_llama.fingerprint import base_difference, is_local, model_name
 from open_llama.mixture.plan import catching_up, planned_stages
 from open_llama.mixture.policies import POLICIES
-from open_llama.run_data import RunData, planned_sources
+from open_llama.run_data import RunData, as_planned, planned_sources, report_copies
 from open_llama.tokenizer.encoding import Encoder
 from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
 
@@ -178,10 +180,10 @@ def resumed_run_data(saved: SavedRun) -> RunData:
     plan = replace(plan, fixed_fractions=plan.fixed_fractions | config.fixed_fractions)
     tokenizer = _saved_tokenizer(saved, languages)
     plan = replace(plan, start=tokenizer.document_start(plan.sources[0].language))
+    plan, documents = _with_new_sources(config, plan, tokenizer)
     if replanned:
-        plan = _with_future_stages(config, _with_new_sources(config, plan, tokenizer), step)
-    documents = validation_documents(data, {source.name: source.validation for source in plan.sources})
-    validation = ValidationSet.build(data, documents, languages, tokenizer)
+        plan = _with_future_stages(config, plan, step)
+    validation = ValidationSet.build(data, documents, languages, tokenizer, plan.scored_apart)
     return RunData(plan, tokenizer, validation, config.steps, cursor=saved.cursor)
 
 
@@ -257,22 +259,61 @@ def _identity(tokenizer: "PreTrainedTokenizerBase", default_eos: int) -> tuple[s
     return Encoder(tokenizer).checksum(eos), tokenizer.bos_token_id
 
 
-def _with_new_sources(config: Config, plan: DataPlan, tokenizer: RunTokenizer) -> DataPlan:
-    """Return the plan with the config's new sources. They come last, so that the past schedule stays the same."""
-    data, old = config.data, {source.name for source in plan.sources}
+def _with_new_sources(
+    config: ResolvedConfig, plan: DataPlan, tokenizer: RunTokenizer
+) -> tuple[DataPlan, ValidationDocuments]:
+    """Return the plan with the config's new sources, if it has any, and the validation documents of all.
+
+    New sources come last, so that the past schedule stays the same.
+    """
+    data, validation = config.data, {source.name: source.validation for source in plan.sources}
     named = NamedTokenizer(tokenizer, str(tokenizer_choice(config)[1]))
-    found = [both_splits(data.source(name), named) for name in data.sources if name not in old]
-    withheld = plan.withheld | (_held_out_hashes(data, plan) if found else frozenset())
-    pairs = [(training.withholding(withheld), validation) for training, validation in found]
+    found = {name: both_splits(data.source(name), named) for name in data.sources if name not in validation}
+    so_far = validation_documents(data, validation, plan.scored_apart, quiet=bool(found))
+    scored = {data.language_of(name) for name, documents in so_far.items() if documents}
+    apart = [*plan.scored_apart, *(name for name in found if data.language_of(name) in scored)]
+    validation |= {name: each for name, (_, each) in found.items()}
+    documents = validation_documents(data, validation, apart) if found else so_far
+    guarded = {source.name for source in plan.sources if source.guarded}
+    plan = _without_copies(plan, {name: each for name, each in documents.items() if name not in guarded}, tokenizer)
+    if not found:
+        return plan, documents
+    leaving = Scored(documents, tokenizer)
+    pairs = [(leaving.left_out_of(training), validation) for training, validation in found.values()]
     added = planned_sources(config, pairs, tokenizer, tokenizer.load(config.trust_remote_code), plan.lanes)
-    return replace(plan, sources=(*plan.sources, *added))
+    for name in (name for name in found if name in apart and documents[name]):
+        logger.info("%s keeps its validation documents, and those of %s are scored apart", data.language_of(name), name)
+    more = leaving.hashes - plan.withheld if any(isinstance(each, TextSource) for each, _ in pairs) else frozenset()
+    sources = (replace(as_planned(each, more), scored_apart=each.name in apart) for each in added)
+    return replace(plan, sources=(*plan.sources, *sources), withheld_later=plan.withheld_later | more), documents
 
 
-def _held_out_hashes(data: Data, plan: DataPlan) -> frozenset[int]:
-    """Return the hashes of the documents that the run holds out, which a new source must not bring into training."""
-    sources = text_sources({source.name: source.validation for source in plan.sources})
-    documents = validation_documents(data, {name: each for name, each in sources.items() if each.held_out}, quiet=True)
-    return frozenset(content_hash(text) for texts in documents.values() for text in texts if isinstance(text, str))
+def _without_copies(plan: DataPlan, documents: ValidationDocuments, tokenizer: RunTokenizer) -> DataPlan:
+    """Return the plan in which no source trains on these documents any more. Each keeps its place in its epoch."""
+    plan = replace(plan, sources=tuple(replace(source, guarded=True) for source in plan.sources))
+    if not any(documents.values()):
+        return plan
+    scored, sources, counts = Scored(documents, tokenizer), [], {}
+    later = replace(plan, withheld_later=plan.withheld_later | (scored.hashes if plan.streams else frozenset()))
+    for source in with_progress(plan.sources, "looking for validation documents in sources"):
+        emptied, training, copies, left = source.emptied, later.training_of(source), 0, 1
+        if not training.is_streamed:
+            store = training.store(tokenizer)
+            emptied = tuple(sorted({*emptied, *scored.ids.copies_in(store, source.name)}))
+            copies, left = len(emptied) - len(source.emptied), len(store) - len(emptied)
+        elif isinstance(training, TextSource) and training.is_read_whole:
+            both = (each.filter for each in (cast(TextSource, plan.training_of(source)), training))
+            before, left = (sum(map(len, training.copy.kept(each, Skipped()))) for each in both)
+            copies = before - left
+        if not left and training.is_streamed:
+            raise UserError(f"data.sources.{source.name}: the source has no documents{ONLY_COPIES}")
+        if not left:  # the run has been training on them, and must still open
+            logger.warning("%s has only copies of validation documents, so their scores are too good", source.name)
+            emptied, copies = source.emptied, 0
+        counts[source.name] = copies
+        sources.append(replace(source, emptied=emptied, copies=source.copies + copies))
+    report_copies(counts)
+    return replace(later, sources=tuple(sources))
 
 
 def _with_future_stages(config: ResolvedConfig, plan: DataPlan, step: int) -> DataPlan:

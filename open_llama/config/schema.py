@@ -15,8 +15,6 @@ from open_llama.mixture.policies import POLICIES, ConfiguredStage, Mixture
 from open_llama.mixture.schedule import largest_divisor
 from open_llama.sections import Count, Duration, Globs, Name, Packing, Section, Step, StepOrFraction, Weight
 
-_DEFAULT_LANES = 8
-
 
 class Stage(Section):
     """One entry of `data.stages`."""
@@ -62,7 +60,8 @@ class Data(Section):
     def source(self, name: str) -> SourceConfig:
         """Return all that this config says about one source."""
         validation = self.sources[name].validation or self.validation or Validation(holdout=0)
-        return SourceConfig(name, self.sources[name], validation, self.skip_bad_rows, self.max_cached_bytes)
+        shared = self.skip_bad_rows, self.max_cached_bytes, len(self.sources)
+        return SourceConfig(name, self.sources[name], validation, *shared)
 
     @property
     def source_languages(self) -> list[str]:
@@ -206,8 +205,9 @@ def global_batch_size(config: Config, ranks: int) -> int:
     return config.data.global_batch_size or per_rank * ranks
 
 
-def lane_count(config: Config, batch_size: int) -> int:
-    lanes = config.data.lanes or largest_divisor(batch_size, _DEFAULT_LANES)
+def lane_count(config: Config, batch_size: int, most: int | None = None) -> int:
+    """Return the limit on a stream's lanes. By default it is the batch, or its largest divisor up to `most`."""
+    lanes = config.data.lanes or largest_divisor(batch_size, most or batch_size)
     if batch_size % lanes:
         raise UserError(f"data.lanes: {lanes} does not divide the global batch of {batch_size} rows")
     return lanes

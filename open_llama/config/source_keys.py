@@ -104,6 +104,7 @@ class SourceConfig:
     validation: Validation  # its own, or else the default for all sources
     skip_bad_rows: bool = False
     max_cached_bytes: int | None = None
+    sources: int = 1  # in the config
 
     def names(self, split: Split) -> SourceKeys | Validation:
         """Return the section whose `files` or `tokens` name a split's documents."""

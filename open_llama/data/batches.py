@@ -5,14 +5,15 @@ import logging
 import math
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from open_llama.data.cursor import Cursor, Positions
 from open_llama.data.data_plan import DataPlan, PlannedSource
 from open_llama.data.packing import Lane, Packer, Position, Row, past_whole_epochs
 from open_llama.data.shards import confirmed_stamp
+from open_llama.data.store import StoreLane
 from open_llama.data.text_source import TextSource
 from open_llama.mixture.schedule import Schedule
 from open_llama.tokenizer.run_tokenizer import RunTokenizer
@@ -85,7 +86,7 @@ class Batches:
         by_stage = map(Schedule.rows, self._schedules(), starts, [*starts[1:], step])
         for source, rows in zip(self.plan.sources, map(sum, zip(*by_stage, strict=True)), strict=True):
             if rows:
-                lane, start = self.lane(source, 0), cursor.positions.get((source.name, 0))
+                [lane], start = self.lanes(source, [0]), cursor.positions.get((source.name, 0))
                 if start is None and not source.training.is_streamed:
                     start, rows = past_whole_epochs(lane, self.plan.packing_of(source), self.plan.seq_length, rows)
                 packer = self.packer(source, lane, start)
@@ -93,10 +94,10 @@ class Batches:
                 cursor.positions[source.name, 0] = packer.position
         return Cursor(step, cursor.positions)
 
-    def lane(self, source: PlannedSource, index: int) -> Lane:
-        plan, training = self.plan, source.training
-        withheld = plan.withheld | training.withheld if training.withheld else plan.withheld  # not a copy for each
-        return training.withholding(withheld).lane(index, source.lanes, plan.seed, self.tokenizer)
+    def lanes(self, source: PlannedSource, indices: Sequence[int]) -> list[Lane]:
+        training = self.plan.training_of(source)
+        lanes = (training.lane(index, source.lanes, self.plan.seed, self.tokenizer) for index in indices)
+        return [replace(lane, emptied=source.emptied) if isinstance(lane, StoreLane) else lane for lane in lanes]
 
     def packer(self, source: PlannedSource, lane: Lane, start: Position | None, every_row: bool = False) -> Packer:
         delimiters = self.tokenizer.delimiters[source.language]
@@ -124,13 +125,11 @@ class _SourceRows:
         else:
             lanes, self._own = range(1), (worker * ranks + rank, workers * ranks)
         self._packers = {
-            lane: batches.packer(
-                source, batches.lane(source, lane), start.positions.get((source.name, lane)), self._own[1] == 1
-            )
-            for lane in lanes
+            index: batches.packer(source, lane, start.positions.get((source.name, index)), self._own[1] == 1)
+            for index, lane in zip(lanes, batches.lanes(source, lanes), strict=True)
         }
         # The cache would go on giving the right rows after a file has changed, but the run could not be resumed.
-        cached = isinstance(training, TextSource) and not training.is_streamed
+        cached = isinstance(training, TextSource) and training.is_read_whole
         self._unchecked = deque(shard for shard in training.shards if cached and "://" not in shard.url)
 
     def read(self, slots: range) -> Iterator[tuple[int, Position, Iterator[tuple[int, Row]]]]:
@@ -148,11 +147,11 @@ class _SourceRows:
 
 
 def warn_of_repeated_work(plan: DataPlan, ranks: int) -> None:
-    """Warn if several ranks read the same lanes of a large source. A small one has fewer lanes, and costs little."""
+    """Warn if the config's lanes make several ranks read the same text of a large source."""
     repeats = ranks // math.gcd(ranks, plan.lanes)
     if repeats > 1 and any(source.lanes == plan.lanes for source in plan.streams):
         logger.warning(
             "with data.lanes at %d on %d ranks, %d ranks read the same text. The rows are right, but may "
-            "come slowly; a new run avoids it with data.lanes=%d",
-            *(plan.lanes, ranks, repeats, ranks),
+            "come slowly; in a new run, leave data.lanes out",
+            *(plan.lanes, ranks, repeats),
         )

@@ -1,4 +1,4 @@
-"""Derived data on the disk, which the processes of a machine share: tokenized text, holdouts and downloads.
+"""Derived data on the disk, which the processes of a machine share: tokens, copies of text, holdouts and downloads.
 
 An entry is named by all that it follows from, and has checksums. One that is missing or damaged is made again, so the
 folder may be deleted at any time, and nothing in it can change a result.

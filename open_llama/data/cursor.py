@@ -23,7 +23,8 @@ class Cursor:
     def to_json(self) -> dict[str, Any]:
         lanes = [
             {"source": source, "lane": lane, **position._asdict()}
-            | {"block": position.block._asdict(), "taken": list(map(list, position.taken))}
+            | {"block": position.block._asdict() | {"others": list(map(list, position.block.others))}}
+            | {"taken": list(map(list, position.taken))}
             for (source, lane), position in sorted(self.positions.items())
         ]
         return {"step": self.step, "lanes": lanes}
@@ -32,7 +33,7 @@ class Cursor:
     def from_json(cls, saved: Mapping[str, Any]) -> "Cursor":
         positions = {
             (lane["source"], lane["lane"]): Position(
-                BlockStart(**lane["block"]),
+                BlockStart(**lane["block"] | {"others": tuple(map(tuple, lane["block"].get("others", ())))}),
                 lane["document"],
                 lane["offset"],
                 lane["tokens"],

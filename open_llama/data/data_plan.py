@@ -2,15 +2,17 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
 from open_llama.credentials import masked
 from open_llama.data.packing import Position
+from open_llama.data.shards import suspected
 from open_llama.data.sources import Source
 from open_llama.data.text_source import TextSource
 from open_llama.fingerprint import Fingerprint
@@ -28,6 +30,8 @@ _URLS = {"shards": {"__all__": {"url"}}}
 _NOT_CONTENT: Any = _URLS | {"skip_bad_rows": True, "counted": {"tokenizer"}}
 _NOT_CONTENT["folder"] = _URLS | {"path": True, "tokenizer": True}
 
+AnySource = TypeVar("AnySource", bound=Source | None)
+
 
 def checksum(value: object) -> str:
     """Return a short checksum of a JSON value."""
@@ -42,6 +46,10 @@ class PlannedSource:
     size: Size
     lanes: int
     began_under: int | None = None  # for checkpoints/migrate.py
+    copies: int = 0  # of validation documents that it leaves out, if it is read whole
+    emptied: tuple[int, ...] = ()  # in its store, the copies of those that the run gained after this source
+    guarded: bool = False  # whether the copies of its own validation documents are left out of all sources
+    scored_apart: bool = False  # it joined a language that had scores already, whose documents must stay the same
 
     @property
     def name(self) -> str:
@@ -54,11 +62,12 @@ class PlannedSource:
         fields = adapter.dump_python(self.training, mode="json", exclude_defaults=True, exclude=_NOT_CONTENT)
         return checksum([self.language, self.lanes, fields | {"withheld": sorted(fields.get("withheld", ()))}])
 
-    def skipped_records(self, position: Position) -> int:
-        """Return the blank and bad records that a lane has passed. A cached source passes all in each epoch begun."""
-        if isinstance(self.training, TextSource) and self.training.counted:
-            return self.training.counted.skipped * math.ceil(position.tokens / self.size.epoch_tokens)
-        return position.block.skipped
+    def skipped_records(self, positions: Sequence[Position]) -> int:
+        """Return the blank and bad records that its lanes have passed: all in each epoch begun, if it is read whole."""
+        if isinstance(text := self.training, TextSource) and text.is_read_whole:
+            skipped = text.counted.skipped if text.counted else text.stream.skipped if text.stream else 0
+            return skipped * math.ceil(sum(position.tokens for position in positions) / self.size.epoch_tokens)
+        return sum(position.block.skipped for position in positions)
 
 
 @dataclass(frozen=True)
@@ -67,12 +76,13 @@ class DataPlan:
     seq_length: int
     packing: Packing
     global_batch_size: int
-    lanes: int
+    lanes: int  # the most that a stream may have
     languages: tuple[str, ...]
     language_tokens: bool
     sources: tuple[PlannedSource, ...]
     stages: tuple[PlannedStage, ...]  # each has shares only for the sources that the run had when it began
-    withheld: frozenset[int]  # hashes of held-out documents that a source with a smaller holdout could also hold
+    withheld: frozenset[int]  # hashes of the validation documents that the run began with, for sources of text
+    withheld_later: frozenset[int] = frozenset()  # of those that it has gained. A store has `emptied` instead.
     fixed_fractions: dict[float, int] = field(default_factory=dict)  # the step of each stage that starts at a fraction
     start: DocumentStart | None = None  # of the first language, for the model card
     document_tokens: DocumentTokens | None = None  # a plan that lacks them has the tokenizer's own BOS and EOS
@@ -85,6 +95,28 @@ class DataPlan:
     def streams(self) -> list[PlannedSource]:
         """The sources that are tokenized as they are read."""
         return [each for each in self.sources if each.training.is_streamed]
+
+    @property
+    def scored_apart(self) -> tuple[str, ...]:
+        return tuple(source.name for source in self.sources if source.scored_apart)
+
+    def training_of(self, source: PlannedSource) -> Source:
+        """Return the source's training documents, without the copies that are known by their text."""
+        if not isinstance(text := source.training, TextSource):
+            return text
+        more = text.withheld | self.withheld_later if text.is_streamed else text.withheld
+        return text.withholding(self.withheld | more if more else self.withheld)  # not a copy of the set for each
+
+    def after_fault(self, message: str) -> "DataPlan":
+        """Return the plan with a checksum for a remote shard that the message names, so that it may be mended."""
+
+        def marked(source: AnySource) -> AnySource:
+            if not isinstance(source, TextSource) or source.is_read_whole:
+                return source
+            return replace(source, shards=tuple(suspected(s) if s.url in message else s for s in source.shards))
+
+        sources = (replace(s, training=marked(s.training), validation=marked(s.validation)) for s in self.sources)
+        return replace(self, sources=tuple(sources))
 
     def packing_of(self, source: PlannedSource) -> Packing:
         return source.training.packing or self.packing

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from open_llama.config.source_keys import TEMPLATE_SLOT, Reading
-from open_llama.data.records import BAD_BYTE, MAX_DOCUMENT_CHARACTERS, NOT_UTF_8, TOO_LONG, Malformed
+from open_llama.data.records import MAX_DOCUMENT_CHARACTERS, NOT_UTF_8, TOO_LONG, Malformed
 from open_llama.tokenizer.chat import Conversation
 
 _MISSING = object()
@@ -48,7 +48,7 @@ class Fields:
         try:
             (json.dumps(text.record, ensure_ascii=False) if isinstance(text, Conversation) else text).encode()
         except UnicodeEncodeError as error:
-            if BAD_BYTE.match(error.object, error.start):
+            if "\udc80" <= error.object[error.start] <= "\udcff":  # as `surrogateescape` gives a bad byte
                 return Malformed(NOT_UTF_8)
             return Malformed("the text holds half of a surrogate pair, so it is not valid Unicode")
         except TypeError as error:  # a table's messages may hold times or bytes

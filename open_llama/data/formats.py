@@ -13,7 +13,6 @@ from typing import IO, Any, NamedTuple
 
 from open_llama.data.parquet import read_parquet
 from open_llama.data.records import (
-    BAD_BYTE,
     MAX_DOCUMENT_CHARACTERS,
     NOT_UTF_8,
     TOO_LONG,
@@ -271,10 +270,11 @@ def _too_long(line: str) -> bool:
 def _parsed(line: str) -> Any:
     if _too_long(line):
         return Malformed(f"the line is {TOO_LONG}")
-    if not line.isascii() and BAD_BYTE.search(line):
-        return Malformed(NOT_UTF_8)
     try:
+        line.encode()
         return _object(json.loads(line))
+    except UnicodeEncodeError:
+        return Malformed(NOT_UTF_8)
     except (ValueError, RecursionError) as error:
         return Malformed(f"not valid JSON ({getattr(error, 'msg', error)}); JSON Lines has one whole object a line")
 

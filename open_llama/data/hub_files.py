@@ -25,7 +25,8 @@ from open_llama.storage import SeekableFile
 Result = TypeVar("Result")
 
 _URL = re.compile(r"hf://(?!buckets/)(?:(dataset|space|model)s/)?([^/@*]+/[^/@*]+)(?:@(refs/\w+/\w+|[^/]+))?/(.*)")
-_BLOCK = 1 << 22  # bytes in a request, for a file that is read from end to end
+# Bytes in a request, for a file that is read from end to end. They double, since a run opens many files at once.
+_FIRST_BLOCK, _BLOCK = 1 << 19, 1 << 22
 _FOLDERS_LISTED_SINGLY = 8  # after that the whole repository is listed, at one call for a thousand files
 _COMMIT_SECONDS = 300  # how long a process takes a branch to be at the commit where it found it
 
@@ -139,8 +140,9 @@ class HubFile(SeekableFile):
             content = self._range(self.position, len(buffer))
         else:
             if not 0 <= self.position - self._start < len(self._block):
-                start = self.position // _BLOCK * _BLOCK
-                self._start, self._block = start, self._range(start, _BLOCK)
+                size = min(max(_FIRST_BLOCK, 1 << self.position.bit_length() >> 1), _BLOCK)
+                start = self.position // size * size
+                self._start, self._block = start, self._range(start, size)
             content = self._block[self.position - self._start : self.position - self._start + len(buffer)]
         memoryview(buffer).cast("B")[: len(content)] = content
         self.position += len(content)

@@ -11,7 +11,7 @@ from open_llama.config.resolving import ResolvedConfig
 from open_llama.config.schema import TrainedTokenizer
 from open_llama.data.holdout import in_turn
 from open_llama.data.shuffling import hash64
-from open_llama.data.streams import TextLane
+from open_llama.data.streams import texts_of
 from open_llama.data.text_source import TextSource
 from open_llama.mixture.plan import stage_lengths
 from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, Size
@@ -31,10 +31,13 @@ def from_all_over(source: TextSource, seed: int, wanted_bytes: float, epochs: in
     """Yield the documents in an order whose first `wanted_bytes` come from all over the source."""
     found = source.measurement
     # A lane of a small source has an even sample of it. Reading one through a large source would take too long.
-    count = _STREAM_LANES if source.stream else max(1, min(1024, int(found.text_bytes / (wanted_bytes or 1))))
-    source = replace(source, shards=found.shards)
+    count = max(1, min(1024, int(found.text_bytes / (wanted_bytes or 1))))
+    if source.stream:
+        count = 1 if source.stream.copied else _STREAM_LANES
+    else:
+        source = replace(source, shards=found.shards)
     for epoch in range(epochs) if epochs else itertools.count():
-        lanes = (TextLane(source, hash64(seed, epoch), index, count, epochs=1).documents() for index in range(count))
+        lanes = (texts_of(source.text_lane(hash64(seed, epoch), index, count, epochs=1)) for index in range(count))
         yield from in_turn(lanes) if source.stream else itertools.chain.from_iterable(lanes)
 
 

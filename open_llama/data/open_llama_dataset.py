@@ -14,7 +14,8 @@ from open_llama.config.source_keys import Reading
 from open_llama.data.documents import IGNORED, DocumentMaker
 from open_llama.data.listing import file_shards
 from open_llama.data.packing import Packer, Position
-from open_llama.data.streams import LANE_DOCUMENTS, Stream, TextLane, TokenizedLane
+from open_llama.data.streams import LANE_DOCUMENTS, Stream, TextLane, TokenizedLane, texts_of
+from open_llama.data.text_copy import CopyLane
 from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError
 from open_llama.mixture.schedule import Schedule, largest_divisor
@@ -55,7 +56,7 @@ class _Rows:
     packing: Packing
     length: int
 
-    def of(self, text: TextLane) -> Iterator[dict[str, Any]]:
+    def of(self, text: TextLane | CopyLane) -> Iterator[dict[str, Any]]:
         lane = _RowsInOrder(text, DocumentMaker(self.encoder, self.delimiters.eos, text.source.reading))
         packer = Packer(lane, self.delimiters, self.packing, self.length, Position(), every_row=True)
         while rows := packer.take(1, wanted=[0]):
@@ -85,9 +86,9 @@ def construct_dataset(
     for name, globs in config.data.items():
         shards = tuple(file_shards(globs, f"data.{name}"))
         source = TextSource(name, shards, Reading(text_field=config.text_field), config.skip_bad_rows)
-        source = source.with_checksums().cached_if_small(_CHECKED_BYTES)
+        source = source.with_checksums().cached_if_small(_CHECKED_BYTES, len(config.data))
         found = source.measurement
-        stream, count = Stream(remote=False).dealt(source, _MAX_LANES)
+        stream, count = (source.stream or Stream(remote=False)).dealt(source, _MAX_LANES)
         sources.append(replace(source, shards=found.shards, stream=stream))
         counts.append(largest_divisor(count, int(found.documents / LANE_DOCUMENTS)))
     if return_raw_text:
@@ -113,8 +114,8 @@ def _mixed(lanes: list[int], count: int, sources: Sequence[TextSource], rows: _R
     """Yield the items of each of these lanes, weighted by shard count, until the lane's first source ends."""
     schedule = Schedule([len(source.shards) for source in sources], batch_size=1)
     for index in lanes:
-        parts = [TextLane(source, _SEED, index, count, epochs=1) for source in sources]
-        streams = [rows.of(lane) if rows else ({"text": text} for text in lane.documents()) for lane in parts]
+        parts = [source.text_lane(_SEED, index, count, epochs=1) for source in sources]
+        streams = [rows.of(lane) if rows else ({"text": text} for text in texts_of(lane)) for lane in parts]
         for step in itertools.count():
             item = next(streams[schedule.sources(step)[0]], None)
             if item is None:

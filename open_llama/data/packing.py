@@ -58,6 +58,8 @@ class BlockStart(NamedTuple):
     piece: int = 0  # which of the lane's shards, in the order of this epoch
     record: int = 0  # in that shard
     skipped: int = 0  # blank and bad records before it, over all epochs
+    copies: int = 0  # of validation documents, counted in the same way
+    others: tuple[tuple[int, int], ...] = ()  # the piece and the record in each further shard that is being read
 
 
 class Position(NamedTuple):

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import IO, Any, NamedTuple, cast
 
 import fsspec
@@ -23,7 +24,6 @@ else:
 
 MAX_DOCUMENT_CHARACTERS = 50_000_000  # of a document, and of the line that holds it; War and Peace has 3 million
 NOT_UTF_8 = "this is not UTF-8"
-BAD_BYTE = re.compile("[\udc80-\udcff]")  # as `open_text` gives one, so that it spoils only its record
 TOO_LONG = f"longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters for a document"
 
 # `zstd --long=31` needs this, and large dumps are made with it.
@@ -56,6 +56,7 @@ class Skipped:
 
     blank: int = 0
     bad: int = 0
+    copies: int = 0  # of validation documents. They are documents, and so no part of the total.
     quiet: bool = False  # for a second reading, whose bad records have been reported already
 
     @property
@@ -144,8 +145,11 @@ class ShardReader:
 
     def place(self, unit: str, number: int) -> str:
         """Return where a record is, for a message."""
-        skipped = line_start(self.shard, (self.part or Part).span[0])
-        return f"{self.shard.url}, {unit} {number}" + (f" after byte {skipped:,}" if skipped else "")
+        return f"{self.shard.url}, {unit} {number}" + (f" after byte {self._first_byte:,}" if self._first_byte else "")
+
+    @cached_property
+    def _first_byte(self) -> int:
+        return line_start(self.shard, (self.part or Part).span[0])
 
     @property
     def ends_block(self) -> bool:
@@ -173,7 +177,7 @@ class ShardReader:
             except UnicodeDecodeError:  # in a file that `datasets` reads
                 raise UserError(f"{self.shard.url}: this file is not UTF-8") from None
             except EOFError:
-                raise UserError(f"{self.shard.url}: this file is truncated") from None
+                raise UserError(f"{self.shard.url}: this file is truncated; fetch it again") from None
 
     @contextmanager
     def open(self, scattered: bool = False) -> Iterator[IO[bytes]]:
@@ -191,6 +195,7 @@ class ShardReader:
 
     @contextmanager
     def open_text(self, newline: str | None = None) -> Iterator[IO[str]]:
+        """A byte that is not UTF-8 becomes a surrogate, and so spoils only its record."""
         with self.open() as opened:
             binary = opened if hasattr(opened, "peek") else io.BufferedReader(opened)  # type: ignore[type-var]
             self._checked_head(binary)

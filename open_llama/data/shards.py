@@ -62,11 +62,12 @@ class Shard(StoredFile):
     options: dict[str, Any] | None = None  # set when `datasets` reads the file: its builder's arguments
     limit: int | None = None  # records to read, where `max_documents` ends the source
     text_bytes: int | None = None  # known once the shard has been read whole
+    cut_at: int | None = None  # its size when the run began, if it has been fetched whole since
 
     @property
     def weight(self) -> int:
         """The best known measure of its length, by which shards are dealt to lanes."""
-        return self.size if self.text_bytes is None else self.text_bytes
+        return (self.cut_at or self.size) if self.text_bytes is None else self.text_bytes
 
     def saved(self) -> dict[str, Any]:
         """Return the shard as the JSON object that `from_saved` takes."""
@@ -108,6 +109,28 @@ def confirmed_stamp(shard: StoredFile) -> Stamp:
     return stamp
 
 
+def versions(shards: Sequence[StoredFile]) -> list[object]:
+    """Return JSON that changes whenever these shards may have, for the key of what the cache derives from them."""
+
+    def version(shard: StoredFile) -> object:
+        if "://" not in shard.url or ((where := HubPath.of(shard.url)) and where.pinned):
+            return confirmed_stamp(shard)
+        with as_user_error(f"cannot read {shard.url}"):
+            filesystem, path = fsspec.url_to_fs(shard.url)
+            return confirmed_stamp(shard), filesystem.checksum(path)  # of all that its server says, such as an ETag
+
+    return [(repr(replace(shard, checksum=None, stamp=None)), version(shard)) for shard in shards]
+
+
+@contextmanager
+def unchanged_meanwhile(shards: Sequence[StoredFile], before: Sequence[object]) -> Iterator[None]:
+    """Refuse the body's work if the local shards no longer have these `versions`, so that the cache never gets it."""
+    yield
+    for shard, version in zip(shards, before, strict=True):
+        if "://" not in shard.url and versions([shard]) != [version]:
+            raise UserError(f"{shard.url} changed while it was read; wait until it has been written, and try again")
+
+
 def _changed(url: str, how: str) -> UserError:
     return UserError(
         f"{url} has changed since the run began: it {how}. Put the original back and run the same command again, "
@@ -115,7 +138,7 @@ def _changed(url: str, how: str) -> UserError:
     )
 
 
-def _file_stamp(file: str | int) -> tuple[int, int, int]:
+def file_stamp(file: str | int) -> tuple[int, int, int]:
     """Return the size and times of a path or a descriptor. A copy can keep the mtime, but nothing keeps the ctime."""
     status = os.stat(file)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -131,7 +154,7 @@ def _stamp(shard: StoredFile) -> Stamp:
     for path in shard.paths:
         with as_user_error(f"cannot read {path}"):
             try:
-                stamp.append((_remote_size(path, shard.size),) if "://" in path else _file_stamp(path))
+                stamp.append((_remote_size(path, shard.size),) if "://" in path else file_stamp(path))
             except FileNotFoundError as error:
                 # Over HTTP, fsspec raises this for a refusal and a lost connection too.
                 if is_transient(error) or getattr(error.__cause__, "status", 404) != 404:
@@ -162,14 +185,28 @@ def _warn_of_sampling(folder: str) -> None:
 
 
 def _checksum(shard: StoredFile, method: str) -> str:
+    """Of the shard's own file, only its first `size` bytes count."""
     checksum = xxhash.xxh3_64()
     for path in shard.paths:
-        with as_user_error(f"cannot read {path}"), open(path, "rb") as file:
-            size = file.seek(0, 2)
+        opened = partial(fsspec.open, expand=False) if "://" in path else open
+        with as_user_error(f"cannot read {path}"), opened(path, "rb") as file:
+            size = shard.size if path == shard.url else file.seek(0, 2)
             for block in range(1 if method == "whole" else _BLOCKS):
                 file.seek(max(0, size - _BLOCK) * block // (_BLOCKS - 1))
-                checksum.update(file.read(size if method == "whole" else _BLOCK))
+                checksum.update(file.read(size if method == "whole" else min(size, _BLOCK)))
     return f"{method}:{checksum.hexdigest()}"
+
+
+def as_they_are(shards: Sequence[Shard]) -> list[Shard]:
+    """Return those of these shards that are still there, with their present sizes. Only `suspected` ones are asked."""
+
+    def size(shard: Shard) -> int:
+        if "://" not in shard.url:
+            return os.path.getsize(shard.url)
+        with as_user_error(f"cannot read {shard.url}"):
+            return _remote_size(shard.url, shard.size) if shard.checksum else shard.size
+
+    return [replace(each, size=size(each)) for each in shards if "://" in each.url or os.path.isfile(each.url)]
 
 
 def at_present_paths(
@@ -196,6 +233,31 @@ def at_present_paths(
         found.append(match)
         del unused[match.url]
     return with_checksums(found), list(unused.values())
+
+
+def suspected(shard: Shard) -> Shard:
+    """Return a remote shard at which a run has stopped with a checksum, by which `whole_again` can know its start."""
+    with suppress(UserError):
+        if "://" in shard.url and not shard.checksum and confirmed_stamp(shard):
+            return replace(shard, checksum=_checksum(shard, "blocks"))
+    return shard
+
+
+def whole_again(saved: Sequence[Shard], now: Sequence[Shard]) -> tuple[Shard, ...]:
+    """Return the saved shards. One that was cut short gets the size of a file of its name that begins with it."""
+    named: dict[str, list[Shard]] = {}
+    for shard in now:
+        named.setdefault(_file_name(shard.url), []).append(shard)
+
+    def present(shard: Shard) -> Shard:
+        alike = named.get(_file_name(shard.url), []) if shard.checksum and not shard.limit else []
+        for each in alike if all(each.size != shard.size for each in alike) else ():
+            if each.size > shard.size and _has_its_checksum(moved := replace(shard, url=each.url)):
+                logger.info("%s is longer than it was, and begins as it did, so it is read to its new end", each.url)
+                return replace(moved, size=each.size, checksum=None, cut_at=shard.cut_at or shard.size)
+        return shard
+
+    return tuple(map(present, saved))
 
 
 def _file_name(url: str) -> str:
@@ -227,7 +289,7 @@ class CheckedFile:
         for _ in range(_TRIES):
             try:
                 content = b"".join(map(partial(os.pread, self._descriptor), counts, starts))
-                if _file_stamp(self._descriptor) == self._stamp:
+                if file_stamp(self._descriptor) == self._stamp:
                     if len(content) < sum(counts):
                         raise _changed(self._path, "is truncated")
                     return content
@@ -244,7 +306,7 @@ class CheckedFile:
             except FileNotFoundError:
                 raise _changed(self._path, "is gone") from None
             self._close: Callable[[], object] = weakref.finalize(self, os.close, self._descriptor)
-            self._stamp = _file_stamp(self._descriptor)
+            self._stamp = file_stamp(self._descriptor)
         confirmed_stamp(self._shard)
         if self._scattered and hasattr(os, "posix_fadvise"):
             with suppress(OSError):
@@ -267,7 +329,7 @@ class _Reopened(SeekableFile):
 
 def line_start(shard: Shard, fraction: float) -> int:
     """Return where the first line begins that does not begin before this fraction of a local file."""
-    place = round(fraction * shard.size)
+    place = shard.size if fraction == 1 else round(fraction * (shard.cut_at or shard.size))
     if not 0 < place < shard.size:
         return place
     with io.BufferedReader(_Reopened(shard, place - 1, shard.size)) as file:

@@ -1,7 +1,10 @@
 """Seeded orders. All randomness comes from hashes, because NumPy's generators may change between releases."""
 
 import hashlib
+import itertools
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -10,6 +13,8 @@ from numpy.typing import NDArray
 from open_llama.mixture.schedule import GOLDEN_64
 
 _MASK = 2**64 - 1
+# Small pages mix a sorted source better, and large ones take fewer reads of a large index.
+_PAGES, _SMALLEST_PAGE, _LARGEST_PAGE = 1 << 15, 32, 256
 _FEISTEL_ROUNDS = 4
 _FEISTEL_STEP = _FEISTEL_ROUNDS * GOLDEN_64 & _MASK
 
@@ -52,3 +57,36 @@ def permuted(index: int, size: int, seed: int) -> int:
 @lru_cache(4096)
 def _round_keys(seed: int) -> tuple[int, ...]:
     return tuple(((turn + 1) * GOLDEN_64 + seed) & _MASK for turn in range(_FEISTEL_ROUNDS))
+
+
+@dataclass(frozen=True)
+class PagedOrder:
+    """The order of numbered documents in each epoch, in memory that does not grow with their number.
+
+    An epoch shuffles pages of neighbours, takes a block of those pages at a time, and shuffles the block's documents.
+    """
+
+    documents: int
+    block_documents: int
+    seed: int
+
+    @property
+    def _layout(self) -> tuple[int, int, int]:
+        """The documents in a page, the pages, and the pages in a block."""
+        page = min(max(_SMALLEST_PAGE, self.documents // _PAGES), _LARGEST_PAGE)
+        return page, -(-self.documents // page), self.block_documents // page
+
+    def blocks(self, epoch: int, number: int) -> Iterator[tuple[int, int]]:
+        """Yield the epoch and the number of each block, from this one on."""
+        _, pages, in_block = self._layout
+        for each in itertools.count(epoch):
+            yield from ((each, block) for block in range(number if each == epoch else 0, -(-pages // in_block)))
+
+    def numbers(self, epoch: int, number: int) -> NDArray[np.int64]:
+        """Return the documents of a block, in their order."""
+        (page, pages, in_block), seed = self._layout, hash64(self.seed, "epoch", epoch)
+        turns = range(number * in_block, min((number + 1) * in_block, pages))
+        chosen = turns if pages <= in_block else [permuted(turn, pages, seed) for turn in turns]
+        numbers = (np.array(chosen)[:, None] * page + np.arange(page)).ravel()
+        numbers = numbers[numbers < self.documents]
+        return numbers[shuffled_range(len(numbers), hash64(seed, number))]

@@ -2,20 +2,21 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import cached_property
 from typing import cast
 
 from open_llama.config.schema import Data
 from open_llama.config.source_keys import SourceConfig, Split
 from open_llama.console import listed, with_progress
 from open_llama.data.documents import Document
-from open_llama.data.holdout import content_hash, in_turn, is_held_out
+from open_llama.data.holdout import ScoredIds, content_hash, in_turn
 from open_llama.data.text_source import TextSource
 from open_llama.data.token_source import TokenSource
 from open_llama.errors import UserError
-from open_llama.tokenizer.run_tokenizer import NamedTokenizer
+from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +38,10 @@ def find(config: SourceConfig, split: Split, tokenizer: NamedTokenizer | None = 
     source = source_type(config, split).find(config, split)
     if split == "train" and config.keys.max_documents:
         source = source.first(config.keys.max_documents)
+        if isinstance(source, TextSource):
+            return source.cached_if_small(config.max_cached_bytes, config.sources)
     if isinstance(source, TextSource):
-        return source.cached_if_small(config.max_cached_bytes)
+        return source
     if tokenizer is None:
         raise UserError(
             f"{config.key(split)}: is a token folder, which is tokenized already, and this needs text; "
@@ -89,14 +92,21 @@ def text_sources(sources: Mapping[str, Source | None]) -> dict[str, TextSource]:
     return {name: source for name, source in sources.items() if isinstance(source, TextSource)}
 
 
-def validation_documents(data: Data, sources: Mapping[str, Source | None], quiet: bool = False) -> ValidationDocuments:
-    """Return the documents of each language, up to `max_validation_documents`, from its sources in turn."""
+def series_of(data: Data, name: str, apart: Collection[str]) -> str:
+    """Return the name under which a source's documents are scored: its language's, unless it is scored `apart`."""
+    return f"source_{name}" if name in apart else data.language_of(name)
+
+
+def validation_documents(
+    data: Data, sources: Mapping[str, Source | None], apart: Collection[str] = (), quiet: bool = False
+) -> ValidationDocuments:
+    """Return the documents of each series, up to `max_validation_documents`, from its sources in turn."""
     chosen: ValidationDocuments = {name: [] for name in sources}
     # Sources of one language that name the same validation files must not have them scored twice.
     distinct: dict[str, dict[object, Source]] = {language: {} for language in data.source_languages}
-    for name, source in sources.items():
-        if source:
-            distinct[data.language_of(name)][source.identity] = source
+    for name, source in sorted(sources.items(), key=lambda item: item[0] in apart):
+        if source and not (name in apart and source.identity in distinct[data.language_of(name)]):
+            distinct.setdefault(series_of(data, name, apart), {})[source.identity] = source
     most = data.max_validation_documents
     for of_language in with_progress(distinct.values(), "reading the validation of languages"):
         with ExitStack() as opened:
@@ -104,7 +114,7 @@ def validation_documents(data: Data, sources: Mapping[str, Source | None], quiet
             for source, document in itertools.islice(_without_copies(in_turn(streams)), most):
                 chosen[source.name].append(document)
     scored = {data.language_of(name) for name, documents in chosen.items() if documents}
-    if not quiet and (unscored := [language for language in distinct if language not in scored]):
+    if not quiet and (unscored := [language for language in data.source_languages if language not in scored]):
         logger.warning("no validation documents, so no scores, for: %s (see data.validation)", listed(unscored))
     return chosen
 
@@ -127,9 +137,26 @@ def _without_copies(documents: Iterable[tuple[Source, str | Document]]) -> Itera
         seen.add(content)
 
 
-def withheld_hashes(sources: Mapping[str, TextSource], documents: ValidationDocuments) -> frozenset[int]:
-    """Return the hashes of held-out documents whose copies the source with the smallest holdout would train on."""
-    smallest = min((source.holdout for source in sources.values()), default=0)
-    held_out = (text for name, source in sources.items() if source.holdout for text in documents[name])
-    hashes = (content_hash(text) for text in held_out if isinstance(text, str))
-    return frozenset(value for value in hashes if not is_held_out(value, smallest))
+class Scored:
+    """The validation documents, as each kind of source knows its copies of them: by their text, or by their ids."""
+
+    def __init__(self, documents: ValidationDocuments, tokenizer: RunTokenizer | None) -> None:
+        self._documents, self._tokenizer = [each for chosen in documents.values() for each in chosen], tokenizer
+
+    @cached_property
+    def hashes(self) -> frozenset[int]:
+        decode = self._tokenizer.encode.decode if self._tokenizer else str
+        return frozenset(content_hash(d if isinstance(d, str) else decode(d.ids.tolist())) for d in self._documents)
+
+    @cached_property
+    def ids(self) -> ScoredIds:
+        assert self._tokenizer, "a run with token folders names one"
+        encoded = self._tokenizer.encode.each([each for each in self._documents if isinstance(each, str)])
+        return ScoredIds(itertools.chain(encoded, (each.ids for each in self._documents if isinstance(each, Document))))
+
+    def left_out_of(self, source: Source) -> Source:
+        """Return a source that has not been measured yet, without its copies."""
+        if isinstance(source, TextSource):
+            return source.withholding(self.hashes)
+        assert self._tokenizer, "`find` has refused it"
+        return source.without_copies(self.ids, self._tokenizer)

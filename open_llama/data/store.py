@@ -1,8 +1,7 @@
 """Reading a token folder, whether it is the cache's, `prepare`'s or datatrove's. Memory does not grow with the folder.
 
 The documents are numbered through all its files, so their order does not depend on how they are divided into files.
-Each epoch shuffles pages of neighbouring documents, takes a block of those pages at a time, and shuffles the block's
-documents. A process reads the index of each block, and the ids of its own rows only.
+A process reads the index of each shuffled block of them, and the ids of its own rows only.
 """
 
 import itertools
@@ -19,14 +18,12 @@ from numpy.typing import NDArray
 from open_llama.data.documents import Document
 from open_llama.data.packing import BlockStart, Chunk, Longs, runs
 from open_llama.data.shards import CheckedFile
-from open_llama.data.shuffling import hash64, permuted, shuffled_range
+from open_llama.data.shuffling import PagedOrder
 from open_llama.data.token_folder import ENTRY, INDEX, LOSS, TEXT_BYTES, TokenFolder
 from open_llama.errors import UserError
 from open_llama.tokenizer.encoding import Ids
 
 _BLOCK_DOCUMENTS = 1 << 14
-# Small pages mix a sorted folder better, and large ones take fewer reads of a large index.
-_PAGES, _SMALLEST_PAGE, _LARGEST_PAGE = 1 << 15, 32, 256
 _GAP = 1024  # entries of an index that are read in vain, to save another read
 _DOCUMENTS_READ_TOGETHER = 64
 _OPEN_FILES = 512  # over all sources
@@ -53,16 +50,16 @@ class Store:
     def __init__(self, folder: TokenFolder, end: int, apart: Sequence[int] = ()) -> None:
         self.folder, self._end = folder, end
         self._firsts = np.cumsum([0, *(shard.count for shard in folder.shards)])
-        self._kept_before = np.sort(np.array(apart, dtype=np.int64)) - np.arange(len(apart))
+        self.kept_before = np.sort(np.array(apart, dtype=np.int64)) - np.arange(len(apart))
         self._dtype = np.dtype(f"<u{folder.token_size}")
         self._masked = any(shard.masked for shard in folder.shards)
 
     def __len__(self) -> int:
-        return int(self._firsts[-1]) - len(self._kept_before)
+        return int(self._firsts[-1]) - len(self.kept_before)
 
     def places(self, numbers: Longs, suffix: str = INDEX) -> Longs:
         """Return a line for each of these documents: its shard, and where it begins and ends there."""
-        numbers = numbers + self._kept_before.searchsorted(numbers, side="right")
+        numbers = numbers + self.kept_before.searchsorted(numbers, side="right")
         order, places = np.argsort(numbers), np.empty((len(numbers), 3), dtype=np.int64)
         numbers = numbers[order]
         shards = self._firsts.searchsorted(numbers, side="right") - 1
@@ -165,6 +162,7 @@ class StoreLane:
 
     open: Callable[[], Store]
     seed: int
+    emptied: tuple[int, ...] = ()  # documents that give no tokens. They keep their numbers, and so the order stays.
 
     @property
     def window(self) -> tuple[int, int]:
@@ -176,18 +174,11 @@ class StoreLane:
 
     def chunks(self, block: BlockStart, document: int) -> Iterator[Chunk]:
         store = self._store
-        page = min(max(_SMALLEST_PAGE, len(store) // _PAGES), _LARGEST_PAGE)
-        pages, in_block = -(-len(store) // page), _BLOCK_DOCUMENTS // page
-        for epoch in itertools.count(block.epoch):
-            seed = hash64(self.seed, "epoch", epoch)
-            for number in range(block.number if epoch == block.epoch else 0, -(-pages // in_block)):
-                turns = range(number * in_block, min((number + 1) * in_block, pages))
-                chosen = turns if pages <= in_block else [permuted(turn, pages, seed) for turn in turns]
-                numbers = (np.array(chosen)[:, None] * page + np.arange(page)).ravel()
-                numbers = numbers[numbers < len(store)]
-                first = document if (epoch, number) == block[:2] else 0
-                if first < len(numbers):
-                    places = store.places(numbers[shuffled_range(len(numbers), hash64(seed, number))][first:])
-                    yield Chunk(
-                        BlockStart(epoch, number), first, store.lengths(places), partial(store.excerpts, places)
-                    )
+        order = PagedOrder(len(store), _BLOCK_DOCUMENTS, self.seed)
+        for start in order.blocks(*block[:2]):
+            first = document if start == block[:2] else 0
+            if len(numbers := order.numbers(*start)[first:]):
+                lengths = store.lengths(places := store.places(numbers))
+                if self.emptied:
+                    lengths[np.isin(numbers, self.emptied)] = 0
+                yield Chunk(BlockStart(*start), first, lengths, partial(store.excerpts, places))

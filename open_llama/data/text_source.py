@@ -1,7 +1,7 @@
 """A source of text: which of its records are documents, and how they are read. Training and every tool read by this."""
 
 import logging
-import os
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -12,17 +12,17 @@ from open_llama.credentials import has_credentials
 from open_llama.data.documents import DocumentMaker
 from open_llama.data.fields import Fields
 from open_llama.data.formats import reading_function
-from open_llama.data.holdout import content_hash, held_out_texts, is_held_out
+from open_llama.data.holdout import ONLY_COPIES, Filter, held_out_texts
 from open_llama.data.listing import cached_copies, listed_shards
 from open_llama.data.records import Layout, Malformed, Part, ShardReader, Skipped
-from open_llama.data.shards import Shard, at_present_paths, report_new_file, with_checksums
+from open_llama.data.shards import Shard, as_they_are, at_present_paths, report_new_file, whole_again, with_checksums
 from open_llama.data.shuffling import hash64
-from open_llama.data.sizes import Measurement, SizeRequest, measure, stored_size
-from open_llama.data.store import StoreLane
+from open_llama.data.sizes import Measured, Measurement, SizeRequest, measure, stored_size
+from open_llama.data.store import Store, StoreLane
 from open_llama.data.streams import LANE_DOCUMENTS, Stream, TextLane, TokenizedLane, has_row_groups
+from open_llama.data.text_copy import CopyLane, TextCopy
 from open_llama.data.token_cache import CachedStore, Counted
 from open_llama.errors import UserError
-from open_llama.mixture.policies import Size
 from open_llama.mixture.schedule import largest_divisor
 from open_llama.tokenizer.chat import Conversation
 from open_llama.tokenizer.run_tokenizer import RunTokenizer
@@ -48,7 +48,7 @@ class TextSource:
     skip_bad_rows: bool = False
     holdout: float = 0  # documents whose content hash lies in this fraction of all hashes are held out
     held_out: bool = False  # whether to read the held-out documents instead of the rest
-    withheld: frozenset[int] = frozenset()  # hashes of documents that other sources hold out
+    withheld: frozenset[int] = frozenset()  # hashes of scored documents, whose copies are not trained
     stream: Stream | None = None  # None if the source is cached
     counted: Counted | None = None  # set once a cached source has been measured
     newline: str | None = "\n"  # what ends a line of plain text, as `open` takes it
@@ -67,21 +67,34 @@ class TextSource:
     def of(cls, config: SourceConfig, shards: Sequence[Shard]) -> Self:
         """Return these shards as a source that is read by the config's rules."""
         source = cls(config.name, tuple(shards), config.keys.reading, config.skip_bad_rows)
-        return source.cached_if_small(config.max_cached_bytes)
+        return source.cached_if_small(config.max_cached_bytes, config.sources)
 
-    def cached_if_small(self, most_bytes: int | None) -> Self:
-        """Return the source as it is read with this `data.max_cached_bytes`."""
+    def cached_if_small(self, most_bytes: int | None, sources: int = 1) -> Self:
+        """Return the source as it is read with this `data.max_cached_bytes`, in a run that has so many sources."""
         remote = [shard for shard in self.shards if "://" in shard.url]
         if most_bytes is None:
             unread = [shard for shard in remote if shard.text_bytes is None]
             where = "local" if not unread else "remote Parquet" if all(map(has_row_groups, unread)) else "remote"
             most_bytes = _CACHED_BYTES[where]
         streamed = sum(shard.weight for shard in self.shards) > most_bytes
-        return replace(self, stream=Stream(remote=bool(remote)) if streamed else None)
+        return replace(self, stream=Stream.of(self, sources) if streamed else None)
 
     @property
     def is_streamed(self) -> bool:
         return self.stream is not None
+
+    @property
+    def is_read_whole(self) -> bool:
+        """Whether all its records have been read before the first step, so that rows no longer come from its files."""
+        return self.stream is None or self.stream.copied
+
+    @cached_property
+    def copy(self) -> TextCopy:
+        return TextCopy(self)
+
+    @cached_property
+    def filter(self) -> Filter:
+        return Filter(self.holdout, self.held_out, self.withheld)
 
     @property
     def identity(self) -> Hashable:
@@ -106,7 +119,7 @@ class TextSource:
                 self._skip_or_refuse(f"{reader.place(unit, number)}: {text.reason}", skipped)
             elif not text or text.isspace():
                 skipped.blank += 1
-            elif self._keeps(text):
+            elif self.filter.keeps(text, skipped):
                 if isinstance(text, Conversation):  # its template may still refuse it
                     text.origin, text.may_be_skipped = reader.place(unit, number), self.skip_bad_rows
                 yield index, text
@@ -148,38 +161,60 @@ class TextSource:
     def _measurement(self, skipped: Skipped, sampled_bytes: float = 0, lanes: Sequence[TextLane] = ()) -> Measurement:
         found = measure(self, skipped, sampled_bytes, lanes)
         if not found.documents:
-            reason = " outside the holdout" if self.holdout or self.withheld else ""
+            reason = ONLY_COPIES if skipped.copies else " outside the holdout" if self.holdout else ""
             raise UserError(f"data.sources.{self.name}: the source has no documents{reason}; {skipped}")
         if skipped.total and not skipped.quiet:
             logger.warning("%s: %s%s", self.name, skipped, "" if found.counted else " in the part that was sampled")
         return found
 
-    def measured(self, request: SizeRequest) -> tuple[Self, Size, int]:
-        """Return the source with whatever measuring found out about it, its size, and its number of lanes."""
-        source, lanes, encoder = self, 1, request.tokenizer.encode
-        if self.stream:
-            stream, lanes = self.stream.dealt(self, request.lanes)
-            source = replace(self, stream=replace(stream, stretches=1) if self.reading.text_unit == "file" else stream)
+    def measured(self, request: SizeRequest) -> Measured[Self]:
+        source, stream, lanes, encoder = self, self.stream, 1, request.tokenizer.encode
         skipped = Skipped(quiet="measurement" in vars(self))  # training a tokenizer has reported them
+        if stream and stream.remote and not stream.copied:  # it is sampled where its lanes begin
+            source, lanes = self._dealt(*stream.for_demand(self, request.demand, math.inf))
         starts = [TextLane(source, request.seed, index, lanes) for index in range(lanes)]
         found = source._measurement(skipped, request.tokenized_bytes, starts)
         request.check(self.name, found.sample)
         self._warn_of_escapes(found.sample)
-        if not self.stream:
+        copies = skipped.copies if found.counted else 0
+        if not stream:
             counted = Counted(found.tallies[0].digest.value, encoder.cache_key, round(found.text_bytes), skipped.total)
             source = replace(self, shards=found.shards, counted=counted)
             if found.text_bytes <= request.tokenized_bytes:  # or else it is tokenized when its first row is needed
-                size = stored_size(CachedStore(source, counted, request.tokenizer), request.packing, request.length)
-                return source, replace(size, shards=len(found.shards)), 1
-        elif not self.stream.remote:  # a few huge documents fill few lanes
-            lanes = largest_divisor(lanes, int(found.documents / LANE_DOCUMENTS))
-        return source, found.size(encoder, request.packing, request.length), lanes
+                size = stored_size(source.store(request.tokenizer), request.packing, request.length)
+                return Measured(source, replace(size, shards=len(found.shards)), copies=copies)
+        size, spread = found.size(encoder, request.packing, request.length)
+        if stream and stream.copied:
+            stream = replace(stream, digest=self.copy.summary.digest, skipped=skipped.total)
+        if stream and (stream.copied or not stream.remote):
+            most = stream.even_lanes(self, size.epoch_rows, found.equal_documents, spread)
+            source, lanes = self._dealt(*stream.for_demand(self, request.demand, most))
+            lanes = largest_divisor(lanes, int(found.documents / LANE_DOCUMENTS))  # a few huge documents fill few
+        return Measured(source, size, lanes, copies)
+
+    def _dealt(self, stream: Stream, lanes: int) -> tuple[Self, int]:
+        return replace(self, stream=replace(stream, stretches=1) if self.reading.text_unit == "file" else stream), lanes
+
+    def store(self, tokenizer: RunTokenizer) -> Store:
+        """Return the tokens of a measured source that is cached."""
+        assert self.counted
+        return CachedStore(self, self.counted, tokenizer)
 
     def lane(self, index: int, count: int, seed: int, tokenizer: RunTokenizer) -> StoreLane | TokenizedLane:
         """Return one of the lanes that the measured source is trained from."""
         if self.counted:
-            return StoreLane(partial(CachedStore, self, self.counted, tokenizer), hash64(seed, self.name))
-        return TokenizedLane(TextLane(self, seed, index, count), DocumentMaker.of(tokenizer, self.reading))
+            return StoreLane(partial(self.store, tokenizer), hash64(seed, self.name))
+        return TokenizedLane(self.text_lane(seed, index, count), DocumentMaker.of(tokenizer, self.reading))
+
+    def text_lane(self, seed: int, index: int, count: int, epochs: int | None = None) -> TextLane | CopyLane:
+        """Return part `index` of `count` of the documents, which are shuffled and dealt anew in each epoch."""
+        return (CopyLane if self.stream and self.stream.copied else TextLane)(self, seed, index, count, epochs)
+
+    def changed(self) -> UserError:
+        return UserError(
+            f"data.sources.{self.name}: its text has changed since the run began. Put the original back "
+            "and run the same command again, or start anew in another output_dir"
+        )
 
     @property
     def scores_each_text_once(self) -> bool:
@@ -210,12 +245,10 @@ class TextSource:
                 otherwise only warned of. With None, new files do not matter.
         """
         key, source = config.key(split), replace(self, skip_bad_rows=config.skip_bad_rows)
-        if pinned and not has_credentials([shard.url for shard in self.shards]):
-            here = [shard for shard in self.shards if "://" in shard.url or os.path.isfile(shard.url)]
-            sized = [shard if "://" in shard.url else replace(shard, size=os.path.getsize(shard.url)) for shard in here]
-            return replace(source, shards=at_present_paths(self.shards, sized, key)[0])
-        listed = listed_shards(config, split)
-        shards, others = at_present_paths(self.shards, listed + cached_copies(listed, self.shards), key)
+        pinned = pinned and not has_credentials([shard.url for shard in self.shards])
+        now = as_they_are(self.shards) if pinned else listed_shards(config, split)
+        saved = self.shards if self.is_read_whole else whole_again(self.shards, now)
+        shards, others = at_present_paths(saved, now if pinned else now + cached_copies(now, self.shards), key)
         if renamed is not None and not (split == "train" and config.keys.max_documents):
             for shard in others:  # one without documents is not new, since a plan leaves those out
                 if next(replace(self, skip_bad_rows=True).read(shard, Skipped(quiet=True)), None):
@@ -232,12 +265,6 @@ class TextSource:
                 """to undo that, give the source replace: {'\\n': "\\n"}""",
                 self.name,
             )
-
-    def _keeps(self, text: str) -> bool:
-        if not (self.holdout or self.withheld):
-            return True
-        value = content_hash(text)
-        return (is_held_out(value, self.holdout) or value in self.withheld) == self.held_out
 
     def _skip_or_refuse(self, problem: str, skipped: Skipped) -> None:
         if not self.skip_bad_rows:

@@ -77,10 +77,7 @@ class CachedStore(Store):
             digest.add(text)
             yield text
         if digest.value != self._counted.digest:
-            raise UserError(
-                f"data.sources.{self._source.name}: its text has changed since the run began. Put the original back "
-                "and run the same command again, or start anew in another output_dir"
-            )
+            raise self._source.changed()
 
 
 def _verified(path: Path) -> TokenFolder:

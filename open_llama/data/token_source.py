@@ -12,14 +12,13 @@ import numpy as np
 
 from open_llama.config.source_keys import SourceConfig, Split
 from open_llama.data.documents import Document
-from open_llama.data.holdout import held_out_numbers
+from open_llama.data.holdout import ONLY_COPIES, ScoredIds, held_out_numbers
 from open_llama.data.shards import at_present_paths, report_new_file, with_checksums
 from open_llama.data.shuffling import hash64
-from open_llama.data.sizes import SizeRequest, stored_size
+from open_llama.data.sizes import Measured, SizeRequest, stored_size
 from open_llama.data.store import Ranges, Store, StoreLane
 from open_llama.data.token_folder import TokenFolder, TokenShard, open_token_folder
 from open_llama.errors import UserError, under_key
-from open_llama.mixture.policies import Size
 from open_llama.sections import Packing
 from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer
 
@@ -34,12 +33,12 @@ class TokenSource:
 
     description: ClassVar[str] = "a token folder"
     is_streamed: ClassVar[bool] = False
-    withheld: ClassVar[frozenset[int]] = frozenset()
 
     name: str
     folder: TokenFolder
     holdout: tuple[int, ...] = ()  # the numbers of the documents that are held out, in the order of their scoring
     held_out: bool = False  # whether to read those instead of the rest
+    copies: tuple[int, ...] = ()  # the numbers of other documents that are copies of scored ones
     packing: Packing | None = None  # in place of `data.packing`
 
     @classmethod
@@ -67,19 +66,25 @@ class TokenSource:
             raise UserError(f"data.sources.{self.name}.tokens: {self.folder.path} has no documents outside the holdout")
         return replace(self, holdout=numbers), replace(self, holdout=numbers, held_out=True)
 
-    def withholding(self, hashes: frozenset[int]) -> Self:
-        """It has no text to hash, so it keeps its copies of what other sources hold out."""
-        return self
+    def without_copies(self, scored: ScoredIds, tokenizer: RunTokenizer) -> Self:
+        copies = set(scored.copies_in(Store(self.folder, tokenizer.plain.eos), self.name)) - set(self.holdout)
+        if len(copies) + len(self.holdout) == self.folder.documents:
+            raise UserError(f"data.sources.{self.name}: the source has no documents{ONLY_COPIES}")
+        return replace(self, copies=tuple(sorted(copies)))
+
+    def store(self, tokenizer: RunTokenizer) -> Store:
+        return Store(self.folder, tokenizer.plain.eos, self.holdout + self.copies)
 
     def with_checksums(self) -> Self:
         return replace(self, folder=replace(self.folder, shards=with_checksums(self.shards)))
 
-    def measured(self, request: SizeRequest) -> tuple[Self, Size, int]:
-        store = Store(self.folder, request.tokenizer.plain.eos)
-        return self, stored_size(store, self.packing or request.packing, request.length, self.holdout), 1
+    def measured(self, request: SizeRequest) -> Measured[Self]:
+        store, packing = Store(self.folder, request.tokenizer.plain.eos), self.packing or request.packing
+        size = stored_size(store, packing, request.length, self.holdout + self.copies)
+        return Measured(self, size, copies=len(self.copies))
 
     def lane(self, index: int, count: int, seed: int, tokenizer: RunTokenizer) -> StoreLane:
-        return StoreLane(partial(Store, self.folder, tokenizer.plain.eos, self.holdout), hash64(seed, self.name))
+        return StoreLane(partial(self.store, tokenizer), hash64(seed, self.name))
 
     @property
     def scores_each_text_once(self) -> bool:

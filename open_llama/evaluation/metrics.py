@@ -6,7 +6,7 @@ of the best model, the logs, the tables, the card, `report` and `fit` all read t
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, Literal, NamedTuple, TypeVar
 
@@ -182,21 +182,23 @@ class Scores:
                 self.by_item[key] = ItemScores(found.amounts, found.sizes, checksum)
 
     @classmethod
-    def of_languages(cls, languages: Mapping[str, Documents], checksums: Mapping[str, str | None]) -> "Scores":
-        """Return every metric of each of these languages, which must all have targets, and those over all of them."""
-        scores = cls()
-        for metric in LANGUAGE_METRICS if languages else ():
-            able = [name for name, each in languages.items() if each.bytes.sum() > 0 or not metric.needs_bytes]
+    def of_series(
+        cls, series: Mapping[str, Documents], checksums: Mapping[str, str | None], languages: Container[str]
+    ) -> "Scores":
+        """Return every metric of each series, which must all have targets, and those over all that are `languages`."""
+        scores, pooled = cls(), [name for name in series if name in languages]
+        for metric in LANGUAGE_METRICS:
+            able = dict.fromkeys(n for n, each in series.items() if each.bytes.sum() > 0 or not metric.needs_bytes)
             for name in able:
-                scores.add(metric, name, languages[name], checksums[name])
-            if len(able) < len(languages):
+                scores.add(metric, name, series[name], checksums[name])
+            if not (pooled and able.keys() >= set(pooled)):
                 continue
             if metric.is_pooled:
-                together = Documents(*map(np.concatenate, zip(*languages.values(), strict=True)))
+                together = Documents(*map(np.concatenate, zip(*map(series.__getitem__, pooled), strict=True)))
                 scores.values[SCORES + metric.name] = float(metric.compute(together))
             if metric.better:
-                errors = [scores.values.get(metric.key(name) + ERROR, math.nan) for name in able]
-                scores.values[metric.key(MACRO)] = float(np.mean([scores.values[metric.key(name)] for name in able]))
+                errors = [scores.values.get(metric.key(name) + ERROR, math.nan) for name in pooled]
+                scores.values[metric.key(MACRO)] = float(np.mean([scores.values[metric.key(name)] for name in pooled]))
                 scores.values[metric.key(MACRO) + ERROR] = float(np.linalg.norm(errors) / len(errors))
         known = {key: value for key, value in scores.values.items() if not (key.endswith(ERROR) and math.isnan(value))}
         return cls(known, scores.by_item)
@@ -237,6 +239,12 @@ def task_names(*lines: Iterable[str]) -> list[str]:
     """Return the tasks that these lines of the metrics have scores of."""
     pattern = re.compile(ITEMS.key("(.+)"), re.DOTALL)
     return list(dict.fromkeys(found[1] for line in lines for key in line if (found := pattern.fullmatch(key))))
+
+
+def sources_apart(line: Iterable[str]) -> list[str]:
+    """Return the series in a line of the metrics that are of one source, and not of a language."""
+    pattern = re.compile(LOSS.key("(source_.+)"), re.DOTALL)
+    return [found[1] for key in line if (found := pattern.fullmatch(key))]
 
 
 def language_keys(languages: Iterable[str]) -> set[str]:

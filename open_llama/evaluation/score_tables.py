@@ -14,6 +14,7 @@ from open_llama.evaluation.metrics import (
     SCORES,
     TASK_METRICS,
     language_scores,
+    sources_apart,
     task_names,
 )
 from open_llama.evaluation.metrics_file import first_and_last, last_with
@@ -64,7 +65,7 @@ def most_and_least_trained(
 
 def score_table(languages: Sequence[str], scores: Values) -> str:
     """Return the tables of one validation: that of the languages, and that of any tasks."""
-    scored, columns = [name for name in (*languages, MACRO) if LOSS.key(name) in scores], []
+    scored, columns = [name for name in (*languages, MACRO, *sources_apart(scores)) if LOSS.key(name) in scores], []
     for metric in (metric for metric in LANGUAGE_METRICS if "terminal" not in metric.hidden_in):
         columns.append(Column(metric.name, scores, metric.key, metric.style))
         if any(metric.key(name) + ERROR in scores for name in scored):
@@ -86,6 +87,7 @@ def run_table(languages: Sequence[str], run: Path, base: Values) -> str:
     # A mean over other languages, after one has joined the run, would not compare.
     if len({tuple(LOSS.key(name) in line for name in languages) for line in ends.values()}) == 1:
         body += rows([MACRO], columns)
+    body += rows(sources_apart([{}, *ends.values()][-1]), columns)
     note = f"\n`open-llama report` shows all {len(languages):,} languages" if len(languages) > MANY else ""
     return "\n\n".join(filter(None, [_text("language", columns, body) + note, _task_table(with_base)]))
 

@@ -136,8 +136,8 @@ class MixturePlan:
             notes.append("~ an estimate, from a sample")
         if rough := [name for name, size in self.sizes.items() if size.rough]:
             notes.append(
-                f"~ is only rough for {listed(rough)}. To count a source, raise data.max_cached_bytes above its size "
-                "as stored, or tokenize it with `open-llama prepare`; if you know its tokens, give them as its size"
+                f"~ is only rough for {listed(rough)}, since a source of that size is not read whole. To count it, use "
+                "`open-llama prepare`; if you know its tokens, give them as its size"
             )
         lines: Sequence[Sequence[str]] = list(zip(*columns.values(), strict=True))
         if not whole and len(lines) > MANY:

@@ -26,6 +26,7 @@ from open_llama.console import MANY, listed
 from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import DataPlan
 from open_llama.data.documents import IGNORED
+from open_llama.data.packing import Position
 from open_llama.data.text_source import TextSource
 from open_llama.evaluation.metrics import LANGUAGE_METRICS, LOSS, MACRO, SCORES, TASK_METRICS, task_names
 from open_llama.evaluation.metrics_file import append_line, last_with, metrics_lines, read_metrics, write_lines
@@ -87,6 +88,7 @@ class Progress(TrainerCallback):
         step = f"step {state.global_step}/{state.max_steps}"
         if "loss" in logs:
             rate = f"{logs['tokens_per_second']:,.0f} tokens/s  MFU {logs['mfu_over_runtime']:.0%}"
+            rate += f"  copies of validation left out {logs[key]:,}" if (key := "validation_copies") in logs else ""
             logger.info("%s  loss %.4f  learning rate %.2e  %s", step, logs["loss"], logs["learning_rate"], rate)
         elif "eval_loss" in logs and state.max_steps:
             means = [metric for metric in LANGUAGE_METRICS if metric.is_main and metric.key(MACRO) in logs]
@@ -110,14 +112,18 @@ class Progress(TrainerCallback):
 
 def token_counts(plan: DataPlan, cursor: Cursor) -> dict[str, float]:
     """Return the tokens seen and the shares by language. They come from the cursor, so the device counts nothing."""
-    sources = {source.name: source for source in plan.sources}
-    seen = Counter({source.language: 0 for source in plan.sources})
-    for (source, _), position in cursor.positions.items():
-        seen[sources[source].language] += position.tokens
+    lanes: dict[str, list[Position]] = {source.name: [] for source in plan.sources}
+    for (name, _), position in cursor.positions.items():
+        lanes[name].append(position)
+    seen, copies = Counter[str](), sum(source.copies for source in plan.sources)
+    for source in plan.sources:
+        seen[source.language] += sum(position.tokens for position in lanes[source.name])
+        copies += sum(position.block.copies for position in lanes[source.name])
     total = seen.total()
     return {
         "tokens_seen": total,
-        "skipped_rows": sum(sources[name].skipped_records(each) for (name, _), each in cursor.positions.items()),
+        "skipped_rows": sum(source.skipped_records(lanes[source.name]) for source in plan.sources),
+        **({"validation_copies": copies} if copies else {}),
         **{f"tokens_seen_{language}": tokens for language, tokens in seen.items()},
         **{f"share_{language}": tokens / total for language, tokens in seen.items()},
     }
@@ -183,7 +189,7 @@ class Throughput(TrainerCallback):
             return f"{more}, or copy the token folders to a faster disk"
         prepare = "tokenize beforehand with `open-llama prepare`"
         if 2 * workers > sum(max(1, source.lanes // args.world_size) for source in streams):
-            return f"more workers would have no lanes to read, so {prepare}, or raise data.lanes in a new run"
+            return f"more workers would have no lanes to read, so {prepare}"
         return f"{more}, or {prepare}"
 
 

@@ -13,7 +13,7 @@ from transformers import (
 
 from open_llama import compat
 from open_llama.data.batches import Batches, BatchPart, PlacedRow
-from open_llama.data.cursor import Cursor
+from open_llama.data.cursor import Cursor, Positions
 from open_llama.errors import UserError
 from open_llama.loader import collate_rows
 from open_llama.training.stops import SIGNALS, leave_signals_to_the_rank
@@ -52,6 +52,7 @@ class RankLoader:
         self._packed = self.plan.packs_documents
         self.sources_of_step: list[list[str]] = []  # of each micro-batch
         self._running: Iterator[BatchPart | UserError] | None = None
+        self._moved: Positions = {}  # by the step that has been read last
         self._accumulation = args.gradient_accumulation_steps
         self._parts = DataLoader(
             _Parts(batches, start, args.process_index, args.world_size),
@@ -68,19 +69,24 @@ class RankLoader:
         parts = self._running = self._started()
         while True:
             placed: list[PlacedRow] = []
+            self._moved = {}
             for _ in range(max(1, self._parts.num_workers)):  # workers answer in turn, each with its part of the step
                 part = next(parts)
                 if isinstance(part, UserError):
                     raise part
                 placed += part.rows
-                self._cursor.positions |= part.positions
-            self._cursor.step += 1
+                self._moved |= part.positions
             placed.sort(key=lambda row: row.slot)
             # Neighbouring slots mostly share a source. Striding puts several languages in each micro-batch.
             batches = [placed[first :: self._accumulation] for first in range(self._accumulation)]
             self.sources_of_step = [[self.plan.sources[row.source].name for row in rows] for rows in batches]
             for rows in batches:
                 yield collate_rows(rows, self.plan, with_positions=self._packed)
+
+    def begin_step(self) -> None:
+        """Move the cursor past the step that has been read, now that all ranks have their rows."""
+        self._cursor.positions |= self._moved
+        self._cursor.step += 1
 
     def close(self) -> None:
         """End the workers, which ignore SIGTERM and may be waiting for the network."""

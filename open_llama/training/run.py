@@ -32,7 +32,7 @@ from open_llama.console import listed, progress_on_stderr
 from open_llama.data.batches import warn_of_repeated_work
 from open_llama.data.cursor import Cursor
 from open_llama.errors import UserError
-from open_llama.evaluation.metrics import SCORES, is_higher_better, score_keys
+from open_llama.evaluation.metrics import MACRO, SCORES, is_higher_better, parsed_key, score_keys
 from open_llama.evaluation.metrics_file import last_with
 from open_llama.evaluation.score_tables import run_table
 from open_llama.evaluation.task_languages import check_asked_languages
@@ -284,9 +284,17 @@ def ready_trainer(
     )
     start = saved.cursor if saved else Cursor()
     trainer = MixtureTrainer(loaded, config, args, data, start, requests, unlogged, callbacks, optimizer)
-    if saved and saved.config.training.metric_for_best_model != config.training.metric_for_best_model:
+    if saved and not _best_compares(saved, config, data):
         trainer.add_callback(ForgetBest())
     return trainer
+
+
+def _best_compares(saved: SavedRun, config: Config, data: RunData) -> bool:
+    """Return whether the score that chose the best model so far is the same, and is of the same documents."""
+    best, known = config.training.metric_for_best_model, saved.plan.sources_before(saved.cursor.step)
+    joined = any(each.validation and not each.scored_apart and each.name not in known for each in data.plan.sources)
+    of_all = (parsed := best and parsed_key(best)) and parsed[1] in ("", MACRO)
+    return best == saved.config.training.metric_for_best_model and not (joined and of_all)
 
 
 def _new_model(config: Config, data: RunData, device: torch.device | None) -> PreTrainedModel:
@@ -298,7 +306,7 @@ def _new_model(config: Config, data: RunData, device: torch.device | None) -> Pr
 
 def _fit_to_validation(args: TrainingArguments, data: RunData) -> None:
     """Refuse settings that need a score which this run lacks, and turn validation off if it has nothing to do."""
-    text_bytes = dict(zip(data.plan.languages, data.validation.text_bytes, strict=True))
+    text_bytes = dict(zip(data.validation.series, data.validation.text_bytes, strict=True))
     names = [
         key.removeprefix(SCORES) for key in score_keys(text_bytes, (task.name for task in data.validation.tasks.tasks))
     ]

@@ -148,11 +148,11 @@ def _document_scores(validation: ValidationSet, languages: Sequence[str], sums: 
     """Return the scores of the languages. `sums` has the loss and the targets of each window, in their order."""
     if not validation.windows:
         return Scores()
-    codes, numbers = np.array([(window.code, window.document) for window in validation.windows]).T
+    codes, numbers = np.array([(window.series, window.document) for window in validation.windows]).T
     firsts = np.cumsum([0, *map(len, validation.document_bytes)])
     by_document = np.array([np.bincount(firsts[codes] + numbers, each, firsts[-1]) for each in sums.T], dtype=float)
     nll, tokens = (np.split(each, firsts[1:-1]) for each in by_document)
     sizes = (np.array(each, dtype=float) for each in validation.document_bytes)  # in which None becomes NaN
-    documents = dict(zip(languages, map(Documents, nll, tokens, sizes), strict=True))
+    documents = dict(zip(validation.series, map(Documents, nll, tokens, sizes), strict=True))
     scored = {name: each.with_targets() for name, each in documents.items() if each.tokens.any()}
-    return Scores.of_languages(scored, dict(zip(languages, validation.checksums, strict=True)))
+    return Scores.of_series(scored, dict(zip(validation.series, validation.checksums, strict=True)), set(languages))

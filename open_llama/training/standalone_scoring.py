@@ -176,9 +176,11 @@ def _validation(config: Config, model: str, rules: Rules) -> tuple[RunTokenizer,
         )
     tokenizer = RunTokenizer.of(tokenizer, needed, data.language_tokens, rules.document_tokens(data, tokenizer))
     named = NamedTokenizer(tokenizer, str(choice))
-    documents = validation_documents(data, {each.name: validation_split(each, named, rules.divide) for each in sources})
+    splits = {each.name: validation_split(each, named, rules.divide) for each in sources}
+    documents = validation_documents(data, splits, rules.scored_apart)
     if not (asked or any(documents.values())):
         raise nothing
     languages = language_list(config)
     tasks = TaskSet.build(config, items, languages, tokenizer)
-    return tokenizer, languages, replace(ValidationSet.build(data, documents, languages, tokenizer), tasks=tasks)
+    validation = ValidationSet.build(data, documents, languages, tokenizer, rules.scored_apart)
+    return tokenizer, languages, replace(validation, tasks=tasks)

@@ -1,4 +1,4 @@
-"""How a launch ends before its last step: a request to stop, a callback, a loss that is not finite, or no memory."""
+"""How a launch ends before its last step: a request to stop, a callback, bad data, a divergence, or no memory."""
 
 import logging
 import math
@@ -45,6 +45,10 @@ _LAUNCHER_VARIABLES = ("ACCELERATE_DYNAMO_BACKEND", "TORCHELASTIC_RUN_ID")
 
 class Stopped(Exception):
     """Raised on every rank to leave the Trainer's loop after a request to stop, once nothing is unsaved."""
+
+
+class DataFault(UserError):
+    """Raised on every rank when one of them cannot read the rows of the next step."""
 
 
 class EvaluationInterrupted(Exception):
@@ -160,6 +164,9 @@ class StepWatch(TrainerCallback):
 
     def on_save(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         self._saved_step = state.global_step
+
+    def is_saved(self, state: TrainerState) -> bool:
+        return self._saved_step == state.global_step
 
     def raise_if_stopped(self, state: TrainerState) -> None:
         if self._reason:

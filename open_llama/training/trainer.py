@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -20,10 +21,12 @@ from transformers.integrations import WandbCallback
 from transformers.trainer_callback import ExportableState
 
 from open_llama.checkpoints.checkpoint import STAGING, STATE_FILE, UnloggedProgress, commit, rotate
+from open_llama.checkpoints.folder import RunFolder
 from open_llama.compat import TrainerHooks
 from open_llama.config.schema import Config
 from open_llama.console import MANY
 from open_llama.data.cursor import Cursor
+from open_llama.errors import UserError
 from open_llama.evaluation.metrics import language_keys
 from open_llama.evaluation.metrics_file import METRICS_FILE
 from open_llama.evaluation.results import add_samples, save_item_scores
@@ -56,7 +59,14 @@ from open_llama.training.optimizers import own_optimizer
 from open_llama.training.rank_loader import RankLoader
 from open_llama.training.scoring import ScoringTrainer
 from open_llama.training.spikes import GradientSpikes
-from open_llama.training.stops import CallbackRequests, EvaluationInterrupted, StepWatch, Stopped, StopRequests
+from open_llama.training.stops import (
+    CallbackRequests,
+    DataFault,
+    EvaluationInterrupted,
+    StepWatch,
+    Stopped,
+    StopRequests,
+)
 from open_llama.training.unpacking import documents_by_length, empty_group
 from open_llama.training.weights import LoadedModel, SaveAt, on_saving_ranks, save_final_model, staging, write_card
 
@@ -97,7 +107,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         self._unsaved_keys = language_keys(data.plan.languages if len(data.plan.languages) > MANY else ())
         self._adapter_base = getattr(model, "adapter_base", None)
         self._rows_only_steps = config.lora.rows_only_steps if config.lora else 0
-        self._loaded, self._described = loaded, False
+        self._loaded, self._described, self._lacked_targets = loaded, False, False
         self._held_back = weights_besides_embeddings(model) if self._rows_only_steps else []
         self._loader = RankLoader(data.batches, start, args)
         starts = {stage.start_step for stage in data.plan.stages}
@@ -135,6 +145,8 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
                 closing.push(lambda kind, *_: wandb.close(failed=kind not in (None, Stopped)))
             try:
                 self.train(resume_from_checkpoint=checkpoint)
+            except DataFault as fault:
+                raise self._after_saving(fault) from None
             except (_Finished, Stopped, EvaluationInterrupted) as ending:
                 if isinstance(ending, EvaluationInterrupted):
                     self.save_checkpoint()
@@ -144,6 +156,16 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
                 handler.on_train_end(self.args, self.state, self.control)
                 self._watch.raise_if_stopped(self.state)
             save_final_model(self.args, self._loader.gather_cursor(), self.save_model)
+
+    def _after_saving(self, fault: DataFault) -> UserError:
+        """Save the last whole step, and return the error that ends the launch."""
+        if not self._watch.is_saved(self.state):
+            self.save_checkpoint()
+        if self.args.process_index == 0:
+            RunFolder(self._run).plan().after_fault(str(fault)).save(self._run)
+        self.accelerator.wait_for_everyone()  # the launcher kills all ranks once one has ended
+        saved = f". Step {self.state.global_step} is saved, and the run goes on from there once this is mended"
+        return DataFault(f"{fault}{saved if self.state.global_step else ''}")
 
     def create_optimizer(self, model: torch.nn.Module | None = None) -> Optimizer:
         """Return the config's optimizer, or an empty stand-in for a user's, which needs the weights to be sharded."""
@@ -183,11 +205,22 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         If the model needs its documents unpacked, each also has the inputs of several forward `passes`.
         """
         start = time.perf_counter()
-        batches = [next(epoch_iterator) for _ in range(num_batches)]
+        try:
+            batches, fault = [next(epoch_iterator) for _ in range(num_batches)], ""
+        except UserError as error:
+            batches, fault = [], str(error)
         waited = time.perf_counter() - start
-        tokens, pairs = map(sum, zip(*map(tokens_and_pairs, batches), strict=True))  # on the host
+        tokens, pairs = map(sum, zip((0, 0), *map(tokens_and_pairs, batches), strict=True))  # on the host
+        # The device is idle here, since the last step has waited for it.
+        targets, faults = self.accelerator.reduce(torch.tensor([tokens, bool(fault)], device=device), reduction="sum")
+        if faults:
+            raise DataFault(next(filter(None, gather_object([fault]))))
+        if not (targets or self._lacked_targets):
+            self._lacked_targets = True
+            logger.warning("step %d has no targets, because all its tokens are masked", self.state.global_step + 1)
+        targets = targets.clamp(min=1)
+        self._loader.begin_step()
         self._throughput.add(waited, tokens, pairs)
-        targets = self.accelerator.reduce(torch.full((), tokens, device=device), reduction="sum").clamp(min=1)
         inputs = list(map(self.fast.on_device, batches))
         for each, passes in zip(inputs, self._unpacked(batches, device) if self.fast.unpacks else (), strict=False):
             each["passes"] = list(map(self.fast.on_device, passes))

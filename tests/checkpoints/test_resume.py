@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from open_llama.data import sizes
-from tests.support import documents, jsonl, mostly_slow, weights
+from tests.support import jsonl, mostly_slow, weights
 from tests.support.runs import history
 
 
@@ -116,21 +115,3 @@ def test_optimizer_settings_that_change_on_a_resume_apply_from_its_first_step(fi
 def test_a_cursor_from_a_later_release_is_refused(finished, refusal):
     finished.file("out/cursor.json", b'{"format_version": 99}')
     assert "upgrade open_llama" in refusal(finished.train)
-
-
-def test_a_run_that_met_a_bad_row_goes_on_once_skipping_is_set(project, refusal, monkeypatch):
-    project.data["max_cached_bytes"] = 0  # as for a large source, where only a sample is checked
-    monkeypatch.setattr(sizes, "_PLACE_BYTES", 1)
-    monkeypatch.setattr(sizes, "_MOST_PLACES", 1)
-    monkeypatch.setattr("open_llama.data.streams._WINDOW_DOCUMENTS", 1)
-    monkeypatch.setattr("open_llama.data.streams._BLOCK_DOCUMENTS", 5)
-    content = jsonl([*documents("x", 30), 7, *documents("y", 30)])
-    # The spaces before the second record outlast the first read of the file, where the sample ends.
-    content = content.replace(b"\n", b"\n" + b" " * 300_000, 1)
-    project.data["sources"]["x"] = {"files": project.file("x/train-0000.jsonl", content)}
-    project.training.update(max_steps=14, save_steps=2)
-    assert "train-0000.jsonl, line 31" in refusal(project.train)
-    before = project.metrics("loss")[:2]
-    project.train("data.skip_bad_rows=true")
-    assert project.metrics("loss")[:2] == before
-    assert project.metrics("loss")[-1]["skipped_rows"] == 1

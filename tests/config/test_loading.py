@@ -141,7 +141,7 @@ def test_a_hub_token_leaves_the_config(load, monkeypatch):
 def test_the_default_global_batch_is_device_batch_times_accumulation_times_ranks(load):
     config = load("training.per_device_train_batch_size=3", "training.gradient_accumulation_steps=5")
     assert global_batch_size(config, ranks=2) == 30
-    assert lane_count(config, 30) == 6
+    assert lane_count(config, 30) == 30
     assert micro_batches(config, 30, ranks=2) == (3, 5)
 
 

@@ -93,12 +93,13 @@ def stock_ids(tokenizer, messages):
 
 def test_a_conversation_is_trained_and_scored_as_its_chat_template_gives_it(project, chat):
     write_chats(project, [messages := conversation(" Habari? ", "Nzuri.")])
-    project.data.update(validation={"files": "chats.jsonl"}, seq_length=64, packing="pad")
+    project.file("scored.jsonl", lines([{"messages": (scored := conversation("Jambo", "Sijambo."))}]))
+    project.data.update(validation={"files": "scored.jsonl"}, seq_length=64, packing="pad")
     row, expected = project.preview(1)[0], stock_ids(chat, messages)
     assert row["input_ids"][: len(expected) + 1] == [chat.bos_token_id, *expected]
     assert [token for token in row["shift_labels"] if token >= 0] == [*expected, chat.eos_token_id]
     project.train("training.max_steps=1")
-    assert project.metrics("eval_loss")[-1]["eval_x_tokens"] == len(expected)
+    assert project.metrics("eval_loss")[-1]["eval_x_tokens"] == len(stock_ids(chat, scored))
 
 
 def test_a_marker_that_is_typed_in_a_message_is_text(project, chat):

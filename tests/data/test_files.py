@@ -203,6 +203,7 @@ def test_an_empty_file_is_ignored_beside_others_and_refused_alone(project):
 
 def test_a_field_of_plain_text_and_a_validation_file_that_is_trained_on_are_warned_of(project, caplog):
     path = project.file("pairs.txt", b"en\tsw\nhello\tjambo\n")
+    project.file("more.txt", b"one\tmoja\n")
     project.data["sources"]["x"] = {"files": "*.txt", "text_field": "sw", "validation": {"files": path}}
     project.resolve()
     assert "x.text_field is ignored" in caplog.text and f"{path} is among the training files too" in caplog.text

@@ -1,7 +1,6 @@
 """datatrove's `.loss` files: a masked token is context, in the rows, the loss, the scores and the check."""
 
 import os
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -66,11 +65,11 @@ def test_the_loss_and_the_scores_are_the_mean_over_the_targets(project, tokenize
     save_family(family, tokenizer=tokenizer, dtype=torch.float32, max_position_embeddings=1024)
     project.config["model"] = "base"
     project.data.update(seq_length=length, global_batch_size=1)
-    project.data["sources"]["x"] = {"tokens": folder, "validation": {"tokens": shutil.copytree(folder, "copy")}}
+    project.data["sources"]["x"] = {"tokens": folder}
+    scores = project.evaluate("model=base", f"data.validation.tokens={folder}")
     project.train("training.max_steps=1")
     model = AutoModelForCausalLM.from_pretrained("base", dtype=torch.float32).eval()
     assert project.metrics("loss")[0]["loss"] == pytest.approx(naive_loss(model, tokenizer, True)[0], abs=1e-4)
-    scores = project.metrics("eval_loss")[0]
     assert (scores["eval_x_loss"], scores["eval_x_tokens"]) == pytest.approx(
         naive_loss(model, tokenizer, False), abs=1e-4
     )

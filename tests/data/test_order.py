@@ -11,7 +11,7 @@ from open_llama.config.schema import Data
 from open_llama.data.cursor import Cursor
 from open_llama.data.packing import BlockStart
 from open_llama.data.sources import training_text
-from open_llama.data.streams import Stream, TextLane
+from open_llama.data.streams import Stream
 from open_llama.tokenizer.encoding import Encoder
 from tests.support import WHOLE_DOCUMENTS, documents, jsonl, parquet, texts_in
 from tests.support.corpora import read_batches
@@ -29,11 +29,12 @@ def test_each_pass_deals_every_document_to_exactly_one_lane(project, seed):
                 f"x/{number}.parquet", parquet({"text": texts[start:end]}, row_group_size=draw.choice([2, 500]))
             )
     source, count = training_text(Data(sources={"x": {"files": "x/*"}}).source("x")), draw.choice([2, 3, 8])
-    stream = Stream(remote=seed % 3 == 1, stretches=draw.choice([1, 8, 256]))
+    stream = Stream(remote=seed % 3 == 1, stretches=draw.choice([1, 8, 256]), readers=draw.choice([1, 32]))
+    stream = replace(stream, copied=seed % 5 == 0, spans=draw.choice([0, 40]) * (not stream.remote))
     source = replace(source, stream=stream)
     passes = defaultdict(list)
     for index in range(count):
-        for start, block in TextLane(source, seed, index, count, epochs=2).blocks(BlockStart()):
+        for start, _, block in source.text_lane(seed, index, count, epochs=2).portions(BlockStart(), 0):
             passes[start.epoch] += block
     assert sorted(passes[0]) == sorted(passes[1]) == sorted(texts)
     assert passes[0] != passes[1]
@@ -45,7 +46,9 @@ def first_lines(rows, tokenizer):
 
 
 @pytest.mark.slow
-def test_no_document_of_a_stream_repeats_before_two_thirds_of_it_have_come(project, tokenizer, small_lanes):
+def test_no_document_of_a_stream_repeats_before_two_thirds_of_it_have_come(
+    project, tokenizer, small_lanes, either_stream
+):
     uneven, many = documents("uneven", 4200, words=(1, 9)), documents("many", 5000, words=(1, 9))
     project.source("uneven", uneven[:40], uneven[40:80], uneven[80:200], uneven[200:], weight=30)
     project.source("many", *(many[shard::1000] for shard in range(1000)), weight=37)
@@ -53,7 +56,7 @@ def test_no_document_of_a_stream_repeats_before_two_thirds_of_it_have_come(proje
     project.source("rare", documents("rare", 300, words=(1, 9)), weight=2)
     project.source("three", documents("three", 3), weight=1)
     project.data.update(packing="pad", seq_length=16, global_batch_size=32, max_cached_bytes=50_000)
-    assert [source.lanes for source in project.resolve().plan.sources] == [8, 8, 8, 1, 1]
+    assert [source.lanes for source in project.resolve().plan.sources] == [32, 32, 32, 1, 1]
     seen = first_lines(project.preview(600), tokenizer)
     for name, size in (("uneven", 4200), ("many", 5000), ("single", 4200), ("rare", 300), ("three", 3)):
         numbers = [number for source, number in seen if source == name]

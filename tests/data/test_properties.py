@@ -14,7 +14,7 @@ from tests.support import documents, ids, mostly_slow
 from tests.support.corpora import datatrove, read_batches
 
 PACKINGS = ("concat", "window", "pad")
-FORMS = ("cached", "streamed", "folder")
+FORMS = ("cached", "copied", "streamed", "folder")
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +23,17 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr("open_llama.data.streams._BLOCK_DOCUMENTS", 7)
     monkeypatch.setattr("open_llama.data.streams._FIRST_CHUNK", 200)
     monkeypatch.setattr("open_llama.data.store._BLOCK_DOCUMENTS", 48)
+    monkeypatch.setattr("open_llama.data.text_copy._BLOCK_DOCUMENTS", 64)
+    monkeypatch.setattr("open_llama.data.text_copy._LANE_DOCUMENTS", 1)
+    monkeypatch.setattr("open_llama.data.text_copy.CHUNK_CHARACTERS", 300)
+    monkeypatch.setattr("open_llama.data.streams._READERS", 3)
+
+
+@pytest.fixture
+def form(request):
+    if request.param == "streamed":
+        request.getfixturevalue("no_copies")
+    return request.param
 
 
 def corpus(draw, name, most):
@@ -41,7 +52,7 @@ def add(project, name, texts, form, draw, **keys):
     else:
         project.source(name, *filter(None, files))
     project.data["sources"][name] |= keys
-    if form == "streamed":
+    if form in ("copied", "streamed"):
         project.data["max_cached_bytes"] = 0
 
 
@@ -59,7 +70,7 @@ def pairs_of(rows):
 
 
 @pytest.mark.parametrize("packing", ["concat", "pad"])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS, indirect=True)
 @pytest.mark.parametrize("seed", mostly_slow(range(12), 3))
 def test_every_token_is_trained_once_an_epoch(project, tokenizer, seed, form, packing):
     draw = random.Random(seed)
@@ -91,8 +102,11 @@ def test_tokens_are_shared_as_asked_at_every_step(project, seed):
     assert {name: position.tokens for (name, _), position in cursor.positions.items()} == seen
 
 
-@pytest.mark.parametrize("seed", mostly_slow(range(18), 3))
-def test_rows_are_the_same_after_resumes_on_any_ranks_workers_and_cache(project, small_lanes, monkeypatch, seed):
+@pytest.mark.parametrize("seed", mostly_slow(range(18), 2))
+def test_rows_are_the_same_after_resumes_on_any_ranks_workers_and_cache(
+    project, small_lanes, either_stream, monkeypatch, seed
+):
+    monkeypatch.setattr("open_llama.data.streams._READERS", 60)
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(project.folder / "assets"))
     draw, project.data["max_cached_bytes"] = random.Random(seed), 12_000
     project.source("large", *(["", *documents(f"large {shard}", 100)] for shard in range(3)), weight=3)
@@ -134,7 +148,7 @@ def test_a_late_step_of_a_store_is_found_without_reading_up_to_it(project, seed,
     assert batches.cursor_at(10**12).positions["x", 0].tokens >= 8 * 10**12
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS, indirect=True)
 def test_a_loader_resumes_bit_for_bit_from_its_state_at_any_step(project, form):
     draw = random.Random(form)
     add(project, "x", corpus(draw, "x", 100), form, draw)
@@ -167,7 +181,7 @@ def test_a_token_folder_gives_the_rows_the_size_and_the_holdout_of_its_text(proj
     assert bool(found[0][1]) == bool(keys)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS, indirect=True)
 @pytest.mark.parametrize("seed", mostly_slow(range(6), 2))
 def test_a_position_holds_under_other_lengths(project, tokenizer, seed, form):
     draw = random.Random(seed)

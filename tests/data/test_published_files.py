@@ -125,10 +125,11 @@ def test_column_names_and_replace_hold_in_training_validation_and_prepare(projec
     content = "".join(f"{text}{separator}a\\nb aa\n" for text in TEXTS).encode()
     keys = {"column_names": ["en", "sw"], "template": "{en}={sw}", "replace": {"\\n": "\n", "aa": "aaa", "b a": "c"}}
     expected = [f"{text}=a\ncaa" for text in TEXTS]
-    validation = {"files": project.file(f"validation/{name}", content)}
+    validation = {"files": project.file(f"validation/{name}", content.replace(b"\\nb", b"\\nb b"))}
     assert read(project, name, content, validation=validation, **keys) == expected
     project.data.update(packing="pad", seq_length=256)
-    assert sorted(tokenizer.decode(row["shift_labels"]) for row in project.resolve().validation) == expected
+    scored = sorted(tokenizer.decode(row["shift_labels"]) for row in project.resolve().validation)
+    assert scored == [f"{text}=a\nb caa" for text in TEXTS]
     tool("prepare", project.path, "corpus={output_dir: corpus, jobs: {tasks: 1}}")
     rows = map(json.loads, tool("preview", "corpus/run.yaml", "--jsonl", "--steps", 2).splitlines())
     assert sorted(texts_in(rows, tokenizer)[:9]) == expected
@@ -158,7 +159,8 @@ def test_a_conversation_may_be_a_string_and_keeps_its_tools(chats, tokenizer, na
 
 def test_the_bytes_of_a_refused_conversation_are_not_scored(chats):
     content = lines({"messages": TURNS}, {"messages": [{"role": "judge", "content": "ka " * 99}]})
-    read(chats, "x.jsonl", content, text_field="messages", validation={"files": chats.file("v.jsonl", content)})
+    validation = {"files": chats.file("v.jsonl", content)}
+    read(chats, "x.jsonl", lines({"messages": TURNS * 2}), text_field="messages", validation=validation)
     assert chats.resolve("data.skip_bad_rows=true").validation.text_bytes == [len("ka lo\nmi ne")]
 
 

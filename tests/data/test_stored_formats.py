@@ -35,7 +35,7 @@ def test_a_run_stored_in_format_1_goes_on_with_its_shares_and_counts_and_a_singl
     assert sum(position.tokens for position in cursor.positions.values()) == (19_000 + len(released)) * 4 * 16
 
     place = Cursor.load(Path("stored")).positions["om", 0]
-    _, block = next(TextLane(plan.sources[1].training, plan.seed).blocks(place.block))
+    *_, block = next(TextLane(plan.sources[1].training, plan.seed).portions(place.block, 0))
     assert f"${block[place.document + 1]}${block[place.document + 2]}$" in released[0][3]
 
 

@@ -48,7 +48,9 @@ def test_an_epoch_of_pages_and_books_has_each_once(project, tokenizer, monkeypat
     assert sum(count > 1 for count in numbers.values()) <= 1500 * tolerance
 
 
-def test_streamed_shards_that_compress_unevenly_end_their_epoch_together(project, tokenizer, small_lanes):
+def test_streamed_shards_that_compress_unevenly_end_their_epoch_together(
+    project, tokenizer, small_lanes, either_stream
+):
     draw = random.Random(0)
     for shard in range(10):
         fill = [("ka " * 12) if shard % 3 else f"{draw.getrandbits(144):x}" for _ in range(300)]
@@ -86,7 +88,7 @@ def test_a_sorted_file_is_mixed_from_the_first_step_and_its_size_is_right(projec
 
 @pytest.mark.parametrize("name", ["x.jsonl", "x.txt", "x.parquet"])
 @pytest.mark.slow
-def test_a_large_sorted_file_is_sampled_in_several_places_and_marked(project, tokenizer, monkeypatch, name):
+def test_a_large_sorted_file_is_sampled_in_several_places_and_marked(project, tokenizer, no_copies, monkeypatch, name):
     monkeypatch.setattr("open_llama.data.sizes._PLACE_BYTES", 100_000)
     monkeypatch.setattr("open_llama.data.sizes._MOST_PLACES", 12)
     texts = sorted_by_language(6000)
@@ -97,11 +99,11 @@ def test_a_large_sorted_file_is_sampled_in_several_places_and_marked(project, to
     project.data["max_cached_bytes"] = 100_000
     planned = plan(project)
     assert planned["sizes"]["x"] == pytest.approx(tokens_of(tokenizer, texts), rel=0.1) and planned["rough"] == ["x"]
-    assert "rough for x. To count a source, raise data.max_cached_bytes" in tool("plan", project.path)
+    assert "rough for x" in tool("plan", project.path)
     assert plan(project, "data.max_cached_bytes=1e7")["sizes"]["x"] == tokens_of(tokenizer, texts)
 
 
-def test_a_bad_line_in_the_middle_of_a_large_file_can_be_found_from_its_message(project, refusal):
+def test_a_bad_line_in_the_middle_of_a_large_file_can_be_found_from_its_message(project, no_copies, refusal):
     content = jsonl(documents("x", 500)) + b"{broken\n" + jsonl(documents("y", 500))
     project.data["sources"]["x"] = {"files": project.file("x.jsonl", content)}
     line, byte = re.search(r"line (\d+) after byte ([\d,]+)", refusal(plan, project, STREAMED)).groups()
@@ -110,7 +112,7 @@ def test_a_bad_line_in_the_middle_of_a_large_file_can_be_found_from_its_message(
 
 @pytest.mark.parametrize("files", [1, 10])
 @pytest.mark.parametrize("overrides", [(), (STREAMED,)], ids=["cached", "streamed"])
-def test_a_holdout_comes_from_all_over_and_has_each_text_once(project, tokenizer, overrides, files):
+def test_a_holdout_comes_from_all_over_and_has_each_text_once(project, tokenizer, no_copies, overrides, files):
     texts = [text for part in range(10) for text in (*documents(str(part), 200), *documents("copy", 8) * 30)]
     project.source("x", *(texts[i * len(texts) // files : (i + 1) * len(texts) // files] for i in range(files)))
     project.source("mirror", documents("copy", 8), lang="x")
@@ -137,7 +139,7 @@ def test_pad_says_what_it_cuts_and_what_the_shares_of_the_tokens_are(project, to
     assert "cut" not in tool("plan", project.path, "data.packing=concat", "training.output_dir=other")
 
 
-def test_a_shard_that_compresses_very_well_does_not_inflate_the_size_of_a_stream(project, tokenizer):
+def test_a_shard_that_compresses_very_well_does_not_inflate_the_size_of_a_stream(project, tokenizer, either_stream):
     shards = [documents(str(shard), 400) if shard % 3 else documents("same", 2) * 200 for shard in range(16)]
     for number, texts in enumerate(shards):
         project.file(f"x/{number}.jsonl.gz", gzip.compress(jsonl(texts)))
@@ -157,7 +159,9 @@ def test_a_shard_that_compresses_very_well_does_not_inflate_the_size_of_a_stream
     ids=["zstd of copies", "gzip of copies", "blocks of bzip2", "batches of Arrow"],
 )
 @pytest.mark.slow
-def test_what_a_reader_has_fetched_ahead_does_not_shrink_the_size_of_a_stream(project, tokenizer, name, distinct, save):
+def test_what_a_reader_has_fetched_ahead_does_not_shrink_the_size_of_a_stream(
+    project, tokenizer, no_copies, name, distinct, save
+):
     draw = random.Random(0)
     pages = ["".join(draw.choices(LETTERS, k=800)) for _ in range(distinct)]
     project.data["sources"]["x"] = {"files": project.file(name, save(pages * (10_000 // distinct)))}

@@ -54,7 +54,7 @@ def test_the_cap_is_per_language_and_draws_on_all_its_sources(whole, tokenizer):
 
 def test_nothing_is_withheld_unasked_and_the_language_is_named(whole, project, tokenizer, caplog):
     texts = documents("x", 50)
-    project.source("en", ["text"], validation=["text"])
+    project.source("en", ["text"], validation=["other"])
     project.source("km", texts)
     rows = [row for row in project.preview(40) if row["lang"] == "km"]
     assert set(texts_in(rows, tokenizer)) == set(texts)

@@ -166,7 +166,7 @@ def test_tools_that_read_a_run_leave_it_as_it_is(results):
 def test_an_earlier_data_version_is_refused_with_the_upgrade_step_and_a_saved_config_launches(results, refusal, capsys):
     for version in (1, 2):
         message = refusal(seen.train, "stopped.yaml", f"data.version={version}")
-        assert f"data.version: {version} is no longer offered; remove the key" in message
+        assert f"data.version: {version} is not offered; remove the key" in message
     shutil.copy("stopped/run_config.yaml", "saved.yaml")
     assert seen.read_yaml("saved.yaml")["data"]["version"] == 3
     seen.train("saved.yaml")

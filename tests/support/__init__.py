@@ -233,6 +233,18 @@ def use_small_lanes():
     patch = pytest.MonkeyPatch()
     patch.setattr("open_llama.data.streams._LANE_BYTES", 1000)
     patch.setattr("open_llama.data.text_source.LANE_DOCUMENTS", 8)
+    patch.setattr("open_llama.data.streams._UNEVENNESS", 10)
+    patch.setattr("open_llama.data.streams._ROWS_FOR_DRIFT", 1e-3)
+    return patch
+
+
+def use_no_copies():
+    """Have every local stream read from its files, as one of many gigabytes is."""
+    import pytest
+
+    patch = pytest.MonkeyPatch()
+    for name, value in {"COPIED_BYTES": 0, "LEAST_COPIED_BYTES": 0, "LARGEST_PART": 2, "SPAN_BYTES": 2000}.items():
+        patch.setattr(f"open_llama.data.streams._{name}", value)
     return patch
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from data_tools.preparation import sampling
-from tests.support import documents, tool
+from tests.support import documents, texts_in, tool
 
 
 def size(texts):
@@ -114,11 +114,13 @@ def test_a_mistake_is_named_before_anything_is_written(bilingual, refusal, overr
 
 
 @pytest.mark.parametrize("holdout", [0, 0.3])
-def test_a_copy_of_a_held_out_text_in_another_source_is_withheld_or_else_warned_of(project, capsys, holdout):
-    project.source("a", documents("x", 30), lang="x")
-    project.source("b", documents("x", 30), lang="x")
+def test_a_copy_of_a_held_out_text_in_another_source_is_not_trained(project, tokenizer, holdout):
+    texts = documents("x", 30)
+    project.source("a", texts, lang="x")
+    project.source("b", texts, lang="x")
+    project.data.update(packing="pad", seq_length=256)
     fractions = ("data.sources.a.validation.holdout=0.3", f"data.sources.b.validation.holdout={holdout}")
     tool("prepare", project.path, *fractions, "--output=data", "corpus.jobs.tasks=1")
-    warned = "unequal holdouts" in capsys.readouterr().err
-    leaked = json.loads(tool("overlap", "data/run.yaml", "--json"))["validation"]["x"] > 0
-    assert warned == leaked == (holdout == 0)
+    rows = [json.loads(line) for line in tool("preview", "data/run.yaml", "--jsonl", "--steps=10").splitlines()]
+    held = {tokenizer.decode(row["shift_labels"]) for row in project.resolve(*fractions).validation}
+    assert held and set(texts_in([row for row in rows if row["source"] == "b"], tokenizer)) == set(texts) - held
