@@ -93,10 +93,10 @@ def kills(bench: Bench) -> Iterator[Line]:
     """`kill -9` at random moments, saves included, must end in the weights and the metrics of an unbroken run."""
     sources = bench.sources(*bench.languages[:3])
     smallest = min(sum(map(os.path.getsize, source["files"])) for source in sources.values())  # only that is cached
-    yield killed_run(bench, sources, smallest, bench.size(24, 3), ranks=1)
+    yield killed_run(bench, sources, smallest, bench.size(24, 3), 1, bench.options.seed)
 
 
-def killed_run(bench: Bench, sources: Settings, cached_bytes: int | None, count: int, ranks: int) -> Line:
+def killed_run(bench: Bench, sources: Settings, cached_bytes: int | None, count: int, ranks: int, seed: int) -> Line:
     """Kill a run on these sources so many times, and compare its end with that of an unbroken one."""
     steps, names = max(150, 25 * count), (f"killed-{ranks}", f"unbroken-{ranks}")
     data = {"sources": sources, "seq_length": 64, "global_batch_size": 8, "max_cached_bytes": cached_bytes}
@@ -121,7 +121,7 @@ def killed_run(bench: Bench, sources: Settings, cached_bytes: int | None, count:
 
         return group, process.is_alive, kill
 
-    in_saves = kill_repeatedly(start, bench.folder / names[0], count, bench.options.seed)
+    in_saves = kill_repeatedly(start, bench.folder / names[0], count, seed)
     saved = (bench.folder / names[0]).glob("checkpoint-*")
     reached = max((int(path.name.partition("-")[2]) for path in saved), default=0)
     for path in (killed, unbroken):

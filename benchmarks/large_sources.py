@@ -208,7 +208,7 @@ def kills(bench: Bench) -> Iterator[Line]:
     many, _ = write_sites(bench, 60, 60, bench.size(3 * 10**9, 10**5))
     sources = {"one": {"files": one, "weight": 1}, "many": {"files": many, "weight": 1}}
     for ranks in (1, 2):
-        yield killed_run(bench, sources, bench.size(None, 0), bench.size(7, 2), ranks)
+        yield killed_run(bench, sources, bench.size(None, 0), bench.size(7, 2), ranks, seed=ranks)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,6 @@ training:
 data:
   seq_length: 2048
   global_batch_size: 1024
-  lanes: 128 # a multiple of the number of GPUs. Each holds 128 / GPUs lanes of every source: on under 16, lower it
   mixture: {policy: unimax, max_epochs: 2}
   validation: {split: test}
   max_validation_documents: 200

@@ -13,7 +13,6 @@ tokenizer: google/mt5-small
 data:
   seq_length: 2048
   global_batch_size: 256
-  lanes: 64 # a multiple of the number of GPUs, so that none repeats another's reading
   mixture: {policy: alpha, alpha: 0.3}
   validation: {split: validation}
   sources:

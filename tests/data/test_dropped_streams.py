@@ -1,9 +1,5 @@
 """A stream over real HTTP whose connection drops, or whose file changes."""
 
-import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
 from fsspec.spec import AbstractBufferedFile
 
@@ -13,6 +9,7 @@ from open_llama.data.records import Skipped
 from open_llama.data.shards import Shard
 from open_llama.data.text_source import TextSource
 from tests.support import documents, jsonl, parquet, zstd
+from tests.support.file_server import serving
 
 TEXTS = documents("x", 3000)
 WITH_BLANKS = [each for text in TEXTS for each in (text, "")]
@@ -23,40 +20,14 @@ FILES = {
 }
 
 
-class Handler(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def do_GET(self):
-        if self.server.content is None:
-            return self.send_error(404)
-        content, span = self.server.content, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        start = int(span[1]) if span else 0
-        body = content[start : int(span[2]) + 1] if span else content
-        # A fault waits for the request that covers its part of the file.
-        faults = self.server.faults
-        due = span and faults and start <= faults[0][0] * len(content) < start + len(body)
-        fault = faults.pop(0)[1] if due else None
-        self.send_response(fault if isinstance(fault, int) else 206 if span else 200)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[: len(body) // 2] if fault == "drop" else body)
-
-    do_HEAD = do_GET
-
-
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setattr(retries, "STREAM_PAUSES", (0.001,) * 3)
     monkeypatch.setattr(AbstractBufferedFile, "DEFAULT_BLOCK_SIZE", 4096)
     monkeypatch.setattr("fsspec.implementations.http.DEFAULT_BLOCK_SIZE", 4096)
     monkeypatch.setattr("fsspec.implementations.http.HTTPFileSystem.cachable", False)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
-        server.faults, server.url = [], f"http://127.0.0.1:{server.server_port}/file"
+    with serving("file") as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture

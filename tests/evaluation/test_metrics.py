@@ -26,7 +26,7 @@ TOKEN_FOLDER = Documents(*np.array([[6.0], [2], [math.nan]]))
 
 
 def test_a_language_whose_bytes_are_unknown_has_a_loss_and_leaves_no_mean_of_bits_per_byte():
-    scores = Scores.of_languages({"fr": FRENCH, "om": TOKEN_FOLDER}, {"fr": "abc", "om": None})
+    scores = Scores.of_series({"fr": FRENCH, "om": TOKEN_FOLDER}, {"fr": "abc", "om": None}, ["fr", "om"])
     expected = {"eval_fr_loss": 3 * LN2, "eval_om_loss": 3, "eval_fr_bpb": 1.5}
     expected |= {"eval_loss": 2 * LN2 + 1, "eval_macro_loss": 1.5 * LN2 + 1.5}
     assert set(score_keys({"fr": 8, "om": None, "unscored": 0}, [])) == expected.keys()

@@ -2,15 +2,13 @@
 
 import gzip
 import re
-import threading
-from http.server import ThreadingHTTPServer
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.data.test_dropped_streams import Handler
 from tests.support import documents, jsonl, mostly_slow
+from tests.support.file_server import serving
 from tests.support.runs import history, steps_saved
 
 # A source of many gigabytes in small: it is read from its files, and its samples do not reach the fault.
@@ -65,11 +63,9 @@ def put(request, project):
     if request.param == "local":
         yield lambda content: project.file("x.jsonl.gz", content)
         return
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
-        server.faults, project.data["sources"]["x"]["files"] = [], f"http://127.0.0.1:{server.server_port}/x.jsonl.gz"
+    with serving("x.jsonl.gz") as server:
+        project.data["sources"]["x"]["files"] = server.url
         yield lambda content: setattr(server, "content", content)
-        server.shutdown()
 
 
 def test_a_run_goes_on_when_a_cut_shard_is_fetched_whole_but_not_on_another_file(project, forks, tokenizer, put):

@@ -75,11 +75,11 @@ def test_the_log_has_speed_utilisation_and_waiting_and_a_slow_loader_is_named(tr
 
 
 @pytest.mark.parametrize(("ranks", "repeats"), [(1, 0), (4, 0), (3, 3), (12, 3), (24, 6)])
-def test_ranks_that_repeat_each_other_get_the_lanes_to_set(project, small_lanes, caplog, ranks, repeats):
+def test_ranks_that_repeat_each_other_are_told_to_leave_the_lanes_out(project, small_lanes, caplog, ranks, repeats):
     project.source("x", documents("x", 300))
     plan = project.resolve("data.global_batch_size=24", "data.lanes=4").plan
     caplog.clear()
     with caplog.at_level(logging.WARNING):
         warn_of_repeated_work(plan, ranks)
     assert len(caplog.messages) == bool(repeats)
-    assert all(f" {repeats} ranks read" in line and f"data.lanes={ranks}" in line for line in caplog.messages)
+    assert all(f" {repeats} ranks read" in line and "leave data.lanes out" in line for line in caplog.messages)
