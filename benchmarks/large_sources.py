@@ -63,7 +63,7 @@ def run_of(bench: Bench, sources: Settings, **data: object) -> Path:
     book = write_texts(bench.folder / "book.jsonl", ["\n".join(bench.texts("en", split="validation")[:5])])
     data = {"sources": sources | {"book": {"files": book}}, "seq_length": 128, "global_batch_size": 32, **data}
     data["max_cached_bytes"], model = bench.size(None, 0), {"config": decoder(16, 32, 1, 2)}
-    training = {"max_steps": 8, "logging_steps": 1, "use_cpu": True}
+    training = {"max_steps": 8, "logging_steps": 1, "eval_on_start": False, "eval_steps": 8, "use_cpu": True}
     return bench.config("run", model=model, tokenizer=bench.model(), data=data, training=training)
 
 
