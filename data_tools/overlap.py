@@ -22,7 +22,7 @@ from open_llama.console import listed
 from open_llama.data.documents import Document
 from open_llama.data.mixed_text import from_all_over
 from open_llama.data.records import Skipped
-from open_llama.data.sources import Scored, Source, both_splits, text_sources, validation_documents
+from open_llama.data.sources import Scored, Source, both_splits, series_of, text_sources, validation_documents
 from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError
 from open_llama.evaluation.tasks import task_items
@@ -72,7 +72,7 @@ def find_overlap(config: Config, max_bytes: int | None) -> Overlap:
     for name, chosen in documents.items():
         for document in chosen:
             text = document if isinstance(document, str) else decode(document)
-            groups.setdefault(("validation", data.language_of(name)), []).append(text)
+            groups.setdefault(("validation", series_of(data, name, rules.scored_apart)), []).append(text)
     groups |= {("tasks", name): [item.right_text for item in each] for name, each in items.items()}
     if not groups:
         raise UserError("there is nothing to look for: the config has no validation documents and no tasks")

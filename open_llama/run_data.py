@@ -14,6 +14,7 @@ from open_llama.console import MANY, listed, with_progress
 from open_llama.data.batches import Batches
 from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import DataPlan, PlannedSource
+from open_llama.data.holdout import ONLY_COPIES
 from open_llama.data.mixed_text import mixture_tokenizer
 from open_llama.data.sizes import SizeRequest
 from open_llama.data.sources import (
@@ -28,6 +29,7 @@ from open_llama.data.sources import (
 )
 from open_llama.data.streams import Demand
 from open_llama.data.text_source import TextSource
+from open_llama.errors import UserError
 from open_llama.evaluation.validation import ValidationSet
 from open_llama.mixture.plan import planned_stages
 from open_llama.mixture.policies import ignored_keys
@@ -112,7 +114,7 @@ def new_run_data(config: Config, ranks: int, rules: Rules = TODAYS_RULES) -> Run
         tokenizer, new_tokens = _run_tokenizer(loaded, data, languages, rules)
 
     pairs = [(training[name], validation) for name, (_, validation) in found.items()]
-    sources = planned_sources(config, pairs, tokenizer, loaded, lanes, rules)
+    sources = planned_sources(config, pairs, tokenizer, loaded, lanes, scored, rules)
     del loaded
     sizes = {source.name: source.size for source in sources}
     plan = DataPlan(
@@ -126,6 +128,7 @@ def new_run_data(config: Config, ranks: int, rules: Rules = TODAYS_RULES) -> Run
         sources=tuple(replace(as_planned(source), began_under=rules.began_under) for source in sources),
         stages=planned_stages(data.configured_stages, sizes, batch_size, steps),
         withheld=scored.hashes if text_sources(training) else frozenset(),
+        withheld_ids=scored.of_folders if any(each.is_streamed for each in training.values()) else frozenset(),
         fixed_fractions=config.fixed_fractions,
         start=tokenizer.document_start(sources[0].language),
         document_tokens=tokenizer.document_tokens,
@@ -153,6 +156,7 @@ def planned_sources(
     tokenizer: RunTokenizer,
     stock: "PreTrainedTokenizerBase",
     run_lanes: int,
+    scored: Scored,
     rules: Rules = TODAYS_RULES,
 ) -> tuple[PlannedSource, ...]:
     """Measure the sources, compare our ids with the `stock` tokenizer's on a sample of each, and take checksums."""
@@ -167,8 +171,12 @@ def planned_sources(
     def planned(source: Source, validation: Source | None) -> PlannedSource:
         training, size, lanes, copies = source.measured(request)
         size, validation = size.scaled_to(data.sources[source.name].size), validation and validation.with_checksums()
-        language = data.language_of(source.name)
-        return PlannedSource(language, training.with_checksums(), validation, size, lanes, copies=copies)
+        found = PlannedSource(data.language_of(source.name), training.with_checksums(), validation, size, lanes)
+        if not (scored.of_folders and isinstance(training, TextSource) and training.counted):
+            return replace(found, copies=copies)
+        if len(emptied := scored.ids.copies_in(store := training.store(tokenizer), source.name)) == len(store):
+            raise UserError(f"data.sources.{source.name}: the source has no documents{ONLY_COPIES}")
+        return replace(found, copies=copies + len(emptied), emptied=emptied)
 
     if any(isinstance(source, TextSource) for source, _ in found):
         tokenizer.encode([""])  # so that the threads do not each build its tokenizer

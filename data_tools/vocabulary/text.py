@@ -10,7 +10,7 @@ from open_llama.config.resolving import resolve
 from open_llama.config.schema import Config, Data, TokenizerTraining, TrainedTokenizer, with_data
 from open_llama.data.mixed_text import from_all_over, in_short_pieces, mixture_tokenizer, rough_shares
 from open_llama.data.records import Skipped
-from open_llama.data.sources import training_text, validation_documents, validation_split
+from open_llama.data.sources import Scored, ValidationDocuments, training_text, validation_documents, validation_split
 from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError
 from open_llama.mixture.policies import normalised
@@ -51,7 +51,8 @@ def trained_tokenizer(config: Config, size: int | None, max_bytes: int | None) -
     size, max_bytes = size or given.vocab_size, max_bytes or given.max_bytes
     if size <= _BYTES_AND_CONTROL_TOKENS:
         raise UserError(f"--vocab-size: must be above {_BYTES_AND_CONTROL_TOKENS}, the bytes with BOS and EOS")
-    sources = _training_text(config.data)
+    scored = Scored(_validation_text(config.data), None).hashes
+    sources = {name: source.withholding(scored) for name, source in _training_text(config.data).items()}
     too_small = f"--vocab-size: the sample is too small for {size:,} entries"
     most = min(max_bytes, sum(source.measurement.text_bytes for source in sources.values()))
     if size > most + _BYTES_AND_CONTROL_TOKENS:
@@ -83,9 +84,7 @@ def mixture_sample(config: Config, languages: Sequence[str], max_bytes: int) -> 
 def judged_documents(config: Config, languages: Sequence[str]) -> dict[str, list[str]]:
     """Return each language's first validation documents or, if it has none as text, its first training documents."""
     data = restricted(config, languages).data
-    configured = [data.source(name) for name in data.sources]
-    sources = {each.name: None if each.validation.tokens else validation_split(each) for each in configured}
-    chosen, judged = validation_documents(data, sources, quiet=True), {}
+    chosen, judged = _validation_text(data), {}
     for language in languages:
         names = [name for name in data.sources if data.language_of(name) == language]
         documents: Iterable[object] = [document for name in names for document in chosen[name]]
@@ -103,6 +102,12 @@ def text_languages(data: Data) -> list[str]:
     """Return the languages that have no token folder among their sources."""
     tokenized = {data.language_of(name) for name, source in data.sources.items() if source.tokens}
     return [language for language in data.source_languages if language not in tokenized]
+
+
+def _validation_text(data: Data) -> ValidationDocuments:
+    configured = map(data.source, data.sources)
+    sources = {each.name: None if each.validation.tokens else validation_split(each) for each in configured}
+    return validation_documents(data, sources, quiet=True)
 
 
 def _training_text(data: Data) -> dict[str, TextSource]:

@@ -10,7 +10,7 @@ import logging
 import os
 import shutil
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from open_llama.checkpoints import migrate
@@ -282,8 +282,13 @@ def as_stored(config: Config) -> tuple[Config, Rules]:
     own = run.plan() if (run.path / PLAN_FILE).exists() else None
     if (plan := of_model if model else own) and plan.document_tokens and not config.data.document_tokens:
         config = with_data(config, document_tokens=DocumentTokenKeys(**plan.document_tokens._asdict()))
-    plan = own or of_model
-    return config, migrate.rules_of_run(plan, config.data.max_validation_documents) if plan else TODAYS_RULES
+    if (plan := own or of_model) is None:
+        return config, TODAYS_RULES
+    data, planned = config.data, {source.name for source in plan.sources}
+    scored = {source.language for source in plan.sources if source.validation and source.name in data.sources}
+    joining = (name for name in data.sources if name not in planned and data.language_of(name) in scored)
+    rules = migrate.rules_of_run(plan, data.max_validation_documents)
+    return config, replace(rules, scored_apart=(*plan.scored_apart, *joining))
 
 
 def stored_plan(model: Path) -> DataPlan | None:

@@ -171,7 +171,7 @@ def rules_of_run(stored: DataPlan, most: int | None) -> Rules:
             source = replace(source, stream=text.stream and text.stream.undealt)  # whatever the other sources are now
         return rules_of_version(then.began_under, most).divide(source, fraction, tokenizer)
 
-    return replace(of_run, divide=divide, scored_apart=stored.scored_apart)
+    return replace(of_run, divide=divide)
 
 
 def rules_in(output_dir: str, most: int | None) -> Rules:

@@ -280,10 +280,11 @@ def _with_new_sources(
         return plan, documents
     leaving = Scored(documents, tokenizer)
     pairs = [(leaving.left_out_of(training), validation) for training, validation in found.values()]
-    added = planned_sources(config, pairs, tokenizer, tokenizer.load(config.trust_remote_code), plan.lanes)
+    added = planned_sources(config, pairs, tokenizer, tokenizer.load(config.trust_remote_code), plan.lanes, leaving)
     for name in (name for name in found if name in apart and documents[name]):
         logger.info("%s keeps its validation documents, and those of %s are scored apart", data.language_of(name), name)
     more = leaving.hashes - plan.withheld if any(isinstance(each, TextSource) for each, _ in pairs) else frozenset()
+    plan = replace(plan, withheld_ids=leaving.of_folders) if any(each.is_streamed for each, _ in pairs) else plan
     sources = (replace(as_planned(each, more), scored_apart=each.name in apart) for each in added)
     return replace(plan, sources=(*plan.sources, *sources), withheld_later=plan.withheld_later | more), documents
 
@@ -294,7 +295,8 @@ def _without_copies(plan: DataPlan, documents: ValidationDocuments, tokenizer: R
     if not any(documents.values()):
         return plan
     scored, sources, counts = Scored(documents, tokenizer), [], {}
-    later = replace(plan, withheld_later=plan.withheld_later | (scored.hashes if plan.streams else frozenset()))
+    hashes, ids = (scored.hashes, scored.of_folders) if plan.streams else (frozenset(), frozenset())
+    later = replace(plan, withheld_later=plan.withheld_later | hashes, withheld_ids=plan.withheld_ids | ids)
     for source in with_progress(plan.sources, "looking for validation documents in sources"):
         emptied, training, copies, left = source.emptied, later.training_of(source), 0, 1
         if not training.is_streamed:

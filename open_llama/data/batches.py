@@ -97,7 +97,12 @@ class Batches:
     def lanes(self, source: PlannedSource, indices: Sequence[int]) -> list[Lane]:
         training = self.plan.training_of(source)
         lanes = (training.lane(index, source.lanes, self.plan.seed, self.tokenizer) for index in indices)
-        return [replace(lane, emptied=source.emptied) if isinstance(lane, StoreLane) else lane for lane in lanes]
+        return [
+            replace(lane, emptied=source.emptied)
+            if isinstance(lane, StoreLane)
+            else replace(lane, emptied=self.plan.withheld_ids)
+            for lane in lanes
+        ]
 
     def packer(self, source: PlannedSource, lane: Lane, start: Position | None, every_row: bool = False) -> Packer:
         delimiters = self.tokenizer.delimiters[source.language]

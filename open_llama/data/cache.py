@@ -166,7 +166,7 @@ def _make_room(shelf: Shelf, added: int) -> None:
 
 
 def _limit() -> float:
-    given = os.environ.get(_LIMIT_VARIABLE, str(_DEFAULT_GB))
+    given = os.environ.get(_LIMIT_VARIABLE) or str(_DEFAULT_GB)
     if not re.fullmatch(r"\d+(\.\d*)?", given):
         raise UserError(f"{_LIMIT_VARIABLE}: expected a number of gigabytes, not {given!r}")
     return float(given) * 1e9

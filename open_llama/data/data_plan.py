@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import xxhash
 
 from open_llama.credentials import masked
 from open_llama.data.packing import Position
-from open_llama.data.shards import suspected
 from open_llama.data.sources import Source
 from open_llama.data.text_source import TextSource
 from open_llama.fingerprint import Fingerprint
@@ -29,8 +28,6 @@ PLAN_VERSION = 4
 _URLS = {"shards": {"__all__": {"url"}}}
 _NOT_CONTENT: Any = _URLS | {"skip_bad_rows": True, "counted": {"tokenizer"}}
 _NOT_CONTENT["folder"] = _URLS | {"path": True, "tokenizer": True}
-
-AnySource = TypeVar("AnySource", bound=Source | None)
 
 
 def checksum(value: object) -> str:
@@ -83,6 +80,7 @@ class DataPlan:
     stages: tuple[PlannedStage, ...]  # each has shares only for the sources that the run had when it began
     withheld: frozenset[int]  # hashes of the validation documents that the run began with, for sources of text
     withheld_later: frozenset[int] = frozenset()  # of those that it has gained. A store has `emptied` instead.
+    withheld_ids: frozenset[int] = frozenset()  # for streams, hashes of those that come from token folders
     fixed_fractions: dict[float, int] = field(default_factory=dict)  # the step of each stage that starts at a fraction
     start: DocumentStart | None = None  # of the first language, for the model card
     document_tokens: DocumentTokens | None = None  # a plan that lacks them has the tokenizer's own BOS and EOS
@@ -108,15 +106,17 @@ class DataPlan:
         return text.withholding(self.withheld | more if more else self.withheld)  # not a copy of the set for each
 
     def after_fault(self, message: str) -> "DataPlan":
-        """Return the plan with a checksum for a remote shard that the message names, so that it may be mended."""
+        """Return the plan with a note on the shard that an error names, by which it may be mended."""
 
-        def marked(source: AnySource) -> AnySource:
-            if not isinstance(source, TextSource) or source.is_read_whole:
+        def noted(source: PlannedSource) -> PlannedSource:
+            if not isinstance(source.training, TextSource):
                 return source
-            return replace(source, shards=tuple(suspected(s) if s.url in message else s for s in source.shards))
+            training, validation = source.training.after_fault(message), source.validation
+            if isinstance(validation, TextSource) and validation.held_out:
+                validation = replace(validation, shards=training.shards)
+            return replace(source, training=training, validation=validation)
 
-        sources = (replace(s, training=marked(s.training), validation=marked(s.validation)) for s in self.sources)
-        return replace(self, sources=tuple(sources))
+        return replace(self, sources=tuple(noted(each) if each.training.is_streamed else each for each in self.sources))
 
     def packing_of(self, source: PlannedSource) -> Packing:
         return source.training.packing or self.packing

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from open_llama.config.source_keys import Reading
@@ -76,6 +77,10 @@ class DocumentMaker:
         with ThreadPoolExecutor(threads) as pool:
             for documents in read_ahead((pool.submit(self, chunk) for chunk in _chunks(texts)), threads):
                 yield from documents
+
+
+def ids_hash(ids: Ids) -> int:
+    return xxhash.xxh3_64_intdigest(ids.astype(np.int32).tobytes())
 
 
 def read_ahead(jobs: Iterable[Future[Result]], count: int) -> Iterator[Result]:

@@ -11,6 +11,7 @@ from open_llama.data.records import MAX_DOCUMENT_CHARACTERS, NOT_UTF_8, TOO_LONG
 from open_llama.tokenizer.chat import Conversation
 
 _MISSING = object()
+_MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
 
 
 class Fields:
@@ -30,7 +31,7 @@ class Fields:
         else:
             text = self._whole_field(record) if isinstance(record, dict) else record
         if isinstance(record, dict) and self._whole_chats and self._field != "text":
-            text = _from_json(text)
+            text = _messages_in(text)
         if isinstance(text, list):
             tools = _from_json(record.get("tools")) if self.extras else None
             text = _conversation([self._message(each) for each in text], tools, self._field)
@@ -110,6 +111,18 @@ def _from_json(value: Any) -> Any:
     if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
+    return value
+
+
+def _messages_in(value: Any) -> Any:
+    """Return the messages that a string holds, or else the value. A file of JSON in a corpus of code stays text."""
+    if not isinstance(value, str):
+        return value
+    if isinstance(items := _from_json(value), list):
+        keys = [each.keys() if isinstance(each, dict) else set() for each in items]
+        return items if all(any(each >= usual for usual in _MESSAGE_KEYS) for each in keys) else value
+    if re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", value) and "role" in value:
+        return Malformed("this looks like a conversation, but is not valid JSON; write it with json.dumps")
     return value
 
 

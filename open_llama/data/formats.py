@@ -156,7 +156,7 @@ def _table_records(reader: ShardReader, rows: Iterator[tuple[int, list[str] | Ma
     for index, (number, cells) in reader.wanted_items(rows):
         if isinstance(cells, Malformed):
             yield index, "line", number, cells
-        elif len(cells) == len(names) or not "".join(cells).strip():
+        elif len(cells) == len(names) or not "".join(cells).strip() or (given and cells[len(names) :] == [""]):
             yield index, "line", number, dict(itertools.zip_longest(names, cells[: len(names)]))
         else:
             columns = f"{'column_names' if given else 'the first line'} names {len(names)} columns ({shown})"

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from open_llama.console import progress_bar
 from open_llama.data.cache import cached_bytes
+from open_llama.data.documents import ids_hash
 from open_llama.data.hub_files import HubPath
 from open_llama.data.packing import Longs, runs
 from open_llama.data.records import Skipped
@@ -163,12 +164,8 @@ class ScoredIds:
 
     def __init__(self, documents: Iterable[Ids]) -> None:
         self._documents = [ids for ids in documents if len(ids)]
-        self._hashes = frozenset(map(self._hash, self._documents))
+        self._hashes = frozenset(map(ids_hash, self._documents))
         self._lengths = np.unique([len(ids) for ids in self._documents])
-
-    @staticmethod
-    def _hash(ids: Ids) -> int:
-        return xxhash.xxh3_64_intdigest(ids.astype(np.int32).tobytes())
 
     @staticmethod
     def _sketches(ids: NDArray[np.integer], starts: Longs, lengths: Longs) -> Longs:
@@ -207,6 +204,6 @@ class ScoredIds:
                     begins, counts = starts[own] - starts[own][0], lengths[alike[own]]
                     ids = store.stored(Ranges([shard], [int(starts[own][0])], [int(begins[-1] + counts[-1])]))
                     for index in np.flatnonzero(_among(self._sketches(ids, begins, counts), self._own_sketches)):
-                        if self._hash(ids[begins[index] :][: counts[index]]) in self._hashes:
+                        if ids_hash(ids[begins[index] :][: counts[index]]) in self._hashes:
                             yield first + int(alike[own][index])
                 show(done := done + int(lengths.sum() + len(lengths)) * folder.token_size)

@@ -46,8 +46,10 @@ def _footer(binary: IO[bytes]) -> bytes:
     size = binary.seek(0, io.SEEK_END)
     start = binary.seek(max(0, size - _TAIL_BYTES))
     tail = binary.read(size - start)
+    if not tail.endswith(b"PAR1"):
+        raise ValueError("it does not end as Parquet does; if it is truncated, fetch it again")
     missing = int.from_bytes(tail[-8:-4], "little") + 8 - len(tail)
-    if tail.endswith(b"PAR1") and 0 < missing <= start:
+    if 0 < missing <= start:
         binary.seek(start - missing)
         return binary.read(missing) + tail
     return tail

@@ -14,7 +14,7 @@ import fsspec
 
 from open_llama import errors
 from open_llama.config.source_keys import TextUnit
-from open_llama.data.shards import Shard, line_start, open_shard
+from open_llama.data.shards import Shard, line_start, lines_before, open_shard
 from open_llama.errors import UserError, as_user_error
 
 if sys.version_info >= (3, 14):
@@ -31,11 +31,12 @@ _LONG_WINDOW = {int(zstd.DecompressionParameter.window_log_max): 31}
 
 # How files begin that would otherwise be read as text, or fail with a message that does not name the cause.
 _NOT_TEXT = {
-    rb"\xff\xfe|\xfe\xff": "this file is not UTF-8",
+    rb"\xff\xfe|\xfe\xff|\x00?([ -~]\x00){4}": "this file is not UTF-8",
     rb".{257}ustar(\x0000|  \x00)": "this is a tar archive; unpack it, and name the files in it",
     rb"WARC/\d\.\d+\r?\nWARC-": "this is a raw crawl, which datatrove's WarcReader turns into documents",
     rb"version https://git-lfs\S+\r?\noid ": "this is a Git LFS pointer to a file never fetched; run `git lfs pull`",
 }
+_COUNTED_BYTES = 100_000_000_000  # take a minute or two
 _HEAD = 512  # bytes, which hold all of that, and the whole of a pointer
 
 # A record is its index in the shard; its place for a message, as a word and a number such as "line" and 7; and its
@@ -143,8 +144,10 @@ class ShardReader:
                 self._index = record[0]
                 yield record
 
-    def place(self, unit: str, number: int) -> str:
-        """Return where a record is, for a message."""
+    def place(self, unit: str, number: int, counted: bool = False) -> str:
+        """Return where a record is, for a message. The lines before this reader's part are read if it is `counted`."""
+        if counted and 0 < self._first_byte <= _COUNTED_BYTES:
+            return f"{self.shard.url}, {unit} {lines_before(self.shard, self._first_byte) + number}"
         return f"{self.shard.url}, {unit} {number}" + (f" after byte {self._first_byte:,}" if self._first_byte else "")
 
     @cached_property
@@ -198,7 +201,8 @@ class ShardReader:
         """A byte that is not UTF-8 becomes a surrogate, and so spoils only its record."""
         with self.open() as opened:
             binary = opened if hasattr(opened, "peek") else io.BufferedReader(opened)  # type: ignore[type-var]
-            self._checked_head(binary)
+            if self._checked_head(binary).startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd")):
+                raise UserError(f"{self.shard.url}: this file is compressed, so its name must end in .gz or .zst")
             yield io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape", newline=newline)
 
     def _checked_head(self, binary: IO[bytes]) -> bytes:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import IO, Annotated, Any, TypeVar, cast
+from typing import IO, Annotated, Any, NamedTuple, TypeVar, cast
 
 import fsspec
 import xxhash
@@ -53,6 +53,14 @@ class StoredFile:
         return [self.url]
 
 
+class SoundPart(NamedTuple):
+    """What could be read of a faulty shard."""
+
+    records: int
+    bad: tuple[int, ...]  # the indices of those among them that may change
+    checksum: int  # of the others
+
+
 @dataclass(frozen=True)
 class Shard(StoredFile):
     """A file of text."""
@@ -62,7 +70,8 @@ class Shard(StoredFile):
     options: dict[str, Any] | None = None  # set when `datasets` reads the file: its builder's arguments
     limit: int | None = None  # records to read, where `max_documents` ends the source
     text_bytes: int | None = None  # known once the shard has been read whole
-    cut_at: int | None = None  # its size when the run began, if it has been fetched whole since
+    cut_at: int | None = None  # its size when the run began, if it has been mended since
+    sound: SoundPart | None = None  # noted when a run stops at a fault in it
 
     @property
     def weight(self) -> int:
@@ -87,7 +96,7 @@ def with_checksums(shards: Sequence[AnyShard]) -> tuple[AnyShard, ...]:
     return tuple(shard if "://" in shard.url else _stamped(shard, method) for shard in shards)
 
 
-def _has_its_checksum(shard: StoredFile) -> bool:
+def has_its_checksum(shard: StoredFile) -> bool:
     return shard.checksum is None or _checksum(shard, shard.checksum.partition(":")[0]) == shard.checksum
 
 
@@ -99,7 +108,7 @@ def confirmed_stamp(shard: StoredFile) -> Stamp:
     """
     stamp = _stamp(shard)
     if (shard.checksum or shard.stamp) and stamp not in (shard.stamp, _confirmed.get((shard.url, shard.checksum))):
-        if not (shard.checksum and _has_its_checksum(shard)):
+        if not (shard.checksum and has_its_checksum(shard)):
             before = shard.stamp or [None] * len(stamp)
             paths = [path for path, old, new in zip(shard.paths, before, stamp, strict=True) if old != new]
             raise _changed(" or ".join(paths), "has other content")
@@ -188,8 +197,7 @@ def _checksum(shard: StoredFile, method: str) -> str:
     """Of the shard's own file, only its first `size` bytes count."""
     checksum = xxhash.xxh3_64()
     for path in shard.paths:
-        opened = partial(fsspec.open, expand=False) if "://" in path else open
-        with as_user_error(f"cannot read {path}"), opened(path, "rb") as file:
+        with as_user_error(f"cannot read {path}"), open(path, "rb") as file:
             size = shard.size if path == shard.url else file.seek(0, 2)
             for block in range(1 if method == "whole" else _BLOCKS):
                 file.seek(max(0, size - _BLOCK) * block // (_BLOCKS - 1))
@@ -198,13 +206,13 @@ def _checksum(shard: StoredFile, method: str) -> str:
 
 
 def as_they_are(shards: Sequence[Shard]) -> list[Shard]:
-    """Return those of these shards that are still there, with their present sizes. Only `suspected` ones are asked."""
+    """Return the shards that are still there, with their present sizes. A remote one is asked if it was faulty."""
 
     def size(shard: Shard) -> int:
         if "://" not in shard.url:
             return os.path.getsize(shard.url)
         with as_user_error(f"cannot read {shard.url}"):
-            return _remote_size(shard.url, shard.size) if shard.checksum else shard.size
+            return _remote_size(shard.url, shard.size) if shard.sound else shard.size
 
     return [replace(each, size=size(each)) for each in shards if "://" in each.url or os.path.isfile(each.url)]
 
@@ -219,48 +227,24 @@ def at_present_paths(
         by_size.setdefault(shard.size, []).append(shard)
     found = []
     for shard in saved:
-        name = _file_name(shard.url)
+        name = file_name(shard.url)
         candidates = [unused[shard.url]] if shard.url in unused else by_size.get(shard.size, [])
         # A file that has only its size on record must keep its name.
-        candidates = [each for each in candidates if shard.checksum or _file_name(each.url) == name]
-        candidates.sort(key=lambda each: _file_name(each.url) != name)
+        candidates = [each for each in candidates if shard.checksum or file_name(each.url) == name]
+        candidates.sort(key=lambda each: file_name(each.url) != name)
         moved = (replace(shard, url=each.url) for each in candidates if each.url in unused and each.size == shard.size)
-        match = next(filter(_has_its_checksum, moved), None)
+        match = next(filter(has_its_checksum, moved), None)
         if match is None:
             raise UserError(
-                f"{key}: {shard.url} has changed or gone since the run began, and no file given is its copy"
+                f"{key}: {shard.url} has changed or gone since the run began, and no file given is its copy. "
+                "Put the original back, or start anew in another output_dir"
             )
         found.append(match)
         del unused[match.url]
     return with_checksums(found), list(unused.values())
 
 
-def suspected(shard: Shard) -> Shard:
-    """Return a remote shard at which a run has stopped with a checksum, by which `whole_again` can know its start."""
-    with suppress(UserError):
-        if "://" in shard.url and not shard.checksum and confirmed_stamp(shard):
-            return replace(shard, checksum=_checksum(shard, "blocks"))
-    return shard
-
-
-def whole_again(saved: Sequence[Shard], now: Sequence[Shard]) -> tuple[Shard, ...]:
-    """Return the saved shards. One that was cut short gets the size of a file of its name that begins with it."""
-    named: dict[str, list[Shard]] = {}
-    for shard in now:
-        named.setdefault(_file_name(shard.url), []).append(shard)
-
-    def present(shard: Shard) -> Shard:
-        alike = named.get(_file_name(shard.url), []) if shard.checksum and not shard.limit else []
-        for each in alike if all(each.size != shard.size for each in alike) else ():
-            if each.size > shard.size and _has_its_checksum(moved := replace(shard, url=each.url)):
-                logger.info("%s is longer than it was, and begins as it did, so it is read to its new end", each.url)
-                return replace(moved, size=each.size, checksum=None, cut_at=shard.cut_at or shard.size)
-        return shard
-
-    return tuple(map(present, saved))
-
-
-def _file_name(url: str) -> str:
+def file_name(url: str) -> str:
     """Return the name of a file, without the archive that holds it or the query of its URL."""
     return os.path.basename(url.partition("::")[0].partition("?")[0] if "://" in url else url)
 
@@ -336,6 +320,11 @@ def line_start(shard: Shard, fraction: float) -> int:
         while (piece := file.readline(_READ_BYTES)) and not piece.endswith(b"\n"):
             pass
         return place - 1 + file.tell()
+
+
+def lines_before(shard: Shard, byte: int) -> int:
+    with _Reopened(shard, 0, byte) as file:
+        return sum(block.count(b"\n") for block in iter(partial(file.read, _READ_BYTES), b""))
 
 
 @contextmanager

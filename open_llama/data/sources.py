@@ -11,7 +11,7 @@ from typing import cast
 from open_llama.config.schema import Data
 from open_llama.config.source_keys import SourceConfig, Split
 from open_llama.console import listed, with_progress
-from open_llama.data.documents import Document
+from open_llama.data.documents import Document, ids_hash
 from open_llama.data.holdout import ScoredIds, content_hash, in_turn
 from open_llama.data.text_source import TextSource
 from open_llama.data.token_source import TokenSource
@@ -147,6 +147,11 @@ class Scored:
     def hashes(self) -> frozenset[int]:
         decode = self._tokenizer.encode.decode if self._tokenizer else str
         return frozenset(content_hash(d if isinstance(d, str) else decode(d.ids.tolist())) for d in self._documents)
+
+    @cached_property
+    def of_folders(self) -> frozenset[int]:
+        """The hashes of the ids of those from token folders. Decoding cannot give back a conversation, for one."""
+        return frozenset(ids_hash(each.ids) for each in self._documents if isinstance(each, Document) and len(each.ids))
 
     @cached_property
     def ids(self) -> ScoredIds:

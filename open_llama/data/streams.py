@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
-from open_llama.data.documents import CHUNK_CHARACTERS, Document, DocumentMaker, read_ahead
+from open_llama.data.documents import CHUNK_CHARACTERS, Document, DocumentMaker, ids_hash, read_ahead
 from open_llama.data.packing import BlockStart, Chunk
 from open_llama.data.parquet import row_group_count
 from open_llama.data.records import Part, RowGroup, Skipped
@@ -340,6 +340,7 @@ class TokenizedLane:
 
     text: "TextLane | CopyLane"
     make: DocumentMaker
+    emptied: frozenset[int] = frozenset()  # the hashes of the ids of documents that give no tokens
 
     @property
     def seed(self) -> int:
@@ -350,13 +351,20 @@ class TokenizedLane:
         return max(4, _WINDOW_DOCUMENTS // self.text.count), _WINDOW_TOKENS // self.text.count
 
     def chunks(self, block: BlockStart, document: int) -> Iterator[Chunk]:
-        texts = self._texts(block, document)
-        yield from itertools.starmap(self._chunk, itertools.islice(texts, _AHEAD_FROM))
-        yield from read_ahead((_threads(os.getpid()).submit(self._chunk, *each) for each in texts), 1)
+        texts, fruitful = self._texts(block, document), block.epoch
+        first = itertools.starmap(self._chunk, itertools.islice(texts, _AHEAD_FROM))
+        later = read_ahead((_threads(os.getpid()).submit(self._chunk, *each) for each in texts), 1)
+        for chunk in itertools.chain(first, later):
+            fruitful = chunk.block.epoch if chunk.lengths.any() else fruitful
+            if chunk.block.epoch > fruitful + _MAX_EMPTY_EPOCHS:
+                raise UserError(f"data.sources.{self.text.source.name}: holds only copies of validation documents")
+            yield chunk
 
     def _chunk(self, block: BlockStart, first: int, texts: list[str]) -> Chunk:
         documents = self.make(texts)
         lengths = np.array([len(each.ids) for each in documents])
+        if self.emptied:
+            lengths[[ids_hash(each.ids[:-1]) in self.emptied for each in documents]] = 0
         return Chunk(block, first, lengths, partial(_excerpts, documents))
 
     def _texts(self, start: BlockStart, document: int) -> Iterator[tuple[BlockStart, int, list[str]]]:

@@ -14,8 +14,9 @@ from open_llama.data.fields import Fields
 from open_llama.data.formats import reading_function
 from open_llama.data.holdout import ONLY_COPIES, Filter, held_out_texts
 from open_llama.data.listing import cached_copies, listed_shards
+from open_llama.data.mending import as_mended, with_sound_part
 from open_llama.data.records import Layout, Malformed, Part, ShardReader, Skipped
-from open_llama.data.shards import Shard, as_they_are, at_present_paths, report_new_file, whole_again, with_checksums
+from open_llama.data.shards import Shard, as_they_are, at_present_paths, report_new_file, with_checksums
 from open_llama.data.shuffling import hash64
 from open_llama.data.sizes import Measured, Measurement, SizeRequest, measure, stored_size
 from open_llama.data.store import Store, StoreLane
@@ -116,7 +117,7 @@ class TextSource:
         for index, unit, number, record in reader:
             text = self._fields.text(record)
             if isinstance(text, Malformed):
-                self._skip_or_refuse(f"{reader.place(unit, number)}: {text.reason}", skipped)
+                self._skip_or_refuse(f"{reader.place(unit, number, not self.skip_bad_rows)}: {text.reason}", skipped)
             elif not text or text.isspace():
                 skipped.blank += 1
             elif self.filter.keeps(text, skipped):
@@ -247,7 +248,7 @@ class TextSource:
         key, source = config.key(split), replace(self, skip_bad_rows=config.skip_bad_rows)
         pinned = pinned and not has_credentials([shard.url for shard in self.shards])
         now = as_they_are(self.shards) if pinned else listed_shards(config, split)
-        saved = self.shards if self.is_read_whole else whole_again(self.shards, now)
+        saved = self.shards if self.is_read_whole else as_mended(self, now)
         shards, others = at_present_paths(saved, now if pinned else now + cached_copies(now, self.shards), key)
         if renamed is not None and not (split == "train" and config.keys.max_documents):
             for shard in others:  # one without documents is not new, since a plan leaves those out
@@ -255,6 +256,12 @@ class TextSource:
                     report_new_file(shard.url, key, refuse=renamed)
                     break
         return replace(source, shards=shards)
+
+    def after_fault(self, message: str) -> Self:
+        """Return the source with a note on each shard that an error names, by which it may be mended."""
+        named = (not self.is_read_whole and shard.url in message for shard in self.shards)
+        pairs = zip(self.shards, named, strict=True)
+        return replace(self, shards=tuple(with_sound_part(self, shard) if faulty else shard for shard, faulty in pairs))
 
     def _warn_of_escapes(self, sample: Sequence[str]) -> None:
         """Warn if many texts spell out their line breaks, and none has a real one."""

@@ -173,10 +173,12 @@ LONG = jsonl(documents("x", 3000))
 DAMAGED = {
     "cut.jsonl.zst": (zstd(LONG)[:-500], "this file is truncated"),
     "cut.json.gz": (gzip.compress(LONG)[:-500], "this file is truncated"),
-    "cut.parquet": (parquet({"text": TEXTS})[:-20], "cannot read"),
+    "cut.parquet": (parquet({"text": TEXTS})[:-20], "if it is truncated, fetch it again"),
     "cut_array.json": (b'[{"text": "a"},\n{"te', "line 2: not a valid JSON array"),
     "utf16.jsonl": (CLEAN.decode().encode("utf-16"), "this file is not UTF-8"),
     "utf16.txt": ("text".encode("utf-16"), "this file is not UTF-8"),
+    "no_mark.txt": ("some text".encode("utf-16-le"), "this file is not UTF-8"),
+    "packed.jsonl": (gzip.compress(LONG), "this file is compressed"),
     "cut.arrow": (arrow({"text": TEXTS})[:-20], "cannot read"),
     "old_mac.txt": (b"one\rtwo\rthree\r", "its lines end in carriage returns"),
     "open_quote.csv": (b'id,text\n1,"one\n2,two\n3,three\n', "lines 2 to 4: not valid CSV"),

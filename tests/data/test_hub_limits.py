@@ -45,6 +45,26 @@ def test_a_run_fetches_the_text_that_it_uses_and_a_row_group_for_each_lane(proje
     assert hub.requests["api"] <= 1 + ranks and hub.requests["resolvers"] <= 15 + 2 * lanes + 8
 
 
+@pytest.mark.slow
+def test_batches_and_validation_come_from_many_shards_for_little_more_than_is_used(
+    project, forks, fork_server, tokenizer
+):
+    hub = fork_server[1]
+    files = dataset(project, hub, ["sw"], files=64, groups=10)
+    project.data.update(global_batch_size=400, max_cached_bytes=0, lanes=4)
+    done = forks.run("preview", project.path, "--jsonl", "--steps=120", module="data_tools", before=SMALL_LANES)
+    shards = [text.split()[0] for text in texts_in(map(json.loads, done.stdout.splitlines()), tokenizer)]
+    assert len(set(shards[:400])) == 4 and len(set(shards[-400:])) >= 16
+    metadata = pyarrow.parquet.read_metadata(io.BytesIO(files["data/sw/train/000.parquet"]))
+    group, footers = metadata.row_group(0).column(0).total_compressed_size, len(set(shards)) * 2 * 2**14
+    assert sum(size for path, size in hub.sent.items() if path in files) <= (1.5 * 240 + 4) * group + footers
+
+    scored = "from tests.support import *; from open_llama import load_config; from open_llama.run_data import *\n"
+    scored += f"data = new_run_data(load_config({project.path!r}, ['data.validation.holdout=0.05']), 1)\n"
+    scored += "print(len({data.tokenizer.encode.decode(each.targets).split()[0] for each in data.validation.windows}))"
+    assert forks.run("--help", module="data_tools", before=scored).stdout.startswith("16\n")
+
+
 def test_an_epoch_of_remote_row_groups_is_whole_and_its_size_is_near(project, forks, fork_server, tokenizer):
     dataset(project, fork_server[1], ["sw"], files=3, groups=4)
     project.data.update(global_batch_size=200, max_cached_bytes=0)

@@ -170,3 +170,18 @@ def test_a_long_conversation_is_tokenized_once_to_be_measured(chats, monkeypatch
     monkeypatch.setattr(Encoder, "__call__", lambda self, texts: encoded.extend(texts) or encode(self, texts))
     chats.resolve("data.max_cached_bytes=0")
     assert sum(len(text) > 20_000 for text in encoded) == 1
+
+
+@pytest.mark.parametrize("stored", [json.dumps(TURNS)[:-5], repr(TURNS)], ids=["cut", "as Python prints it"])
+def test_a_conversation_in_a_string_that_is_not_json_is_a_bad_record(project, stored):
+    with pytest.raises(UserError, match="line 1: this looks like a conversation, but is not valid JSON"):
+        read(project, "x.jsonl", lines({"messages": stored}), text_field="messages")
+
+
+def test_a_file_of_json_in_a_corpus_of_code_is_text(project):
+    code = ['[{"name": "a", "role": "admin"}]', '[{"id": 1},']
+    assert read(project, "x.jsonl", lines(*({"content": each} for each in code)), text_field="content") == code
+
+
+def test_a_table_with_no_header_may_end_its_lines_with_a_separator(project):
+    assert read(project, "x.tsv", b"one\tmoja\t\n", column_names=["en", "sw"], text_field="sw") == ["moja"]

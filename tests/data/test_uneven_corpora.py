@@ -103,11 +103,10 @@ def test_a_large_sorted_file_is_sampled_in_several_places_and_marked(project, to
     assert plan(project, "data.max_cached_bytes=1e7")["sizes"]["x"] == tokens_of(tokenizer, texts)
 
 
-def test_a_bad_line_in_the_middle_of_a_large_file_can_be_found_from_its_message(project, no_copies, refusal):
+def test_a_bad_line_in_the_middle_of_a_large_file_is_named_by_its_number(project, no_copies, refusal):
     content = jsonl(documents("x", 500)) + b"{broken\n" + jsonl(documents("y", 500))
     project.data["sources"]["x"] = {"files": project.file("x.jsonl", content)}
-    line, byte = re.search(r"line (\d+) after byte ([\d,]+)", refusal(plan, project, STREAMED)).groups()
-    assert content[int(byte.replace(",", "")) :].splitlines()[int(line) - 1] == b"{broken"
+    assert "x.jsonl, line 501: not valid JSON" in refusal(plan, project, STREAMED)
 
 
 @pytest.mark.parametrize("files", [1, 10])

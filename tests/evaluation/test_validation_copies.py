@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from transformers import AutoTokenizer
 
 from open_llama import UserError
 from tests.support import documents, mostly_slow, texts_in, tool
@@ -101,6 +102,7 @@ def test_a_source_that_joins_is_scored_apart_and_neither_trains_on_the_others_do
     project.source("books", first + OTHERS[:9], validation=SCORED, lang="sw", weight=1)
     project.data["sources"] = dict(reversed(project.data["sources"].items()))
     project.training["max_steps"] = 4
+    assert project.evaluate()["eval_sw_tokens"] == before["eval_sw_tokens"]
     capsys.readouterr()
     project.train()
     after, (printed, log) = project.metrics("eval_loss")[-1], capsys.readouterr()
@@ -112,6 +114,7 @@ def test_a_source_that_joins_is_scored_apart_and_neither_trains_on_the_others_do
 
     rows = project.preview(60, "--start-step=4")
     assert set(texts_in(rows, tokenizer)) == {"text", *OTHERS, *LOOKALIKES}
+    assert json.loads(tool("overlap", project.path, "--json"))["validation"].keys() == {"sw", "source_books"}
     again = project.evaluate()
     assert (again["eval_sw_bpb"], again["eval_source_books_bpb"]) == pytest.approx(
         (after["eval_sw_bpb"], after["eval_source_books_bpb"]), abs=1e-5
@@ -130,3 +133,26 @@ def test_the_best_model_is_chosen_anew_when_a_language_joins_the_mean(project):
     losses = [line["eval_macro_loss"] for line in project.metrics("eval_loss")]
     state = json.loads((project.output / "checkpoint-8/trainer_state.json").read_text())
     assert losses[-1] > losses[-2] and state["best_global_step"] == 8
+
+
+@pytest.mark.parametrize("cached_bytes", [None, 0])
+def test_conversations_that_a_token_folder_validates_on_are_not_trained_as_text(
+    project, tokenizer_folder, cached_bytes
+):
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
+    tokenizer.chat_template = "{% for each in messages %}{{each.role}}: {{each.content}}{% endfor %}"
+    tokenizer.save_pretrained("chat")
+    project.config["tokenizer"] = str(project.folder / "chat")
+    lines = [json.dumps({"messages": [{"role": "user", "content": text}]}) for text in SCORED + OTHERS]
+    validation = {"tokens": datatrove("scored", project.folder / "chat", [f"user: {text}" for text in SCORED])}
+    files = project.file("chats.jsonl", "\n".join(lines).encode())
+    project.data.update(packing="pad", seq_length=64, max_cached_bytes=cached_bytes)
+    project.data["sources"]["x"] = {"files": files, "text_field": "messages", "validation": validation}
+    assert set(trained(project, tokenizer, "x")) == {f"user: {text}" for text in OTHERS}
+
+
+def test_a_trained_tokenizer_learns_nothing_from_a_copy(project):
+    project.source("sw", OTHERS, validation=[planted := "zqzq " * 200])
+    project.source("web", [*documents("web", 200), planted])
+    tool("tokenizer", "train", project.path, "--vocab-size=280", "--output=trained")
+    assert not [piece for piece in AutoTokenizer.from_pretrained("trained").get_vocab() if "zq" in piece]

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.support import documents, jsonl, mostly_slow
 from tests.support.file_server import serving
-from tests.support.runs import history, steps_saved
+from tests.support.runs import at_step, history, steps_saved
 
 # A source of many gigabytes in small: it is read from its files, and its samples do not reach the fault.
 AS_IF_LARGE = """
@@ -22,6 +22,11 @@ streams._LARGEST_REMOTE_PART, streams._BLOCK_DOCUMENTS, streams._FIRST_CHUNK, st
 TEXTS = documents("x", 160, words=(2, 6))
 WHOLE = gzip.compress(jsonl(TEXTS))
 CUT = WHOLE[: len(WHOLE) * 3 // 4]
+FAULTS = {
+    "cut": CUT,
+    "filled with zeros": CUT.ljust(len(WHOLE), b"\0"),
+    "a bad line": gzip.compress(jsonl(TEXTS).replace(TEXTS[100].encode(), b"\xff")),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +62,7 @@ def test_a_bad_byte_stops_all_ranks_with_a_save_and_the_resume_skips_that_line_a
     assert all(torch.equal(resumed[key], unbroken[key]) for key in unbroken)
 
 
-@pytest.fixture(params=["local", "remote"])
+@pytest.fixture(params=mostly_slow(["local", "remote"]))
 def put(request, project):
     """Gives the source's one file this content."""
     if request.param == "local":
@@ -68,11 +73,12 @@ def put(request, project):
         yield lambda content: setattr(server, "content", content)
 
 
-def test_a_run_goes_on_when_a_cut_shard_is_fetched_whole_but_not_on_another_file(project, forks, tokenizer, put):
-    put(CUT)
+@pytest.mark.parametrize("fault", mostly_slow(FAULTS))
+def test_a_run_goes_on_when_a_shard_is_mended_but_not_on_another_file(project, forks, tokenizer, put, fault):
+    put(FAULTS[fault])
     run = forks.run(project.path, status=2, before=AS_IF_LARGE)
     step = stopped_at(run)
-    assert "x.jsonl.gz: this file is truncated; fetch it again" in run.stderr
+    assert fault != "cut" or "x.jsonl.gz: this file is truncated; fetch it again" in run.stderr
 
     put(gzip.compress(jsonl(["another text", *TEXTS[1:]])))
     assert "has changed" in forks.run(project.path, status=2, before=AS_IF_LARGE).stderr
@@ -83,3 +89,12 @@ def test_a_run_goes_on_when_a_cut_shard_is_fetched_whole_but_not_on_another_file
     assert history(project, "out")[-1]["tokens_seen"] == pytest.approx(
         sum(len(ids) + 1 for ids in tokenizer(TEXTS)["input_ids"]), rel=0.01
     )
+
+
+def test_a_file_that_changes_in_the_middle_of_a_run_is_never_taken_for_a_mended_one(project, forks):
+    project.file("x.jsonl.gz", WHOLE)
+    project.file("other.gz", gzip.compress(jsonl(["another text", *TEXTS])))
+    swap = at_step(5, "os.replace('other.gz', 'x.jsonl.gz')")
+    run = forks.run(project.path, "training.max_steps=60", status=2, before=AS_IF_LARGE + swap)
+    assert "has changed" in run.stderr and f"Step {steps_saved()[0]} is saved" in run.stderr
+    assert "has changed" in forks.run(project.path, "training.max_steps=60", status=2, before=AS_IF_LARGE).stderr
