@@ -8,10 +8,13 @@ import random
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.exactness import UnevenCorpora, mark
+import numpy as np
+
+from benchmarks.exactness import FIRST_DIGIT, UnevenCorpora, mark
 from benchmarks.faults import killed_run
 from benchmarks.harness import (
     Bench,
@@ -106,6 +109,19 @@ def shards(bench: Bench) -> Iterator[Line]:
     yield mixing(bench, sites=60, files=60)
 
 
+def remembering_pages() -> AbstractContextManager[object]:
+    """Have each page tokenized only once, which saves most of an hour. A mark is an added token, so it stands apart."""
+    encode, known = Encoder.__call__, dict[str, np.ndarray]()
+
+    def remembered(self: Encoder, texts: list[str]) -> list[np.ndarray]:
+        parts = [(text[0], text[1], text[2:]) if ord(text[0]) >= FIRST_DIGIT else (text,) for text in texts]
+        new = list({part for each in parts for part in each if part not in known})
+        known.update(zip(new, encode(self, new), strict=True))
+        return [np.concatenate([known[part] for part in each]) for each in parts]
+
+    return mock.patch.object(Encoder, "__call__", remembered)
+
+
 def epoch(bench: Bench) -> Iterator[Line]:
     """The pages that one planned epoch misses and repeats, beside books and in shards that compress unevenly."""
     corpora, count, numbers = UnevenCorpora(bench), round(bench.size(8000 * bench.options.scale, 60)), itertools.count()
@@ -113,7 +129,7 @@ def epoch(bench: Bench) -> Iterator[Line]:
     for shard in range(32):  # every eighth repeats a few pages, and is compressed
         pages = corpora.drawn(count, corpora.pages, shard) if shard % 8 else corpora.drawn(5, ["en"], shard) * count
         texts = [page if n % every else mark(next(numbers)) + page for n, page in enumerate(pages[:count])]
-        seeds = range(shard * count, shard * count + count // 8000 * (shard % 3))
+        seeds = [(shard + number) % 12 for number in range(count // 8000 * (shard % 3))]
         texts += ["\n".join(corpora.drawn(2000, ["en", "es", "fr"], seed))[:1_000_000] for seed in seeds]
         write_texts(bench.folder / "web" / f"{shard}.jsonl{'' if shard % 8 else '.zst'}", texts)
     marked, config = next(numbers), list(corpora.configs("web/*"))[bench.size(0, 1)]
@@ -121,7 +137,8 @@ def epoch(bench: Bench) -> Iterator[Line]:
     for copied in (True, False) if bench.options.scale == 1 else (True,):
         with mock.patch.multiple(streams, _COPIED_BYTES=10**12 * copied, _LEAST_COPIED_BYTES=0):
             [source] = saved_or_new_data(load_config(config)).plan.sources
-            seen = Counter(corpora.marks(corpora.rows(config, round(source.size.epoch_rows))))
+            with remembering_pages():
+                seen = Counter(corpora.marks(corpora.rows(config, round(source.size.epoch_rows))))
         line = {
             "MB": f"{size / 1e6:,.0f}",
             "read from": "a copy" if copied else "its files",
