@@ -105,7 +105,7 @@ class Tally:
     def __init__(self, sampled_bytes: float, text_bytes: int = 0) -> None:
         self.digest, self.lengths, self.text_bytes = TextDigest(), Counter[int](), 0
         self.scale = 1.0  # how many times as much text it stands for
-        self.stands_for = 1.0  # stored bytes
+        self.stands_for, self.url = 1.0, ""  # stored bytes, and the shard that it is from
         self._most = min(_MOST_EXCERPTS, max(2, int(sampled_bytes / _EXCERPT_BYTES)))
         self._excerpts: list[tuple[str, int]] = []  # each with the number of its ends that are cuts
         self.opening: list[str] = []  # the first documents, since the excerpts pass over most of a tiny source
@@ -196,17 +196,22 @@ class Measurement:
         squares = sum(each.scale * count * size**2 for each in self.tallies for size, count in each.lengths.items())
         return self.text_bytes**2 / squares
 
-    def size(self, encoder: Encoder, packing: Packing, length: int) -> tuple[Size, float]:
-        """Return the size in tokens and rows, and how far the tokens in a byte spread about, over their mean.
+    def size(self, encoder: Encoder, packing: Packing, length: int) -> tuple[Size, float, tuple[int, ...]]:
+        """Return the size in tokens and rows, the spread of the tokens in a byte, and the tokens of each shard.
 
-        That is among the excerpts if the source was counted, and otherwise among the places, in their stored bytes.
+        The spread is among the excerpts if the source was counted, and otherwise among the places, in their stored
+        bytes. The shards' tokens are known only if each of them was sampled.
         """
         found = [tally.tokens(encoder, length) for tally in self.tallies]
         tokens, uncut = sum(each.tokens for each in found), sum(each.uncut for each in found)
         size = _packed_size(tokens, uncut, self.documents, packing, length, len(self.shards))
         rates = [each.tokens / tally.stands_for for each, tally in zip(found, self.tallies, strict=True) if each.tokens]
         spread = found[0].spread if self.counted else float(np.std(rates) / np.mean(rates))
-        return replace(size, estimated=True, rough=not self.counted), spread
+        by_shard = dict.fromkeys((tally.url for tally in self.tallies), 1)
+        for each, tally in zip(found, self.tallies, strict=True):
+            by_shard[tally.url] += round(each.tokens)
+        weights = tuple(by_shard.get(shard.url, 0) for shard in self.shards)
+        return replace(size, estimated=True, rough=not self.counted), spread, weights if all(weights) else ()
 
 
 def _packed_size(tokens: float, uncut: float, documents: float, packing: Packing, length: int, shards: int) -> Size:
@@ -373,6 +378,6 @@ def _read_at(source: "TextSource", place: Place, skipped: Skipped, sampled_bytes
             break
     else:
         fraction = reader.fraction_read() if place.part and has_row_groups(place.shard) else high - low
-    tally.stands_for = stands_for or 1
+    tally.stands_for, tally.url = stands_for or 1, place.shard.url
     tally.scale = stands_for / (fraction * place.shard.weight) if fraction else 0
     return tally

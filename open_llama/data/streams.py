@@ -1,7 +1,7 @@
 """A source that is too large to be tokenized beforehand: how it is dealt to lanes, and how a lane is tokenized.
 
 If one pass is affordable, or if its files cannot be mixed as they lie, the lanes read a copy (see text_copy.py).
-Otherwise they read the files. In each epoch those are laid end to end in a new order, each as long as its bytes. That
+Otherwise they read the files. In each epoch those are laid end to end in a new order, each as long as its text. That
 line is cut into equal stretches, which are dealt to the lanes in turn. A lane takes as much of a shard as its stretches
 cover: records from all over it or, of a Parquet file, row groups. It shuffles a block from several shards at a time.
 """
@@ -85,6 +85,7 @@ class Stream:
     stretches: int = 1  # for each lane. More of them even out shards of unlike content.
     in_order: bool = False  # whether the line, and each shard that a lane has to itself, are read as they lie
     spans: int = 0  # about how many the shards are divided into, before they are shuffled
+    weights: tuple[int, ...] = ()  # the estimated tokens of each shard, if all were sampled. Otherwise bytes count.
     readers: int = 1  # places in the source that are read side by side, and at least one for each lane
     places: int | None = None  # from which its holdout is scored
 
@@ -155,15 +156,15 @@ class Stream:
 
     def pieces(self, shards: tuple[Shard, ...], lane: int, lanes: int, seed: int) -> list[Piece]:
         """Return the shards that `lane` reads in the epoch with this `seed`, in order, each with the lane's share."""
-        size, spans = sum(shard.weight for shard in shards), list[tuple[Shard, int, int]]()
-        for shard in shards:
+        size, spans = sum(shard.weight for shard in shards), list[tuple[Shard, int, int, int]]()
+        for shard, weight in zip(shards, self.weights or (shard.weight for shard in shards), strict=True):
             parts = max(1, self.spans * shard.weight // size) if self.spans else 1
-            spans += [(shard, part, parts) for part in range(parts)]
+            spans += [(shard, part, parts, -(-weight // parts)) for part in range(parts)]
         line = [spans[index] for index in permutation(len(spans), seed)]
         if lanes > 1:  # A byte holds more text in some formats. With each together, every lane gets its part of each.
             line.sort(key=lambda span: (span[0].format, span[0].compression or ""))
         # To keep to whole numbers, all lengths are multiplied by the number of stretches. One is then the total.
-        stretch = sum(shard.weight // parts for shard, _, parts in line)
+        stretch = sum(weight for *_, weight in line)
 
         def dealt_before(end: int, lane: int) -> int:
             """Return how much of the line up to `end` goes to lower lanes than this one."""
@@ -172,8 +173,8 @@ class Stream:
 
         pieces: list[Piece] = []
         start = 0
-        for place, (shard, part, parts) in enumerate(line):
-            end = start + shard.weight // parts * lanes * self.stretches
+        for place, (shard, part, parts, weight) in enumerate(line):
+            end = start + weight * lanes * self.stretches
             low, high = (dealt_before(end, each) - dealt_before(start, each) for each in (lane, lane + 1))
             if high > low:
                 readers = min(lanes, (end - 1) // stretch - start // stretch + 1)

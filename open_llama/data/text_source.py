@@ -184,9 +184,11 @@ class TextSource:
             if found.text_bytes <= request.tokenized_bytes:  # or else it is tokenized when its first row is needed
                 size = stored_size(source.store(request.tokenizer), request.packing, request.length)
                 return Measured(source, replace(size, shards=len(found.shards)), copies=copies)
-        size, spread = found.size(encoder, request.packing, request.length)
+        size, spread, weights = found.size(encoder, request.packing, request.length)
         if stream and stream.copied:
             stream = replace(stream, digest=self.copy.summary.digest, skipped=skipped.total)
+        elif stream and stream.readers > 1:
+            stream = replace(stream, weights=weights)
         if stream and (stream.copied or not stream.remote):
             most = stream.even_lanes(self, size.epoch_rows, found.equal_documents, spread)
             source, lanes = self._dealt(*stream.for_demand(self, request.demand, most))

@@ -62,7 +62,7 @@ def one_file(project, name, content):
     project.data["sources"]["x"] = {"files": project.file(name, content)}
 
 
-@pytest.mark.parametrize("name", UNMIXED)
+@pytest.mark.parametrize("name", mostly_slow(UNMIXED, 2))
 def test_a_sorted_file_is_mixed_from_the_start_and_has_the_holdout_of_a_small_one(
     project, tokenizer, over_budget, name
 ):
@@ -109,7 +109,7 @@ def test_the_pass_is_made_once_for_all_ranks_and_later_launches_and_shows_a_bar(
     assert "x: reading it once: 100%" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("seed", mostly_slow(range(4)))
+@pytest.mark.parametrize("seed", mostly_slow(range(4), 0))
 def test_a_planned_epoch_of_pages_books_and_uneven_shards_misses_and_repeats_under_a_percent(
     project, tokenizer, monkeypatch, seed
 ):
@@ -131,7 +131,15 @@ def test_a_planned_epoch_of_pages_books_and_uneven_shards_misses_and_repeats_und
     assert ends == pytest.approx(12 * 1501, rel=0.01)
 
 
-@pytest.mark.parametrize("ranks", [4, 32])
+def test_a_shard_that_is_tiny_as_stored_does_not_overfill_one_lane(project, tokenizer, over_budget, small_lanes):
+    for shard in range(16):
+        project.file(f"x/{shard:02}.jsonl", jsonl(documents(f"site{shard:02}", 200, words=(4, 4))))
+    project.file("x/same.jsonl.zst", zstd(jsonl(documents("site16", 1, words=(4, 4)) * 1600)))
+    project.data.update(sources={"x": {"files": "x/*"}}, lanes=8)
+    assert len(set(texts_in(project.preview(4800 // 32), tokenizer))) >= 0.98 * 3200
+
+
+@pytest.mark.parametrize("ranks", mostly_slow([32, 4]))
 def test_no_rank_tokenizes_for_another_though_no_lanes_are_set(project, monkeypatch, ranks):
     for name, value in {"LANE_BYTES": 1000, "FIRST_CHUNK": 1, "AHEAD_FROM": 10**6}.items():
         monkeypatch.setattr(f"open_llama.data.streams._{name}", value)
@@ -162,7 +170,7 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("damage", [Path.unlink, flip_a_bit, lambda path: os.truncate(path, 5)])
+@pytest.mark.parametrize("damage", mostly_slow([flip_a_bit, Path.unlink, lambda path: os.truncate(path, 5)]))
 @pytest.mark.parametrize("name", ["text", "index", "summary.json"])
 def test_a_copy_that_is_lost_or_damaged_is_made_again(project, damage, name):
     project.source("x", SORTED)
