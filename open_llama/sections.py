@@ -10,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     PlainValidator,
     TypeAdapter,
     ValidationError,
@@ -49,6 +50,7 @@ Step = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
 _STEP: TypeAdapter[int] = TypeAdapter(Step)
 StepOrFraction = Annotated[int | float, PlainValidator(_step_or_fraction)]
 Weight = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, allow_inf_nan=False)]
+HashSet = Annotated[frozenset[int], PlainSerializer(sorted, list[int])]  # so that equal sets are stored alike
 Name = Annotated[str, Field(min_length=1)]
 Globs = Annotated[
     list[Name],

@@ -17,7 +17,7 @@ from open_llama.data.text_source import TextSource
 from open_llama.fingerprint import Fingerprint
 from open_llama.mixture.plan import MixturePlan, PlannedStage
 from open_llama.mixture.policies import Size
-from open_llama.sections import Packing, type_adapter
+from open_llama.sections import HashSet, Packing, type_adapter
 from open_llama.storage import write_versioned
 from open_llama.tokenizer.delimiters import DocumentTokens
 from open_llama.tokenizer.run_tokenizer import DocumentStart
@@ -57,7 +57,7 @@ class PlannedSource:
         """A value that changes with the rows which the source gives, and not with where its files lie."""
         adapter = type_adapter(type(self.training))
         fields = adapter.dump_python(self.training, mode="json", exclude_defaults=True, exclude=_NOT_CONTENT)
-        return checksum([self.language, self.lanes, fields | {"withheld": sorted(fields.get("withheld", ()))}])
+        return checksum([self.language, self.lanes, {"withheld": []} | fields])
 
     def skipped_records(self, positions: Sequence[Position]) -> int:
         """Return the blank and bad records that its lanes have passed: all in each epoch begun, if it is read whole."""
@@ -78,9 +78,9 @@ class DataPlan:
     language_tokens: bool
     sources: tuple[PlannedSource, ...]
     stages: tuple[PlannedStage, ...]  # each has shares only for the sources that the run had when it began
-    withheld: frozenset[int]  # hashes of the validation documents that the run began with, for sources of text
-    withheld_later: frozenset[int] = frozenset()  # of those that it has gained. A store has `emptied` instead.
-    withheld_ids: frozenset[int] = frozenset()  # for streams, hashes of those that come from token folders
+    withheld: HashSet  # hashes of the validation documents that the run began with, for sources of text
+    withheld_later: HashSet = frozenset()  # of those that it has gained. A store has `emptied` instead.
+    withheld_ids: HashSet = frozenset()  # for streams, hashes of those that come from token folders
     fixed_fractions: dict[float, int] = field(default_factory=dict)  # the step of each stage that starts at a fraction
     start: DocumentStart | None = None  # of the first language, for the model card
     document_tokens: DocumentTokens | None = None  # a plan that lacks them has the tokenizer's own BOS and EOS

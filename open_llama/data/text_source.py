@@ -25,6 +25,7 @@ from open_llama.data.text_copy import CopyLane, TextCopy
 from open_llama.data.token_cache import CachedStore, Counted
 from open_llama.errors import UserError
 from open_llama.mixture.schedule import largest_divisor
+from open_llama.sections import HashSet
 from open_llama.tokenizer.chat import Conversation
 from open_llama.tokenizer.run_tokenizer import RunTokenizer
 
@@ -49,7 +50,7 @@ class TextSource:
     skip_bad_rows: bool = False
     holdout: float = 0  # documents whose content hash lies in this fraction of all hashes are held out
     held_out: bool = False  # whether to read the held-out documents instead of the rest
-    withheld: frozenset[int] = frozenset()  # hashes of scored documents, whose copies are not trained
+    withheld: HashSet = frozenset()  # hashes of scored documents, whose copies are not trained
     stream: Stream | None = None  # None if the source is cached
     counted: Counted | None = None  # set once a cached source has been measured
     newline: str | None = "\n"  # what ends a line of plain text, as `open` takes it
