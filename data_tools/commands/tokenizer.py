@@ -16,12 +16,15 @@ if TYPE_CHECKING:
     from data_tools.vocabulary.editing import Outcome
     from open_llama.config.schema import Config
 
+_PARALLEL = "the same text in each, as in news/{lang}.jsonl"
+
 
 def audit_arguments(parser: argparse.ArgumentParser) -> None:
     _add_config_and_languages(parser, "default: all")
     parser.add_argument(
         "--tokenizer", "--tokenizers", nargs="+", action="extend", metavar="NAME", help="default: the config's"
     )
+    parser.add_argument("--parallel", metavar="PATTERN", help=f"compare the languages' tokens on {_PARALLEL}")
     parser.add_argument("--json", action="store_true", help="print the figures by tokenizer and language")
 
 
@@ -30,15 +33,17 @@ def audit(args: argparse.Namespace) -> None:
     from data_tools.vocabulary.audit import audit_tokenizer
     from data_tools.vocabulary.text import judged_documents
     from open_llama.base_model import tokenizer_choice
+    from open_llama.data.mixed_text import parallel_text
     from open_llama.tokenizer.run_tokenizer import load_tokenizer
 
     config, languages = _config_and_languages(args)
     key, choice = ("--tokenizer", "") if args.tokenizer else tokenizer_choice(config)
     if not isinstance(choice, str):
         raise UserError("--tokenizer: required, since the config's is still to be trained")
+    parallel = parallel_text(args.parallel, languages, "--parallel") if args.parallel else None
     documents = judged_documents(config, languages)
     audits = {
-        name: audit_tokenizer(load_tokenizer(name, config.trust_remote_code, key), documents)
+        name: audit_tokenizer(load_tokenizer(name, config.trust_remote_code, key), documents, parallel)
         for name in args.tokenizer or [choice]
     }
     print(json.dumps(audits, default=asdict) if args.json else _audit_table(audits))
@@ -47,6 +52,7 @@ def audit(args: argparse.Namespace) -> None:
 def train_arguments(parser: argparse.ArgumentParser) -> None:
     _add_config_and_languages(parser, "learn from these alone (default: all)")
     parser.add_argument("--vocab-size", type=count, metavar="N", help="default: that of tokenizer.train")
+    parser.add_argument("--parity", metavar="PATTERN", help=f"make the languages cost as many tokens on {_PARALLEL}")
     _add_output(parser, max_bytes=None)
 
 
@@ -58,7 +64,7 @@ def train(args: argparse.Namespace) -> None:
 
     config, languages = _config_and_languages(args)
     output, judged = checked_output(args.output, config.model, config.tokenizer), judged_documents(config, languages)
-    tokenizer = trained_tokenizer(restricted(config, languages), args.vocab_size, args.max_bytes)
+    tokenizer = trained_tokenizer(restricted(config, languages), args.vocab_size, args.max_bytes, args.parity)
     with new_output(output) as folder:
         tokenizer.save_pretrained(folder)
     print(_audit_table({str(args.output): audit_tokenizer(tokenizer, judged)}))
@@ -128,16 +134,18 @@ def _audit_table(audits: Mapping[str, Mapping[str, "Findings"]]) -> str:
             *(language, name, f"{found.bytes_per_token:.2f}", f"{found.unknown_rate:.2%}"),
             *(f"{found.byte_fallback_rate:.2%}", f"{found.vocabulary_used:,} of {found.vocabulary_size:,}"),
             *map(str, found.round_trip.values()),
+            *([f"{found.premium:.2f}"] if found.premium is not None else []),
         )
         for language, name, found in entries
     ]
     header = ("language", "tokenizer", "bytes/token", "unknown", "byte fallback", "vocabulary used")
+    last = ("exact", "normalised", "lost", *(["premium"] if entries[0][2].premium is not None else []))
     examples = [
         f"\n{language}, {name}, {outcome}:\n  text     {example['text']!r}\n  decoded  {example['decoded']!r}"
         for language, name, found in entries
         for outcome, example in found.examples.items()
     ]
-    return "\n".join([table((*header, "exact", "normalised", "lost"), lines, labels=2), *examples])
+    return "\n".join([table((*header, *last), lines, labels=2), *examples])
 
 
 def _outcome_table(outcome: "Outcome") -> str:

@@ -81,7 +81,8 @@ class TokenizerCopy:
 
     @staticmethod
     def name_of(choice: TrainedTokenizer) -> str:
-        return f"trained with vocab_size {choice.train.vocab_size} and max_bytes {choice.train.max_bytes}"
+        parity = f" and parity {choice.train.parity}" if choice.train.parity else ""
+        return f"trained with vocab_size {choice.train.vocab_size} and max_bytes {choice.train.max_bytes}{parity}"
 
     def store(self, tokenizer: Any, name: str, data: Data, trained_on: dict[str, Any] | None = None) -> TokenizerRecord:
         """Make `tokenizer` the copy, unless the copy has its checksum already. The caller holds the lock."""

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from data_tools.vocabulary.spec import BYTE_TOKEN, is_byte_level, is_text, piece_bytes, spec_of
 from open_llama.tokenizer.encoding import Encoder
 
+Texts = Mapping[str, Sequence[str]]  # by language
 _CONTEXT = 20  # characters on each side of a difference
 
 
@@ -27,11 +28,15 @@ class Findings:
     vocabulary_size: int
     round_trip: dict[str, int]  # documents: exact, normalised and lost
     examples: dict[str, dict[str, str]]  # for normalised and lost: a text, and what it came back as
+    premium: float | None  # its tokens on parallel text, over those of the cheapest language
 
 
-def audit_tokenizer(tokenizer: PreTrainedTokenizerBase, documents: Mapping[str, Sequence[str]]) -> dict[str, Findings]:
+def audit_tokenizer(
+    tokenizer: PreTrainedTokenizerBase, documents: Texts, parallel: Texts | None = None
+) -> dict[str, Findings]:
     """Return the tokenizer's findings on the documents of each language."""
     encode, findings = Encoder(tokenizer), {}
+    costs = {language: sum(map(len, encode.each(texts))) for language, texts in (parallel or {}).items()}
     byte_level, added = is_byte_level(spec_of(tokenizer)), tokenizer.added_tokens_decoder
     for language, texts in documents.items():
         encoded = list(encode.each(texts))
@@ -49,7 +54,10 @@ def audit_tokenizer(tokenizer: PreTrainedTokenizerBase, documents: Mapping[str, 
         size, tokens = sum(len(text.encode()) for text in texts), sum(used.values())
         unknown, fallback = used.get(tokenizer.unk_token_id, 0), sum(used[index] for index in in_bytes)
         ratios = (size / max(1, tokens), unknown / max(1, tokens), fallback / max(1, tokens))
-        findings[language] = Findings(len(texts), size, tokens, *ratios, len(used), len(tokenizer), outcomes, examples)
+        premium = costs[language] / max(1, min(costs.values())) if costs else None
+        findings[language] = Findings(
+            len(texts), size, tokens, *ratios, len(used), len(tokenizer), outcomes, examples, premium
+        )
     return findings
 
 

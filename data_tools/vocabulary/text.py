@@ -1,14 +1,14 @@
 """The text that a vocabulary is learnt from, and the text that it is judged on."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
 from open_llama.config.resolving import resolve
 from open_llama.config.schema import Config, Data, TokenizerTraining, TrainedTokenizer, with_data
-from open_llama.data.mixed_text import from_all_over, in_short_pieces, mixture_tokenizer, rough_shares
+from open_llama.data.mixed_text import from_all_over, in_short_pieces, mixture_tokenizer, rough_shares, up_to
 from open_llama.data.records import Skipped
 from open_llama.data.sources import Scored, ValidationDocuments, training_text, validation_documents, validation_split
 from open_llama.data.text_source import TextSource
@@ -45,7 +45,9 @@ def restricted(config: Config, languages: Sequence[str]) -> Config:
     return with_data(config, sources=sources)
 
 
-def trained_tokenizer(config: Config, size: int | None, max_bytes: int | None) -> PreTrainedTokenizerBase:
+def trained_tokenizer(
+    config: Config, size: int | None, max_bytes: int | None, parity: str | None
+) -> PreTrainedTokenizerBase:
     """Return a tokenizer trained on the config's mixture as a run would. `tokenizer.train` gives the defaults."""
     given = config.tokenizer.train if isinstance(config.tokenizer, TrainedTokenizer) else TokenizerTraining()
     size, max_bytes = size or given.vocab_size, max_bytes or given.max_bytes
@@ -57,7 +59,9 @@ def trained_tokenizer(config: Config, size: int | None, max_bytes: int | None) -
     most = min(max_bytes, sum(source.measurement.text_bytes for source in sources.values()))
     if size > most + _BYTES_AND_CONTROL_TOKENS:
         raise UserError(f"{too_small}: it has {most:,.0f} bytes")
-    choice = TrainedTokenizer(train=TokenizerTraining(vocab_size=size, max_bytes=max_bytes))
+    choice = TrainedTokenizer(
+        train=TokenizerTraining(vocab_size=size, max_bytes=max_bytes, parity=parity or given.parity)
+    )
     tokenizer = mixture_tokenizer(resolve(config), choice, sources)
     if len(tokenizer) < size:
         raise UserError(f"{too_small}: it gives only {len(tokenizer):,}. Ask for fewer, or give more text")
@@ -76,7 +80,7 @@ def mixture_sample(config: Config, languages: Sequence[str], max_bytes: int) -> 
         raise UserError(f"--languages: the mixture gives {', '.join(languages)} no weight")
     for name, share in normalised(shares).items():
         wanted = max_bytes * (share + 1 / len(shares)) / 2
-        texts = list(_up_to(in_short_pieces(from_all_over(sources[name], config.seed, wanted, epochs=1)), wanted))
+        texts = list(up_to(in_short_pieces(from_all_over(sources[name], config.seed, wanted, epochs=1)), wanted))
         portions.append(Portion(config.data.language_of(name), texts, share / sum(len(t.encode()) for t in texts)))
     return portions
 
@@ -92,7 +96,7 @@ def judged_documents(config: Config, languages: Sequence[str]) -> dict[str, list
             turns = itertools.zip_longest(*(training_text(data.source(name)).in_order(Skipped()) for name in names))
             documents = itertools.islice(itertools.chain.from_iterable(turns), _JUDGED_DOCUMENTS * len(names))
         texts = (str(text) for text in documents if isinstance(text, str))  # of a conversation, only what is said
-        judged[language] = list(_up_to(texts, _JUDGED_BYTES))
+        judged[language] = list(up_to(texts, _JUDGED_BYTES))
         if not judged[language]:
             raise UserError(f"data.sources.{names[0]}: the source has no documents")
     return judged
@@ -112,12 +116,3 @@ def _validation_text(data: Data) -> ValidationDocuments:
 
 def _training_text(data: Data) -> dict[str, TextSource]:
     return {name: training_text(data.source(name)) for name in data.sources}
-
-
-def _up_to(texts: Iterable[str], size: float) -> Iterator[str]:
-    """Yield texts until they hold `size` bytes."""
-    for text in texts:
-        yield text
-        size -= len(text.encode())
-        if size <= 0:
-            return

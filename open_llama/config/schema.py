@@ -57,6 +57,12 @@ class Data(Section):
     def language_of(self, name: str) -> str:
         return self.sources[name].lang or name
 
+    def sources_called(self, name: str) -> list[str]:
+        """Return the source of this name, or else the sources of this language or of this entry with `{lang}`."""
+        if name in self.sources:
+            return [name]
+        return [each for each, keys in self.sources.items() if name == keys.lang or each == f"{name}.{keys.lang}"]
+
     def source(self, name: str) -> SourceConfig:
         """Return all that this config says about one source."""
         validation = self.sources[name].validation or self.validation or Validation(holdout=0)
@@ -122,6 +128,7 @@ class FromScratch(Section):
 class TokenizerTraining(Section):
     vocab_size: Annotated[Count, Field(gt=258)] = 32768  # 256 bytes, BOS and EOS come first
     max_bytes: Count = 200_000_000  # of text drawn from the mixture
+    parity: Name | None = None  # parallel text, with `{lang}`, that is to cost the same in each language
 
 
 class TrainedTokenizer(Section):
@@ -136,6 +143,14 @@ class Lora(BaseModel):
     target_modules: Name | list[Name] = "all-linear"
     rows_only_steps: Step = 0
     quantize: Literal["nf4"] | None = None
+
+
+class Teacher(Section):
+    """The `teacher` section."""
+
+    model: Name | None = None  # by default the one that the run began with
+    weight: Annotated[Weight, Field(le=1)] = 0.9
+    sources: Globs | None = None  # by default all
 
 
 class Task(Section):
@@ -166,6 +181,7 @@ class Config(Section):
     data: Data
     training: Training = Field(default_factory=Training)
     lora: Lora | None = None
+    teacher: Teacher | None = None
     branch_from: Name | None = None  # a checkpoint of another run
     tasks: dict[Name, Task] | None = None
     samples: dict[Name, Prompts] | None = None  # by language
@@ -179,6 +195,14 @@ class Config(Section):
     @property
     def output_dir(self) -> str:
         return self.training.output_dir
+
+    @property
+    def teacher_weights(self) -> dict[str, float]:
+        """The weight of the teacher in the loss of each source that has it."""
+        if not (self.teacher and self.teacher.weight):
+            return {}
+        names = self.teacher.sources or self.data.sources
+        return {source: self.teacher.weight for name in names for source in self.data.sources_called(name)}
 
     def late_matches(self, known: Collection[str]) -> list[str]:
         """Return the sources that are not `known` to a run, but were found by the same entry as one that is."""

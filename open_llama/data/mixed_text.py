@@ -1,18 +1,25 @@
-"""Text from all over each source, in the proportions of a run's mixture, to train a tokenizer on."""
+"""The text that a tokenizer is trained on: from all over each source by the run's mixture, and parallel text."""
 
+import glob
 import itertools
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from open_llama.base_model import model_type
 from open_llama.config.resolving import ResolvedConfig
 from open_llama.config.schema import TrainedTokenizer
+from open_llama.config.source_keys import SourceConfig, SourceKeys, Validation
 from open_llama.data.holdout import in_turn
+from open_llama.data.records import Skipped
 from open_llama.data.shuffling import hash64
+from open_llama.data.sources import text_of
 from open_llama.data.streams import texts_of
 from open_llama.data.text_source import TextSource
+from open_llama.errors import UserError
 from open_llama.mixture.plan import stage_lengths
 from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, Size
 from open_llama.tokenizer.bpe import WORDS, train_tokenizer
@@ -48,20 +55,58 @@ def mixture_tokenizer(
     pattern: str = WORDS,
     draw: Callable[[TextSource, int, float], Iterator[str]] = from_all_over,
 ) -> "PreTrainedTokenizerBase":
-    """Train a tokenizer on text that is drawn from the sources in the run's own proportions."""
+    """Train a tokenizer on text that is drawn from the sources in the run's own proportions.
+
+    Under `parity` a language's merges come from its own text alone, so each gives as much, and none is repeated.
+    """
+    data, shares, parity = config.data, rough_shares(config, sources), choice.train.parity
+    trained = {name: data.language_of(name) for name in shares if shares[name]}
+    by_language = {language: [name for name in trained if trained[name] == language] for language in trained.values()}
+    parallel = parallel_text(parity, by_language, "tokenizer.train.parity") if parity else None
     logger.info("training a tokenizer of %d entries on the mixture", choice.train.vocab_size)
     total = min(choice.train.max_bytes, sum(source.measurement.text_bytes for source in sources.values()))
 
-    def mixed_text() -> Iterator[str]:
-        for name, share in rough_shares(config, sources).items():
-            left = share * total
-            pieces = in_short_pieces(draw(sources[name], config.seed, left))
-            while left > 0:
-                piece = next(pieces)
-                left -= len(piece.encode())
-                yield piece
+    def drawn(name: str) -> Iterator[str]:
+        left = shares[name] * total
+        if parallel:
+            of_language = sum(shares[each] for each in by_language[trained[name]])
+            left = choice.train.max_bytes / len(by_language) * shares[name] / of_language
+        documents = (partial(from_all_over, epochs=1) if parallel else draw)(sources[name], config.seed, left)
+        return up_to(in_short_pieces(documents), left)
 
-    return train_tokenizer(mixed_text(), choice.train.vocab_size, pattern, model_type(config))
+    texts = {language: itertools.chain.from_iterable(map(drawn, names)) for language, names in by_language.items()}
+    return train_tokenizer(texts, choice.train.vocab_size, pattern, model_type(config), parallel)
+
+
+def parallel_text(pattern: str, languages: Iterable[str], key: str) -> dict[str, list[str]]:
+    """Return the documents of each language from the files that a pattern with `{lang}` names. `key` gave it."""
+    if "{lang}" not in pattern:
+        raise UserError(f"{key}: needs {{lang}} where the language stands, as in news/{{lang}}.jsonl")
+    texts = {}
+    for language in languages:
+        keys = SourceKeys(files=[pattern.replace("{lang}", glob.escape(language))])
+        try:
+            source = text_of(SourceConfig(language, keys, Validation(holdout=0)), "train")
+            texts[language] = list(map(str, source.in_order(Skipped())))
+        except UserError as error:
+            cause = re.sub(rf"^(data\.sources\.)?{re.escape(language)}(\.files)?: ", "", str(error))
+            raise UserError(f"{key}: cannot read the parallel text of {language}: {cause}") from None
+    fewest, most = (each(texts, key=lambda language: len(texts[language])) for each in (min, max))
+    if len(texts[fewest]) < max(1, len(texts[most])):
+        raise UserError(
+            f"{key}: must be the same text in every language, and {fewest} has {len(texts[fewest]):,} documents "
+            f"where {most} has {len(texts[most]):,}"
+        )
+    return texts
+
+
+def up_to(texts: Iterable[str], size: float) -> Iterator[str]:
+    """Yield texts until they hold `size` bytes."""
+    for text in texts:
+        yield text
+        size -= len(text.encode())
+        if size <= 0:
+            return
 
 
 def in_short_pieces(documents: Iterable[str]) -> Iterator[str]:

@@ -1,8 +1,10 @@
 """Training a byte-level BPE tokenizer that transformers and llama.cpp both cut text with as it was trained."""
 
+import itertools
+import json
 import logging
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -18,11 +20,21 @@ WORDS = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _LONGEST_LEARNT_WORD = 256  # bytes. The trainer's time grows with the square of a word's length.
+_SPARE_MERGES = 64  # two merges can make the same token
 _BOS, _EOS = "<s>", "</s>"
 
 
-def train_tokenizer(texts: Iterable[str], vocab_size: int, pattern: str = WORDS, model_type: str | None = None) -> Any:
-    """Train a byte-level BPE. It has no normaliser, so that any text survives a round trip.
+def train_tokenizer(
+    texts: Mapping[str, Iterable[str]],
+    vocab_size: int,
+    pattern: str = WORDS,
+    model_type: str | None = None,
+    parallel: Mapping[str, Iterable[str]] | None = None,
+) -> Any:
+    """Train a byte-level BPE on the texts of each language. It has no normaliser, so any text survives a round trip.
+
+    With `parallel` text, each merge is the best one of the language in which that text has the most tokens so far
+    (parity-aware BPE, arXiv:2508.04796).
 
     If transformers gives every model of `model_type` its own pattern and normaliser, those are used.
     """
@@ -39,7 +51,10 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, pattern: str = WORDS,
     steps = backend.pre_tokenizer
     backend = Tokenizer.from_str(backend.to_str())  # or `steps` would change with it
     backend.pre_tokenizer = pre_tokenizers.Sequence([steps, pre_tokenizers.FixedLength(_LONGEST_LEARNT_WORD)])
-    _train(backend, texts, vocab_size)
+    if parallel:
+        _train_for_parity(backend, texts, parallel, vocab_size)
+    else:
+        _train(backend, itertools.chain.from_iterable(texts.values()), vocab_size)
     backend.pre_tokenizer = steps
     return _with_bos(backend)
 
@@ -50,6 +65,23 @@ def _train(backend: Tokenizer, texts: Iterable[str], vocab_size: int) -> None:
         vocab_size=vocab_size, special_tokens=[_BOS, _EOS], initial_alphabet=alphabet, show_progress=False
     )
     backend.train_from_iterator(texts, trainer)
+
+
+def _train_for_parity(
+    backend: Tokenizer, texts: Mapping[str, Iterable[str]], parallel: Mapping[str, Iterable[str]], vocab_size: int
+) -> None:
+    """This trainer takes no control tokens and no alphabet, so only its merges are used."""
+    learner = Tokenizer.from_str(backend.to_str())
+    _train(backend, [], 0)
+    vocabulary, merges = backend.get_vocab(), []
+    wanted = vocab_size - len(vocabulary)
+    trainer = trainers.ParityBpeTrainer(num_merges=wanted + _SPARE_MERGES, show_progress=False)
+    trainer.train_from_iterator(learner, [iter(texts[key]) for key in texts], [iter(parallel[key]) for key in texts])
+    for left, right in json.loads(learner.to_str())["model"]["merges"]:
+        if len(vocabulary) < vocab_size:
+            vocabulary.setdefault(left + right, len(vocabulary))
+            merges.append((left, right))
+    backend.model = models.BPE(vocabulary, merges)
 
 
 def _with_bos(backend: Tokenizer) -> Any:

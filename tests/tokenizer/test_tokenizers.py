@@ -68,7 +68,7 @@ def test_a_long_book_gets_the_ids_that_it_would_get_whole(tmp_path, tokenizer, k
 
 
 def test_a_trained_tokenizer_is_lossless_on_text_that_it_never_saw(tmp_path):
-    train_tokenizer(TEXTS, 300).save_pretrained(tmp_path)
+    train_tokenizer({"en": TEXTS}, 300).save_pretrained(tmp_path)
     trained = AutoTokenizer.from_pretrained(tmp_path)
     text = "  ខ្មែរ\t e\u0301 ﬁ 😀 don 't .\r\n"
     assert len(trained) == 300
