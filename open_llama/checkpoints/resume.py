@@ -133,7 +133,7 @@ def _past(config: Config, before: Config, now: Config, plan: DataPlan, step: int
     """Return the keys of `config`, which is `before` or `now`, that decided the steps before `step`."""
     tree, known = stored_form(config, plan), plan.sources_before(step)
     data = tree["data"]
-    for key in ("trust_remote_code", "attn_implementation", "time_limit", "branch_from", "tasks", "samples"):
+    for key in ("trust_remote_code", "attn_implementation", "time_limit", "branch_from", "teacher", "tasks", "samples"):
         tree.pop(key, None)
     for key in ("skip_bad_rows", "languages", "max_cached_bytes"):  # the plan says which sources are cached
         data.pop(key, None)

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from open_llama.config.schema import Config, global_batch_size
 from open_llama.config.training_fields import NO_EPOCHS, Training
+from open_llama.console import listed
 from open_llama.errors import UserError
 
 
@@ -57,6 +58,11 @@ def check_trainable(config: Config) -> None:
         raise UserError("model: required, as a name, a folder or {config: {model_type: llama, ...}}")
     if config.lora and not isinstance(config.model, str):
         raise UserError("lora: needs weights to adapt; give model as a name or a folder")
+    if teacher := config.teacher:
+        if not (teacher.model or isinstance(config.model, str)):
+            raise UserError("teacher.model: required, because a model from scratch has nothing to teach")
+        for name in (name for name in teacher.sources or () if not config.data.sources_called(name)):
+            raise UserError(f"teacher.sources: there is no source {name}, only {listed(list(config.data.sources))}")
     if not (config.training.max_steps or config.training.max_tokens):
         raise UserError(f"training.max_steps: required, or max_tokens, because {NO_EPOCHS}")
 

@@ -8,7 +8,7 @@ import inspect
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from transformers.utils import ModelOutput
 
 from open_llama.data.documents import IGNORED
 from open_llama.model import Model
-from open_llama.model.loss_kernels import Gradients, LogitTransform, nll_by_chunks, nll_by_tiles
+from open_llama.model.loss_kernels import Gradients, LogitTransform, SoftTargets, nll_by_chunks, nll_by_tiles
 
 if TYPE_CHECKING:
     from peft.tuners.trainable_tokens import TrainableTokensLayer
@@ -33,8 +33,17 @@ LOSS_KERNELS: dict[LossKernel, str] = {
     "chunks": "in chunks of tokens",
     "liger": "by Liger's fused kernel",
 }
-_OUR_KERNELS = {"tiles": nll_by_tiles, "chunks": nll_by_chunks}
+_OUR_KERNELS: dict[LossKernel, Callable[..., Tensor]] = {"tiles": nll_by_tiles, "chunks": nll_by_chunks}
 _LIGER_CHUNK = 1024  # tokens. Liger's default is as few as 64, and it rewrites the weight's gradient for each chunk.
+
+
+class Lesson(Protocol):
+    """What a teacher has to say about a batch."""
+
+    taught: Tensor  # the numbers of the rows that it speaks of
+    others: Tensor
+
+    def soft_targets(self) -> SoftTargets: ...
 
 
 class LossHooks:
@@ -47,6 +56,8 @@ class LossHooks:
     A batch may have `scored_places`, which lists places in each row. The output layer then sees only those. With
     `shift_labels` of the same shape the result is each one's loss, and without them their logits.
 
+    With a `lesson` in the batch, the result is the sum of the loss that includes the teacher.
+
     With a `transform`, a kernel computes the loss in place of the output layer. With None it comes from the logits.
 
     The result also has the `router_logits` of a mixture of experts that was asked for them.
@@ -57,6 +68,7 @@ class LossHooks:
         self._takes_lang_code = takes_lang_code(model)
         self._targets: Tensor | None = None
         self._places: Tensor | None = None
+        self._lesson: Lesson | None = None
         self._nll: Tensor | None = None
         self._hook: RemovableHandle | None = None
         model.register_forward_pre_hook(self._before, with_kwargs=True)
@@ -68,6 +80,7 @@ class LossHooks:
     def _before(self, model: nn.Module, args: object, inputs: dict[str, Any]) -> tuple[object, dict[str, Any]]:
         """Take the targets, and whatever else the model does not accept, out of its inputs."""
         self._targets, self._places = inputs.pop("shift_labels", None), inputs.pop("scored_places", None)
+        self._lesson = inputs.pop("lesson", None)
         if self._targets is None and self._places is None:
             return args, inputs
         if self._transform is not None and self._hook is None:
@@ -81,16 +94,23 @@ class LossHooks:
     @torch.compiler.disable
     def _head_forward(self, hidden: Tensor) -> Tensor:
         """Stand in for the output layer: return the loss while there are targets, and else the logits."""
-        targets, hidden = self._targets, _at_places(hidden, self._places)
-        if targets is None or self._transform is None:
+        targets, transform, hidden = self._targets, self._transform, _at_places(hidden, self._places)
+        if targets is None or transform is None:
             return self._plain_forward(hidden)
         parameters = head_parameters(self._head)
         assert parameters is not None, "the output layer has changed since its transform was measured"
         weight, bias, trained = parameters(matmul_dtype(hidden))
-        arguments = hidden.flatten(0, 1), weight, bias, targets.flatten(), self._transform
+
+        def summed(rows: Tensor | slice, kernel: LossKernel | None, soft: SoftTargets | None = None) -> Tensor:
+            own = hidden[rows].flatten(0, 1), weight, bias, targets[rows].flatten()
+            return summed_nll(*own, transform, kernel, trained, soft)
+
+        if lesson := self._lesson:
+            nll = summed(lesson.taught, "chunks", lesson.soft_targets())
+            return nll + summed(lesson.others, self._kernel) if len(lesson.others) else nll
         if torch.is_grad_enabled():
-            return summed_nll(*arguments, self._kernel, trained)
-        nll = token_nll(*arguments).view_as(targets)
+            return summed(slice(None), self._kernel)
+        nll = token_nll(hidden.flatten(0, 1), weight, bias, targets.flatten(), transform).view_as(targets)
         return nll.sum(1) if self._places is None else nll
 
     def _take_nll(self, head: nn.Module, args: object, nll: Tensor) -> Tensor | None:
@@ -103,7 +123,7 @@ class LossHooks:
     def _after(self, model: nn.Module, args: object, output: ModelOutput) -> ModelOutput | dict[str, object]:
         """Replace the model's output with the loss."""
         targets, places, nll = self._targets, self._places, self._nll
-        self._targets = self._places = self._nll = None
+        self._targets = self._places = self._lesson = self._nll = None
         if places is not None and self._transform is None:
             output.logits = _at_places(output.logits, places)
         if targets is None:
@@ -204,14 +224,18 @@ def summed_nll(
     transform: LogitTransform,
     kernel: LossKernel | None = None,
     trained: tuple[int, Tensor] | None = None,
+    soft: SoftTargets | None = None,
 ) -> Tensor:
-    """Return the sum of the targets' negative log-likelihoods, with gradients. `trained` is that of `OutputLayer`."""
+    """Return the sum of the targets' negative log-likelihoods, with gradients. `trained` is that of `OutputLayer`.
+
+    Only the kernel of chunks takes `soft` targets.
+    """
     kernel = kernel or _our_kernel(hidden.device, matmul_dtype(hidden))
     # Liger gives no gradient at all if `hidden` needs none, as when only the output layer is trained.
     if kernel == "liger" and hidden.requires_grad and trained is None:
         return _by_liger(hidden, weight, bias, targets, transform)
     first, rows = trained or (0, weight)
-    function = _OUR_KERNELS.get(kernel, nll_by_chunks)
+    function = nll_by_tiles if kernel == "tiles" else partial(nll_by_chunks, soft=soft)
     return _SummedNll.apply(hidden, rows, bias, weight.detach(), first, targets, transform, function)
 
 

@@ -57,10 +57,32 @@ class Gradients(NamedTuple):
             _add_matmul_(total, d_logits[low - first : high - first], hidden)
 
 
+class SoftTargets(NamedTuple):
+    """A teacher's prediction for each token, before its output layer. Ids beyond that layer have probability 0."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    transform: LogitTransform
+    share: float  # of KL(teacher ‖ student) in the loss. The rest is cross-entropy.
+
+    def log_probabilities(self, tokens: slice) -> Tensor:
+        logits = self.hidden.new_empty(len(self.hidden[tokens]), len(self.weight), dtype=torch.float32)
+        _logits_into(logits, self.hidden[tokens], self.weight, self.bias, self.transform)
+        return torch.log_softmax(logits, dim=1, out=logits)
+
+
 def nll_by_chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, sums: Gradients
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    transform: LogitTransform,
+    sums: Gradients,
+    soft: SoftTargets | None = None,
 ) -> Tensor:
     """Compute the loss for a chunk of tokens at a time, in a few large operations that never wait for the device."""
+    hard, known = (1 - soft.share, len(soft.weight)) if soft else (1, 0)
     weight = weight.to(hidden.dtype)
     size = _CPU_CHUNK if hidden.device.type == "cpu" else _ACCELERATOR_CHUNK
     real, targets = (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
@@ -71,10 +93,15 @@ def nll_by_chunks(
         chunk = slice(start, start + size)
         logits = _logits_into(buffer[: len(hidden[chunk])], hidden[chunk], weight, bias, transform)
         slope = transform.cap_slope(logits) if sums.wanted else None
-        nll[chunk] = -torch.log_softmax(logits, dim=1, out=logits).gather(1, targets[chunk])
+        nll[chunk] = -hard * torch.log_softmax(logits, dim=1, out=logits).gather(1, targets[chunk])
+        if soft:
+            taught = (theirs := soft.log_probabilities(chunk)).exp()
+            nll[chunk] += soft.share * theirs.sub_(logits[:, :known]).mul_(taught).sum(1, keepdim=True)
         if not sums.wanted:
             continue
-        d_logits = logits.exp_().scatter_add_(1, targets[chunk], logits.new_full((len(logits), 1), -1))
+        d_logits = logits.exp_().scatter_add_(1, targets[chunk], logits.new_full((len(logits), 1), -hard))
+        if soft:
+            d_logits[:, :known].sub_(taught, alpha=soft.share)
         if slope is not None:
             d_logits *= slope
         if sums.bias is not None:

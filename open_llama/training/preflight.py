@@ -97,7 +97,7 @@ def check(config: Config, on_trial: Callable[[Trial], None]) -> Comparison:
             if trial.disk_bytes > trial.free_disk_bytes:
                 logger.warning("%s has too little room for the run's checkpoints", args.output_dir)
             logger.info("checking, 2 of 2: one step of plain SGD beside the stock model")
-            plain_sgd = _trial_config(config, folder / "comparison", **SGD_STEP)
+            plain_sgd = _trial_config(config, folder / "comparison", **SGD_STEP).replaced(teacher=None)
             return compare(plain_sgd, data, requests, first.parameters, first.layer_parameters)
         except Stopped as stop:
             raise UserError(f"the check was {stop}") from None

@@ -43,7 +43,11 @@ def _unchanged(part: object) -> object:
 
 
 class RankLoader:
-    """An endless iterable of this rank's micro-batches. It is not given to Accelerate, which would shard it again."""
+    """An endless iterable of this rank's micro-batches. It is not given to Accelerate, which would shard it again.
+
+    Beside the model's inputs, each has the `origin` of its rows: the number of the source, the slot in the global
+    batch, and the place of the first token in that slot's row, which is 0 until the documents are unpacked.
+    """
 
     def __init__(self, batches: Batches, start: Cursor, args: TrainingArguments) -> None:
         self.plan = batches.plan
@@ -81,7 +85,8 @@ class RankLoader:
             batches = [placed[first :: self._accumulation] for first in range(self._accumulation)]
             self.sources_of_step = [[self.plan.sources[row.source].name for row in rows] for rows in batches]
             for rows in batches:
-                yield collate_rows(rows, self.plan, with_positions=self._packed)
+                origin = torch.tensor([(row.source, row.slot, 0) for row in rows])
+                yield collate_rows(rows, self.plan, with_positions=self._packed) | {"origin": origin}
 
     def begin_step(self) -> None:
         """Move the cursor past the step that has been read, now that all ranks have their rows."""

@@ -58,6 +58,7 @@ from open_llama.training.optimizer_state import OptimizerFactory, check_resumabl
 from open_llama.training.optimizers import chosen_settings, new_settings, own_optimizer, resumed_settings, with_settings
 from open_llama.training.standalone_scoring import scores_of_unextended_base
 from open_llama.training.stops import Stopped, StopRequests, explaining_out_of_memory
+from open_llama.training.teacher import first_unknown_id
 from open_llama.training.trainer import MixtureTrainer
 from open_llama.training.weights import ForgetBest, HubPush, load_for_training, save_final_model
 
@@ -229,6 +230,8 @@ def _data_and_tasks(config: ResolvedConfig, ranks: int, saved: SavedRun | None) 
     items = task_items(config)  # first, since a mistake in them is found sooner than the sources are measured
     rules = migrate.rules_in(config.output_dir, config.data.max_validation_documents)
     data = resumed_run_data(saved) if saved else new_run_data(config, ranks, rules)
+    if config.teacher_weights:  # before any weights are loaded
+        first_unknown_id(config, data.tokenizer.load(config.trust_remote_code))
     if not saved and (kind := model_type(config)):
         data.tokenizer.check_stock_loading(kind, config.trust_remote_code)
     tasks = TaskSet.build(config, items, data.plan.languages, data.tokenizer)

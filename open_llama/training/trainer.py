@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,7 @@ from open_llama.training.stops import (
     Stopped,
     StopRequests,
 )
+from open_llama.training.teacher import Teacher
 from open_llama.training.unpacking import documents_by_length, empty_group
 from open_llama.training.weights import LoadedModel, SaveAt, on_saving_ranks, save_final_model, staging, write_card
 
@@ -94,7 +96,9 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         # Padding has no gradient anyway, and where the pad token is EOS this would freeze the start token.
         model.get_input_embeddings().padding_idx = None
         set_wrapper_defaults(args, loaded.traits.unused_weights)
-        fast = FastPath(model, loaded.traits, config, args, data.plan.packs_documents)
+        self._teacher = Teacher(config, args, data, loaded) if config.teacher_weights else None
+        unpacks = loaded.traits.unpacks or bool(self._teacher and self._teacher.traits.unpacks)
+        fast = FastPath(model, replace(loaded.traits, unpacks=unpacks), config, args, data.plan.packs_documents)
         find_peak = partial(peak_flops, args.device, matmul_dtype(args))
         self._throughput = Throughput(data.plan, ModelFlops.of(model), find_peak)
         self._balance = ExpertBalance.of(model, by_default=data.plan.balances_experts)
@@ -202,7 +206,8 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
     ) -> tuple[list[dict[str, Any]], Tensor]:
         """Return this rank's micro-batches of a step, and the number of targets in the whole global batch.
 
-        If the model needs its documents unpacked, each also has the inputs of several forward `passes`.
+        Each holds the inputs of its forward `passes`, which are several if the documents have to be unpacked. The
+        Trainer counts its `input_ids`.
         """
         start = time.perf_counter()
         try:
@@ -221,14 +226,20 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         targets = targets.clamp(min=1)
         self._loader.begin_step()
         self._throughput.add(waited, tokens, pairs)
-        inputs = list(map(self.fast.on_device, batches))
-        for each, passes in zip(inputs, self._unpacked(batches, device) if self.fast.unpacks else (), strict=False):
-            each["passes"] = list(map(self.fast.on_device, passes))
-        self._watch.step = step = Step([each for batch in inputs for each in batch.get("passes", [batch])], targets)
+        groups = self._unpacked(batches, device) if self.fast.unpacks else [[each] for each in batches]
+        passes = [list(map(self._pass_on_device, each)) for each in groups]
+        self._watch.step = step = Step([each for group in passes for each in group], targets)
         if self._balance:
             with self.fast.running(), self.compute_loss_context_manager():
                 self._balance.begin_step(self.model_wrapped, step.passes[1:])
+        inputs = [{"input_ids": each["input_ids"], "passes": own} for each, own in zip(batches, passes, strict=True)]
         return inputs, targets
+
+    def _pass_on_device(self, batch: Batch) -> dict[str, Any]:
+        """Return the inputs of one forward pass, with the teacher's lesson if its rows have one."""
+        origin = batch.pop("origin")
+        lesson = self._teacher and self._teacher.lesson(batch, origin[:, 0])
+        return self.fast.on_device(batch) | ({"lesson": lesson} if lesson else {})
 
     def _unpacked(self, batches: list[Batch], device: torch.device) -> list[list[Batch]]:
         passes = list(map(documents_by_length, batches))
@@ -240,7 +251,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
 
         DDP averages gradients over the ranks, so the share is multiplied by the world size.
         """
-        outputs = {"nll": sum(self._summed_loss(model, each) for each in inputs.get("passes", [inputs]))}
+        outputs = {"nll": sum(self._summed_loss(model, each) for each in inputs["passes"])}
         loss = outputs["nll"] / num_items_in_batch * self.args.world_size
         return (loss, outputs) if return_outputs else loss
 

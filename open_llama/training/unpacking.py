@@ -10,15 +10,15 @@ from open_llama.data.packing import document_spans
 from open_llama.loader import Batch, collate
 
 _PADDING_OF_A_GROUP = 1 / 16  # at most, as a part of the micro-batch's tokens
-_KEYS = ("input_ids", "shift_labels", "position_ids", "lang_code")
+_KEYS = ("input_ids", "shift_labels", "position_ids", "lang_code", "origin")
 
 
 def documents_by_length(batch: Batch) -> list[Batch]:
     """Return a micro-batch's documents in groups of like length, each of which is padded for one forward pass."""
     documents = []
-    for inputs, targets, positions, code in zip(*map(batch.__getitem__, _KEYS), strict=True):
+    for inputs, targets, positions, code, origin in zip(*map(batch.__getitem__, _KEYS), strict=True):
         for first, end in document_spans(targets.numpy(), positions.numpy()):
-            documents.append(_document(inputs[first:end], targets[first:end], code))
+            documents.append(_document(inputs[first:end], targets[first:end], code, (*origin[:2].tolist(), first)))
     if not documents:
         return [empty_group()]
     documents.sort(key=lambda document: -len(document["input_ids"]))
@@ -28,13 +28,17 @@ def documents_by_length(batch: Batch) -> list[Batch]:
         if padding > _PADDING_OF_A_GROUP * batch["input_ids"].numel():
             groups, padding = [*groups, []], 0
         groups[-1].append(document)
-    return list(map(collate, groups))
+    return list(map(_collated, groups))
 
 
 def empty_group() -> Batch:
     """Return a group with nothing to learn, since every rank must make as many forward passes as the others."""
-    return collate([_document(torch.zeros(2), torch.full((2,), IGNORED), torch.zeros(1))])
+    return _collated([_document(torch.zeros(2), torch.full((2,), IGNORED), torch.zeros(1), (0, 0, 0))])
 
 
-def _document(inputs: Tensor, targets: Tensor, code: Tensor) -> dict[str, Any]:
-    return {"input_ids": inputs.numpy(), "shift_labels": targets.numpy(), "lang_code": int(code)}
+def _document(inputs: Tensor, targets: Tensor, code: Tensor, origin: tuple[int, ...]) -> dict[str, Any]:
+    return {"input_ids": inputs.numpy(), "shift_labels": targets.numpy(), "lang_code": int(code), "origin": origin}
+
+
+def _collated(documents: list[dict[str, Any]]) -> Batch:
+    return collate(documents) | {"origin": torch.tensor([each["origin"] for each in documents])}

@@ -33,7 +33,10 @@ def test_unpacking_keeps_every_document_once_with_little_padding(seed):
         positions.append(row[:200])
     tokens = torch.arange(1, 801).view(4, 200)
     batch = {"input_ids": tokens, "shift_labels": tokens + 1, "position_ids": torch.tensor(positions)}
-    groups = documents_by_length(batch | {"lang_code": torch.arange(4)[:, None]})
+    origin = torch.tensor([[7, slot, 0] for slot in range(4)])
+    groups = documents_by_length(batch | {"lang_code": torch.arange(4)[:, None], "origin": origin})
+    for sources, slots, firsts, inputs in ((*group["origin"].T, group["input_ids"]) for group in groups):
+        assert (sources == 7).all() and torch.equal(tokens[slots, firsts], inputs[:, 0])
     found = [
         (int(code), inputs[targets != -100].tolist())
         for group in groups
