@@ -64,6 +64,7 @@ class Rules:
         mixture_tokenizer
     )
     balances_experts: bool = True
+    regularises_repeats: bool = True
     began_under: int | None = None
     most_lanes: int | None = None  # of a stream. With None, each gets as many as suit it.
     scored_apart: tuple[str, ...] = ()
@@ -133,6 +134,7 @@ def new_run_data(config: Config, ranks: int, rules: Rules = TODAYS_RULES) -> Run
         start=tokenizer.document_start(sources[0].language),
         document_tokens=tokenizer.document_tokens,
         balances_experts=rules.balances_experts,
+        regularises_repeats=rules.regularises_repeats,
     )
     return RunData(plan, tokenizer, ValidationSet.build(data, documents, languages, tokenizer), steps, new_tokens)
 

@@ -126,7 +126,11 @@ def _plan_figures(planned: MixturePlan) -> dict[str, object]:
 
     sizes = {name: size.tokens for name, size in planned.sizes.items()}
     measured = {"sizes": sizes, "tokens_cut": planned.cut, "rough": [n for n, s in planned.sizes.items() if s.rough]}
-    return period(planned.whole) | measured | {"stages": list(map(period, planned.periods))}
+    return (
+        period(planned.whole)
+        | measured
+        | {"regularised": planned.regularised, "stages": list(map(period, planned.periods))}
+    )
 
 
 def _plans_json(results: Mapping[str, object]) -> str:

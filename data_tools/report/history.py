@@ -13,7 +13,7 @@ import numpy as np
 from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder
 from open_llama.data.data_plan import PLAN_FILE, DataPlan
 from open_llama.evaluation.metrics import BPB, ERROR, LOSS, SCORES, Floats, ItemScores, language_scores
-from open_llama.evaluation.metrics_file import Line, by_language, read_metrics
+from open_llama.evaluation.metrics_file import BEST_STEP, Line, best_scores, by_language, read_metrics
 from open_llama.evaluation.results import Sample, load_item_scores, samples_up_to
 from open_llama.mixture.plan import stage_lengths
 
@@ -100,8 +100,7 @@ class History:
     def figures(self, language: str) -> dict[str, float]:
         """Return the language's latest figures, with NaN for those that are not known."""
         steps, shares = self.realised(language)
-        sources = self.plan.sources if self.plan else ()
-        size = sum(source.size.epoch_tokens for source in sources if source.language == language)
+        size = self.plan.epoch_tokens.get(language) if self.plan else None
         tokens = self.last(f"tokens_seen_{language}")
         return {
             "asked": self.asked(language, steps[-1] if steps else 0),
@@ -113,6 +112,8 @@ class History:
                 for each in language_scores()
                 for end in ("", ERROR)
             },
+            **{f"best {each.name}": _number(self._best.get(each.key(language))) for each in language_scores()},
+            "best step": _number(self._best.get(BEST_STEP.format(language))),
             "base": _number(self.base_scores.get(BPB.key(language))),
         }
 
@@ -130,6 +131,10 @@ class History:
     @cached_property
     def samples(self) -> list[Sample]:
         return samples_up_to(self.folder, self.step)
+
+    @cached_property
+    def _best(self) -> Line:
+        return best_scores(self.folder)
 
     @cached_property
     def _tokens(self) -> tuple[list[int], list[float]]:

@@ -142,7 +142,8 @@ def _language_columns() -> dict[str, tuple[str, str]]:
     """Return by its heading the key of each of a language's figures, and its format."""
     mixture = {"asked": ".2%", "realised": ".2%", "tokens": ",.0f", "epochs": ".2f"}
     scores = {metric.heading or metric.label: (metric.name, metric.style) for metric in language_scores()}
-    return {key: (key, style) for key, style in mixture.items()} | scores
+    best = {f"best {heading}": (f"best {name}", style) for heading, (name, style) in scores.items()}
+    return {key: (key, style) for key, style in mixture.items()} | scores | best | {"best step": ("best step", ",.0f")}
 
 
 def _language_cells(run: History, language: str, columns: Mapping[str, tuple[str, str]]) -> list[str]:

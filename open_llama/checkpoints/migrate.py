@@ -103,7 +103,7 @@ def plan(saved: Json, run: Path) -> Json:
         }
         for source in saved["sources"]
     ]
-    return saved | {"sources": sources, "balances_experts": version >= 3}
+    return saved | {"sources": sources, "balances_experts": version >= 3, "regularises_repeats": False}
 
 
 def _is_earlier(saved_plan: Json) -> bool:
@@ -152,7 +152,7 @@ def rules_of_version(version: int | None, most: int | None) -> Rules:
     """Return the rules of a `data.version`, with `most` as `data.max_validation_documents`. None stands for today's."""
     if version is None:
         return TODAYS_RULES
-    rules = Rules(divide=partial(_divided, version, most), began_under=version, most_lanes=8)
+    rules = Rules(divide=partial(_divided, version, most), regularises_repeats=False, began_under=version, most_lanes=8)
     if version >= 3:
         return rules
     train = partial(mixture_tokenizer, pattern=_WORDS, draw=_in_one_lane)

@@ -29,7 +29,7 @@ from open_llama.evaluation.metrics import (
     sources_apart,
     task_names,
 )
-from open_llama.evaluation.metrics_file import last_with
+from open_llama.evaluation.metrics_file import BEST_STEP, best_scores, last_with
 from open_llama.evaluation.score_tables import Column, Values, most_and_least_trained, rows, token_columns
 from open_llama.tokenizer.delimiters import DocumentTokens
 from open_llama.tokenizer.run_tokenizer import (
@@ -70,7 +70,7 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
         *(_descent("continued", origin or Origin(), chats) if continued else [_FROM_SCRATCH]),
         *([_IN_FOUR_BITS] if config.lora and config.lora.quantize else []),
         "## Languages\n",
-        *_language_table(languages, last_with(run, "tokens_seen", step), scores),
+        *_language_table(plan, last_with(run, "tokens_seen", step), scores, best_scores(run, step)),
         *_task_table(scores),
         "## Loading\n",
         *([_adapter_note(adapter)] if adapter else []),
@@ -181,14 +181,19 @@ def _task_table(scores: Values) -> Iterator[str]:
         )
 
 
-def _language_table(languages: Sequence[str], counts: Values, scores: Values) -> Iterator[str]:
-    """Yield a table of each language's tokens and scores, from two lines of the metrics.
+def _language_table(plan: DataPlan, counts: Values, scores: Values, best: Values) -> Iterator[str]:
+    """Yield a table of each language's tokens, epochs and scores, from two lines of the metrics, and its best scores.
 
     Of many languages it shows those with the most and the fewest tokens, and all in a section that is folded.
     """
-    shown = (metric for metric in language_scores() if "card" not in metric.hidden_in)
-    columns = token_columns("tokens trained", counts)
+    shown, languages = [each for each in language_scores() if "card" not in each.hidden_in], list(plan.epoch_tokens)
+    epochs = {
+        name: counts[key] / size for name, size in plan.epoch_tokens.items() if (key := f"tokens_seen_{name}") in counts
+    }
+    columns = [*token_columns("tokens trained", counts), Column("epochs", epochs, str, ".2f")]
     columns += [Column(each.heading or each.label, scores, each.key, each.style) for each in shown]
+    columns += [Column(f"best {each.heading or each.label}", best, each.key, each.style) for each in shown]
+    columns.append(Column("best step", best, BEST_STEP.format, ","))
     mean = rows([MACRO, *sources_apart(scores)] if "eval_loss" in scores else [], columns, _escaped)
     yield _table("language", columns, most_and_least_trained(languages, columns, counts, _escaped) + mean)
     if len(languages) > MANY:

@@ -6,7 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, GetCoreSchemaHandler, TypeAdapter, ValidationError
 from pydantic_core import CoreSchema, core_schema
@@ -15,7 +15,8 @@ from open_llama.errors import UserError
 from open_llama.sections import Count, Weight
 
 NO_EPOCHS = "sources never run out, so a run is measured in steps"
-OWN_FIELDS = ("max_tokens", "hub_keep_tags", "skip_gradient_spikes")  # the others are those of `TrainingArguments`
+# The other keys are the fields of `TrainingArguments`.
+OWN_FIELDS = ("max_tokens", "hub_keep_tags", "skip_gradient_spikes", "repeat_regularization")
 SCHEDULE_OPTIONS = "lr_scheduler_kwargs"
 STABLE_THEN_DECAY = "warmup_stable_decay"
 _INEXACT_SCORES = "validation scores would no longer be exact"
@@ -40,6 +41,7 @@ class Training(Mapping[str, Any]):
     lr_scheduler_kwargs: dict[str, Any] | str | None = None
     warmup_steps: float = 0  # below 1, a fraction of the run
     skip_gradient_spikes: Annotated[Weight, Field(gt=1)] | None = None
+    repeat_regularization: Literal["auto"] | bool | None = None
 
     use_cpu: bool = False
     torch_compile: bool | None = None
@@ -94,6 +96,9 @@ class Training(Mapping[str, Any]):
         """Return the section with `max_steps` in place of `max_tokens`, for steps of so many tokens."""
         steps = -(-self.max_tokens // step_tokens)
         return self.without("max_tokens") | {"max_steps": steps} if steps else self
+
+    def regularises(self, by_default: bool = True) -> bool:
+        return by_default if self.repeat_regularization is None else bool(self.repeat_regularization)
 
     @property
     def schedule_options(self) -> dict[str, Any]:

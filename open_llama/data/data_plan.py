@@ -10,6 +10,7 @@ from typing import Any
 
 import xxhash
 
+from open_llama.config.training_fields import Training
 from open_llama.credentials import masked
 from open_llama.data.packing import Position
 from open_llama.data.sources import Source
@@ -88,6 +89,7 @@ class DataPlan:
     chosen_settings: tuple[str, ...] = ()  # of the optimizer: a launch gave them, so they do not follow the length
     base: Fingerprint | None = None  # of the model that the run began with
     balances_experts: bool = True  # even if the model's config does not ask for that loss
+    regularises_repeats: bool = True  # if the config is silent
 
     @property
     def streams(self) -> list[PlannedSource]:
@@ -132,6 +134,14 @@ class DataPlan:
         codes = {language: code for code, language in enumerate(self.languages)}
         return [codes[source.language] for source in self.sources]
 
+    @cached_property
+    def epoch_tokens(self) -> dict[str, float]:
+        """The tokens in one epoch of each language that has a source."""
+        tokens: dict[str, float] = {}
+        for source in self.sources:
+            tokens[source.language] = tokens.get(source.language, 0) + source.size.epoch_tokens
+        return tokens
+
     def sources_before(self, step: int) -> list[str]:
         """Return the names of the sources that the run had in the last step before `step`."""
         return list([stage for stage in self.stages if stage.start_step < max(1, step)][-1].shares)
@@ -144,10 +154,12 @@ class DataPlan:
             for stage in self.stages
         ]
 
-    def mixture_plan(self, steps: int | None) -> MixturePlan:
+    def mixture_plan(self, steps: int | None, training: Training | None = None) -> MixturePlan:
+        """Return the plan of a run of so many steps. Only with its `training` keys is it known what is regularised."""
         sizes = {source.name: source.size for source in self.sources}
         languages = {source.name: source.language for source in self.sources}
-        return MixturePlan(sizes, languages, self.full_stages, self.global_batch_size, steps)
+        regularises = training is not None and training.regularises(self.regularises_repeats)
+        return MixturePlan(sizes, languages, self.full_stages, self.global_batch_size, steps, regularises)
 
     def to_json(self) -> dict[str, Any]:
         """Return the plan as it is stored. A dataset's card may list signed URLs, so credentials are masked."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from open_llama.errors import UserError, as_user_error
-from open_llama.evaluation.metrics import MACRO, SCORES
+from open_llama.evaluation.metrics import LOSS, MACRO, SCORES, language_scores
 from open_llama.storage import finite, write_whole
 
 Item = TypeVar("Item")
@@ -20,6 +20,7 @@ Line = dict[str, Any]  # as JSON gives it, since any program may have written th
 
 METRICS_FILE = "metrics.jsonl"
 FORMAT_VERSION = 1  # of a line of the metrics, and of the files that hold one set of scores
+BEST_STEP = "best_step_{}"  # a key of `best_scores`
 _OPENING = re.compile(r'\{"step": (\d+), ')
 _CLOSING = f'"format_version": {FORMAT_VERSION}}}'
 
@@ -96,6 +97,21 @@ def first_and_last(folder: Path, key: str, step: float = math.inf) -> list[Line]
 
 def last_with(folder: Path, key: str, step: float = math.inf) -> Line:
     return (first_and_last(folder, key, step) or [{}])[-1]
+
+
+def best_scores(folder: Path, step: float = math.inf) -> Line:
+    """Return each language's scores from its validation with the lowest loss up to `step`, and that one's step."""
+    best: Line = {}
+    for line in (each for each in metrics_lines(folder) if each.step <= step and each.has(SCORES)):
+        note_best(best, line.values())
+    return best
+
+
+def note_best(best: Line, validation: Line) -> None:
+    for language, loss in by_language(validation, LOSS.key("{}")).items():
+        if isinstance(loss, int | float) and loss < best.get(LOSS.key(language), math.inf):
+            best |= {key: validation[key] for each in language_scores() if (key := each.key(language)) in validation}
+            best[BEST_STEP.format(language)] = validation["step"]
 
 
 def thinned(items: Sequence[Item], most: int) -> Sequence[Item]:

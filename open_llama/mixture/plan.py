@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 from open_llama.console import MANY, abridged, listed, table
 from open_llama.errors import UserError
 from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, POLICIES, ConfiguredStage, Size, Sizes, normalised
@@ -15,6 +18,12 @@ logger = logging.getLogger(__name__)
 
 _NOTABLE_CUT = 0.001  # of a source's tokens
 _NOTABLE_SKEW = 0.01  # of its share
+_STRONGEST = 0.55
+
+
+def repeat_strength(epochs: ArrayLike) -> NDArray[np.float64]:
+    """Return the strength of a source's noise after so many epochs, as the fraction of its inputs that is blanked."""
+    return _STRONGEST * (1 - np.maximum(1, epochs) ** -0.5)
 
 
 @dataclass(frozen=True)
@@ -83,6 +92,7 @@ class MixturePlan:
     stages: Sequence[PlannedStage]
     batch_size: int
     steps: int | None  # without it, only the shares are known
+    regularises: bool = False  # the rows of the sources that it repeats
 
     @property
     def periods(self) -> list[Period]:
@@ -97,6 +107,12 @@ class MixturePlan:
             return periods[0]
         shares = {name: sum(part.sources[name].share * (part.steps / steps) for part in periods) for name in self.sizes}
         return self._period(0, steps, shares)
+
+    @cached_property
+    def regularised(self) -> dict[str, float]:
+        """The strength that each source reaches by the end of the run, without those that never get any."""
+        repeated = {name: each.epochs for name, each in self.whole.sources.items() if round(each.epochs, 9) > 1}
+        return {name: float(repeat_strength(epochs)) for name, epochs in repeated.items() if self.regularises}
 
     @cached_property
     def cut(self) -> dict[str, float]:
@@ -132,6 +148,8 @@ class MixturePlan:
             columns["token share"] = [f"{share:.2%}" for share in self.token_shares(amounts).values()]
             columns["tokens cut"] = [f"{cut:,.0f}" for cut in self.cut.values()]
             notes.append("share is of the rows, and token share of what they hold; tokens cut is of each epoch")
+        if self.regularised:
+            notes.append(f"regularised from their second epoch on: {listed(list(self.regularised))}")
         if any(size.estimated for size in sizes):
             notes.append("~ an estimate, from a sample")
         if rough := [name for name, size in self.sizes.items() if size.rough]:

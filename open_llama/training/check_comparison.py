@@ -51,6 +51,7 @@ _RATE = 1024.0  # so large that the update dwarfs the rounding of the weights
 SGD_STEP: dict[str, object] = {
     **{"optim": "sgd", "optim_args": None, "learning_rate": _RATE, "weight_decay": 0, "max_grad_norm": 0},
     **{"lr_scheduler_type": "constant", "lr_scheduler_kwargs": {}, "warmup_steps": 0, "neftune_noise_alpha": None},
+    "repeat_regularization": False,
 }
 _Load = Callable[[], PreTrainedModel]
 _MOST_ROWS = 128  # the most that rank 0 gives to the stock model, unless there are more than 32 ranks

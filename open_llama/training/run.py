@@ -275,7 +275,7 @@ def ready_trainer(
         folder.note_launch(saved.cursor.step if saved else 0)
         if not saved:
             folder.save_base_scores(base_scores)
-        mixture = data.plan.mixture_plan(args.max_steps)
+        mixture = data.plan.mixture_plan(args.max_steps, config.training)
         print(mixture.describe(whole=False), flush=True)
         mixture.warn()
         warn_of_repeated_work(data.plan, args.world_size)

@@ -39,7 +39,7 @@ from open_llama.run_data import RunData
 from open_llama.storage import finite, sync
 from open_llama.training.divergence import Divergence, Step
 from open_llama.training.fast_path import FastPath, NamedAttentionProbe
-from open_llama.training.launch import configure_fsdp, matmul_dtype, set_wrapper_defaults
+from open_llama.training.launch import configure_fsdp, flattens_weights, matmul_dtype, set_wrapper_defaults
 from open_llama.training.logs import (
     MetricsFile,
     Throughput,
@@ -58,6 +58,7 @@ from open_llama.training.optimizer_state import (
 )
 from open_llama.training.optimizers import own_optimizer
 from open_llama.training.rank_loader import RankLoader
+from open_llama.training.repeats import RepeatRegulariser, RiseAlarm
 from open_llama.training.scoring import ScoringTrainer
 from open_llama.training.spikes import GradientSpikes
 from open_llama.training.stops import (
@@ -113,6 +114,11 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         self._rows_only_steps = config.lora.rows_only_steps if config.lora else 0
         self._loaded, self._described, self._lacked_targets = loaded, False, False
         self._held_back = weights_besides_embeddings(model) if self._rows_only_steps else []
+        mixture, decays = (
+            data.plan.mixture_plan(args.max_steps, config.training),
+            not (optimizer or flattens_weights(args)),
+        )
+        self._regulariser = RepeatRegulariser(model, config, args, data.plan, decays) if mixture.regularised else None
         self._loader = RankLoader(data.batches, start, args)
         starts = {stage.start_step for stage in data.plan.stages}
         self._spikes = GradientSpikes(config.training.skip_gradient_spikes, starts)
@@ -125,6 +131,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         # The watch waits for the device, so the clock is read after it.
         for callback in (self._settings, MetricsFile(self._run), self._watch, self._throughput):
             self.add_callback(callback)
+        self.add_callback(RiseAlarm(self._run, data.plan, mixture.regularises))
         if config.attn_implementation and fast.packed:
             self.add_callback(NamedAttentionProbe(self, data.plan.seq_length, config.attn_implementation))
         self._wandb_log = None
@@ -226,6 +233,8 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         targets = targets.clamp(min=1)
         self._loader.begin_step()
         self._throughput.add(waited, tokens, pairs)
+        if self._regulariser:
+            self._regulariser.begin_step(self.state.global_step, self.optimizer.param_groups[0])
         groups = self._unpacked(batches, device) if self.fast.unpacks else [[each] for each in batches]
         passes = [list(map(self._pass_on_device, each)) for each in groups]
         self._watch.step = step = Step([each for group in passes for each in group], targets)
@@ -236,10 +245,11 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         return inputs, targets
 
     def _pass_on_device(self, batch: Batch) -> dict[str, Any]:
-        """Return the inputs of one forward pass, with the teacher's lesson if its rows have one."""
+        """Return the inputs of one forward pass, with the teacher's lesson and the noise if its rows have those."""
         origin = batch.pop("origin")
         lesson = self._teacher and self._teacher.lesson(batch, origin[:, 0])
-        return self.fast.on_device(batch) | ({"lesson": lesson} if lesson else {})
+        extras = {"lesson": lesson, "noise": self._regulariser and self._regulariser.noise(batch, origin)}
+        return self.fast.on_device(batch) | {key: each for key, each in extras.items() if each}
 
     def _unpacked(self, batches: list[Batch], device: torch.device) -> list[list[Batch]]:
         passes = list(map(documents_by_length, batches))
@@ -314,9 +324,14 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
     # The Trainer has no public hooks for what follows, so `TrainerHooks` calls these from its private methods.
 
     def before_update(self, gradient_norm: Tensor | float) -> None:
-        """Drop the gradient if it is a spike. An optimizer passes over weights that have none."""
+        """Drop the gradient if it is a spike. An optimizer passes over weights that have none.
+
+        Otherwise decay the embeddings, if repeats call for that.
+        """
         if self._spikes.enabled and self._spikes.is_spike(self.state.global_step, float(gradient_norm)):
             self.model.zero_grad()
+        elif self._regulariser:
+            self._regulariser.decay_embeddings()
 
     def staging_folder(self) -> Path:
         """Return where the Trainer is to write checkpoints. There it finds none of ours to delete."""
