@@ -151,13 +151,15 @@ def add_language(bench: Bench) -> Iterator[Line]:
         return f"data.sources={json.dumps(text | more)}"
 
     short = [ROOT / "recipes/configs/add_language.yaml", f"model={base}", sources(1, chat=chat), "data.seq_length=256"]
-    short += ["data.global_batch_size=4", f"training.max_steps={steps}", f"lora.rows_only_steps={steps // 10}"]
+    short += ["data.global_batch_size=4", f"training.max_steps={steps}"]
     extend = ("extend", *short, "--languages=km", f"--new-tokens={bench.size(1000, 10)}")
     models: dict[str, str | Path] = {"base": base}
+    plain = ["teacher=null", sources(2)]
     for label, overrides in {
-        "plain LoRA": ["lora.rows_only_steps=0", sources(2)],
         "the recipe": [f"model={made(bench, 'portable', 'tokenizer', *extend, '--portable')}"],
         "the recipe without --portable": [f"model={made(bench, 'whole words', 'tokenizer', *extend)}"],
+        "plain LoRA": [*plain, "training.optim=adamw_torch_fused"],
+        "plain LoRA with Muon": plain,
     }.items():
         command("pretrain", *short, *overrides, f"training.output_dir={folder / 'runs' / label}")
         models[label] = made(bench, label, "export", folder / "runs" / label, *["--gguf"] * (label == "the recipe"))

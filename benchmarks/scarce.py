@@ -48,7 +48,7 @@ def with_training(config: Settings, **keys: object) -> Settings:
 
 
 def off_and_on(label: str, config: Settings) -> Runs:
-    return {f"{label}, off": with_training(config, **OFF), f"{label}, the default": config}
+    return {f"{label}, the default": config, f"{label}, off": with_training(config, **OFF)}
 
 
 def scores(bench: Bench, runs: Runs, scarce: Sequence[str], seeds: Sequence[int] = (42,)) -> Iterator[Line]:
@@ -94,7 +94,7 @@ def tuned(bench: Bench) -> Iterator[Line]:
 
 def longer(bench: Bench) -> Iterator[Line]:
     """The same with equal shares, for ten and three times the steps."""
-    runs = {f"{times} times the steps": beside_novels(bench, 16, 600 * times) for times in (10, 3)}
+    runs = {f"{times} times the steps": beside_novels(bench, 16, 600 * times) for times in (3, 10)}
     return scores(bench, runs, ("eu", "sw", "zu"))
 
 
@@ -104,7 +104,7 @@ def few_epochs(bench: Bench) -> Iterator[Line]:
         yield from scores(
             bench, off_and_on(f"{chapters} chapters", beside_novels(bench, chapters, 600)), ("eu", "sw", "zu")
         )
-    for steps in (250, 500):
+    for steps in (200, 400):
         config = from_scratch(bench, LLAMA, 2048) | run_on(bench, books(bench, "wo"), steps)
         yield from scores(bench, off_and_on(f"Wolof alone, {steps} steps", config), ("wo",))
 

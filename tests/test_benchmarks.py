@@ -130,6 +130,15 @@ def test_learning_scores_each_rival_and_each_mixture():
     assert default < min(shorter, adamw)
 
 
+def test_scarce_scores_each_run_with_and_without_the_rule():
+    cases = printed("scarce")
+    assert [premium >= 1 for premium in column(cases.pop("parity"), "premium")] == [True] * 4
+    counts = {"tuned": 4, "longer": 2, "few-epochs": 8, "help-pages": 2, "one-book": 2, "continued": 4}
+    assert {name: len(lines) for name, lines in cases.items()} == counts
+    for line in (line for lines in cases.values() for line in lines):
+        assert 0.5 < numbers(line["at their best"])[0] <= numbers(line["scarce"])[0] < 9
+
+
 def test_adapting_teaches_khmer_and_llama_cpp_gives_our_ids():
     folder = os.path.dirname(program("llama-tokenize"))
     cases = printed("adapting", env={"PATH": os.pathsep.join([folder, os.environ["PATH"]])})
@@ -138,6 +147,6 @@ def test_adapting_teaches_khmer_and_llama_cpp_gives_our_ids():
     assert extended["documents that decode exactly"] == "598 of 598"
     assert float(logits["largest difference of a kept token's logit"]) < 1e-4
     base, *adapted = column(cases["add-language"], "Khmer")
-    assert len(adapted) == 4 and max(adapted) < base
+    assert len(adapted) == 5 and max(adapted) < base
     assert column(cases["add-language"] + cases["llama-cpp"], "documents with our ids") == [78] * 3
     assert [peak > 0 for peak in column(cases["tool-memory"] + cases["seven-billion"][:2], "peak GB")] == [True] * 10

@@ -18,12 +18,11 @@ logger = logging.getLogger(__name__)
 
 _NOTABLE_CUT = 0.001  # of a source's tokens
 _NOTABLE_SKEW = 0.01  # of its share
-_STRONGEST = 0.55
 
 
 def repeat_strength(epochs: ArrayLike) -> NDArray[np.float64]:
     """Return the strength of a source's noise after so many epochs, as the fraction of its inputs that is blanked."""
-    return _STRONGEST * (1 - np.maximum(1, epochs) ** -0.5)
+    return 0.56 * (1 - 1 / np.maximum(1, epochs)) ** 5
 
 
 @dataclass(frozen=True)

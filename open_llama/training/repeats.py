@@ -25,8 +25,9 @@ from open_llama.model import Model
 logger = logging.getLogger(__name__)
 
 _AT_NO_RATE = 0.4  # the part of the noise that is left once the learning rate has decayed
-# The weight decay of the embeddings and the output layer, for a batch whose rows have a strength of 1.
-_DECAY_UNDER_MUON, _DECAY_UNDER_ADAMW = 1.6, 8.0
+# The weight decay of the embeddings and the output layer is this, times the rows' mean of sqrt(epochs) - 1.
+_DECAY_UNDER_MUON, _DECAY_UNDER_ADAMW = 0.3, 1.5
+_MOST_DECAYED_EPOCHS = 100
 _DRAWS = 1 << 17  # a token's noise is a stretch of so many numbers, which begins in their first half
 _CLEAR_RISE = 0.03
 
@@ -72,7 +73,8 @@ class RepeatRegulariser:
         of_peak = min(1, rate / peak) if (peak := float(group.get("initial_lr", 0))) else 1
         self._step, self._strengths = step, strengths * (_AT_NO_RATE + (1 - _AT_NO_RATE) * of_peak)
         shares = self._shares[np.searchsorted(self._starts, step, "right") - 1]
-        self._shrinkage = self._decay * rate * float(shares @ strengths)
+        repeats = np.sqrt(epochs.clip(1, _MOST_DECAYED_EPOCHS)) - 1
+        self._shrinkage = self._decay * rate * float(shares @ (repeats * self._untaught))
 
     def noise(self, batch: Batch, origin: Tensor) -> Noise | None:
         """Return the noise for a batch on the host, unless none of its rows is repeated. Starts get none."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from open_llama.config.schema import Config
@@ -50,13 +50,16 @@ class Teacher:
         self._teaches = torch.tensor([source.name in weights for source in data.plan.sources])
         own = data.tokenizer.load(config.trust_remote_code)
         unknown = first_unknown_id(config, own)
-        quantize = bool(config.lora and config.lora.quantize) and _name(config) == config.model
+        is_base = config.lora is not None and _name(config) == config.model
+        quantize = is_base and bool(config.lora and config.lora.quantize)
         with _about_the_teacher(), torch.random.fork_rng(devices=[]):
             self._model = model = scored_model(_name(config), config, 0, args.device, quantize).to(args.device)
             first = min(vocabulary_size(model), unknown or data.tokenizer.size)
             self._known = min(vocabulary_size(student.model), vocabulary_size(model), unknown or sys.maxsize)
             add_rows(model, first, parts_of_tokens(own, first))  # so that it can read the ids that it never predicts
             self.traits = ModelTraits.of(model, config.data.seq_length, packed)
+        if is_base:
+            _share_frozen_weights(model, student.model.get_base_model())
         head = model.get_output_embeddings()
         if not (student.traits.transform and self.traits.transform and (parameters := head_parameters(head))):
             raise UserError("teacher: both models need a linear output layer, without dropout")
@@ -98,6 +101,15 @@ class _Lesson:
 
     def soft_targets(self) -> SoftTargets:
         return self._teacher.soft_targets(self._inputs)
+
+
+def _share_frozen_weights(teacher: nn.Module, base: nn.Module) -> None:
+    """Give the teacher the frozen weights under an adapter for its own. A layer with trained rows has other names."""
+    frozen = {name.replace(".base_layer", ""): each for name, each in base.named_parameters() if not each.requires_grad}
+    for name, weight in list(teacher.named_parameters()):
+        same = frozen.get(name, weight)
+        if (same.shape, same.dtype, same.device) == (weight.shape, weight.dtype, weight.device):
+            weight.data = same.data
 
 
 def _name(config: Config) -> str:

@@ -8,7 +8,9 @@
 # For a model of 7B on a GPU of 16 GB, add to the second command:
 #   lora.quantize=nf4 training.per_device_train_batch_size=1 training.activation_checkpointing=true
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-lora: {r: 16, lora_alpha: 32, target_modules: all-linear, rows_only_steps: 100}
+lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
+# On the replayed sources the model is trained to predict as it did at the start, and not to predict their text.
+teacher: {weight: 1, sources: [en, chat]}
 data:
   seq_length: 512
   global_batch_size: 16
@@ -21,6 +23,7 @@ data:
 training:
   output_dir: runs/add_language
   max_steps: 1000
+  optim: muon
   weight_decay: 0
   save_steps: 100
   save_total_limit: 2

@@ -58,12 +58,12 @@ def test_only_repeated_rows_get_noise_and_as_much_as_the_rule_says(scarce):
             assert inputs[key].tolist() == [row[key] for row in rows[32 * step :][:32]]
         open_to_noise = (inputs["lang_code"] == 1) & (inputs["position_ids"] > 0)
         assert torch.equal(given[~open_to_noise], clean[~open_to_noise])
-        strength, factors = 0.55 * (1 - max(1, step * epochs_a_step) ** -0.5), (given / clean)[open_to_noise]
+        strength, factors = 0.56 * (1 - 1 / max(1, step * epochs_a_step)) ** 5, (given / clean)[open_to_noise]
         blank = (factors == 0).all(1)
         assert blank.float().mean().item() == pytest.approx(strength, abs=0.05)
         assert factors[~blank].mean().item() == pytest.approx(1, abs=0.03)
         assert factors[~blank].var().item() == pytest.approx(strength / (1 - strength), rel=0.1)
-    assert len(seen.steps) == 6 and strength > 0.4
+    assert len(seen.steps) == 6 and strength > 0.35
 
 
 def test_a_run_without_repeats_is_the_same_to_the_bit_and_one_with_them_only_in_its_first_epoch(scarce):
@@ -117,7 +117,7 @@ def test_the_embeddings_of_a_new_model_decay_and_pretrained_ones_do_not(scarce, 
     scarce.train("training.output_dir=continued", "model=base", "tokenizer=null")
     epochs_a_step = json.loads(tool("plan", scarce.path, "--json"))["epochs"]["om"] / 6
     before, after = (load_file(f"out/checkpoint-{step}/model.safetensors")[name][unused] for step in (5, 6))
-    decay = 8 * 0.5 * 0.55 * (1 - (5 * epochs_a_step) ** -0.5)
+    decay = 1.5 * 0.5 * ((5 * epochs_a_step) ** 0.5 - 1)
     torch.testing.assert_close(after, before * torch.tensor(-0.01 * decay).exp())
     assert weights("continued")[name][unused] == weights("base")[name][unused]
 
@@ -125,7 +125,7 @@ def test_the_embeddings_of_a_new_model_decay_and_pretrained_ones_do_not(scarce, 
 def test_plan_names_the_sources_that_will_be_regularised(scarce):
     assert "regularised from their second epoch on: om\n" in tool("plan", scarce.path)
     planned = json.loads(tool("plan", scarce.path, "--json"))
-    assert planned["regularised"] == pytest.approx({"om": 0.55 * (1 - planned["epochs"]["om"] ** -0.5)})
+    assert planned["regularised"] == pytest.approx({"om": 0.56 * (1 - 1 / planned["epochs"]["om"]) ** 5})
     for override in (OFF, "training.max_steps=1"):
         assert "regularised" not in tool("plan", scarce.path, override)
 
@@ -141,7 +141,8 @@ def test_learning_by_heart_is_reported_once_with_its_best_step_and_the_default_e
     )
     [warning] = [each for each in caplog.messages if "has risen" in each and "om (" in each]
     assert (
-        f"after {epochs * risen['step'] / 120:.1f} epochs, {best['eval_om_loss']:.3f} at step {best['step']})" in warning
+        f"after {epochs * risen['step'] / 120:.1f} epochs, {best['eval_om_loss']:.3f} at step {best['step']})"
+        in warning
     )
     assert "repeat_regularization=auto" in warning and "max_epochs" in warning
 

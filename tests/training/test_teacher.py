@@ -6,7 +6,6 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 from open_llama.training.teacher import Teacher
 from tests.support import FSDP2, mostly_slow, tool, weights
@@ -97,12 +96,30 @@ def test_ids_that_the_teacher_lacks_have_no_probability(school):
     assert_naive_run(school, "out", "extended", reader, sources=("en", "km"))
 
 
-def test_an_adapter_is_held_to_its_base(school):
-    school.config.update(lora={"r": 4}, teacher={"weight": 0.7, "sources": "en"})
+@pytest.mark.parametrize("tied", mostly_slow([True, False]))
+def test_an_adapter_with_new_rows_is_held_to_its_base_whose_layers_are_in_memory_once(school, monkeypatch, tied):
+    save_base(folder="plain", tie_word_embeddings=tied)
+    tool("tokenizer", "extend", school.path, "model=plain", "--languages=km", "--new-tokens=20", "--output=extended")
+    school.config.update(model="extended", lora={"r": 4}, teacher={"weight": 0.7})
+    shared, build = [], Teacher.__init__
+
+    def watched(self, config, args, data, student):
+        build(self, config, args, data, student)
+        held = {weight.data_ptr() for weight in student.model.parameters()}
+        shared.extend(weight.data_ptr() in held for weight in self._model.model.layers.parameters())
+
+    monkeypatch.setattr(Teacher, "__init__", watched)
     school.train("training.save_steps=1")
-    student = AutoPeftModelForCausalLM.from_pretrained("out/checkpoint-1")
-    expected = naive_loss(student, AutoModelForCausalLM.from_pretrained("base"), school.preview(2)[8:], 0.7, ["en"])
+    student, teacher = AutoPeftModelForCausalLM.from_pretrained("out/checkpoint-1"), load("extended")[1]
+    expected = naive_loss(student, teacher, school.preview(2)[8:], 0.7, ["en", "km"])
     assert school.metrics("loss")[1]["loss"] == pytest.approx(expected.item(), rel=2e-5)
+    assert set(shared) == {True}
+
+
+def test_a_base_in_four_bits_teaches_what_it_predicts_itself(school):
+    school.config.update(lora={"r": 4, "quantize": "nf4"}, teacher={"weight": 1})
+    school.train()
+    assert school.metrics("loss")[0]["loss"] == pytest.approx(0, abs=1e-6)
 
 
 def test_the_teacher_reads_only_its_rows_and_never_has_a_batch_of_logits(school, monkeypatch):
