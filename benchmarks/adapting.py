@@ -158,7 +158,7 @@ def add_language(bench: Bench) -> Iterator[Line]:
     for label, overrides in {
         "the recipe": [f"model={made(bench, 'portable', 'tokenizer', *extend, '--portable')}"],
         "the recipe without --portable": [f"model={made(bench, 'whole words', 'tokenizer', *extend)}"],
-        "plain LoRA": [*plain, "training.optim=adamw_torch_fused"],
+        "plain LoRA": [*plain, "training.optim=adamw_torch_fused", "training.learning_rate=1.1e-3"],  # the default
         "plain LoRA with Muon": plain,
     }.items():
         command("pretrain", *short, *overrides, f"training.output_dir={folder / 'runs' / label}")

@@ -87,8 +87,17 @@ def beside_novels(bench: Bench, chapters: int, steps: int, **data: object) -> Se
 
 def tuned(bench: Bench) -> Iterator[Line]:
     """A Llama of 0.92M parameters on English and French novels, and on 16 chapters of scripture in three languages."""
-    capped = beside_novels(bench, 16, 600, mixture={"weights": {"en": 1, "fr": 1, "eu": 0.12, "sw": 0.12, "zu": 0.12}})
-    runs = {**off_and_on("equal shares", beside_novels(bench, 16, 600)), **off_and_on("a cap on epochs", capped)}
+    runs, tokenizer = (
+        dict(off_and_on("equal shares", equal := beside_novels(bench, 16, 600))),
+        bench.folder / "tokenizer",
+    )
+    if not tokenizer.exists():
+        command("tokenizer", "train", bench.config("equal", **equal), f"--output={tokenizer}")
+    for label, weight, keys in (("a cap on epochs, off", 0.12, OFF), ("a looser cap, the default", 0.3, {})):
+        mixture = {"weights": {"en": 1, "fr": 1} | dict.fromkeys(("eu", "sw", "zu"), weight)}
+        runs[label] = with_training(beside_novels(bench, 16, 600, mixture=mixture), **keys) | {
+            "tokenizer": str(tokenizer)
+        }
     return scores(bench, runs, ("eu", "sw", "zu"))
 
 
