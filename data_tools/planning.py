@@ -37,7 +37,7 @@ def mixture_plan(config: Config) -> MixturePlan:
     """Return the mixture plan of the config's run. The sources are read only if declared sizes do not settle it."""
     if begun := RunFolder(Path(config.output_dir)).started_run(config):
         plan = resumed_run_data(begun).plan if future_differs(begun) else begun.plan
-        return plan.mixture_plan(begun.now.steps, config.training)
+        return plan.mixture_plan(begun.now.steps, config)
     config = resolve(config)
     data = config.data
     declared = {name: Size(s.size, s.size, s.size / data.seq_length) for name, s in data.sources.items() if s.size}
@@ -45,13 +45,13 @@ def mixture_plan(config: Config) -> MixturePlan:
     streamed = not any(source.tokens for source in data.sources.values())
     if len(declared) == len(data.sources) and data.packing == "concat" and streamed and not counts_shards:
         return _from_sizes(config, declared)
-    return new_run_data(config, ranks=1).plan.mixture_plan(config.steps, config.training)
+    return new_run_data(config, ranks=1).plan.mixture_plan(config.steps, config)
 
 
 def _from_sizes(config: ResolvedConfig, sizes: dict[str, Size]) -> MixturePlan:
     languages = {name: config.data.language_of(name) for name in sizes}
     stages = planned_stages(config.data.configured_stages, sizes, config.batch_size, config.steps)
-    return MixturePlan(sizes, languages, stages, config.batch_size, config.steps, config.training.regularises())
+    return MixturePlan(sizes, languages, stages, config.batch_size, config.steps, config.regularisation())
 
 
 class PlacedRow(NamedTuple):

@@ -116,7 +116,8 @@ def _training_the_tokenizer(workspace: Workspace) -> list[Work]:
             if copy.record is None and not isinstance(choice, str):
                 sources = {name: workspace.final_texts(name) for name in config.data.sources}
                 tokenizer = mixture_tokenizer(resolve(config), choice, sources)
-                copy.store(tokenizer, copy.name_of(choice), config.data, training_settings(workspace).values)
+                name = copy.name_of(choice, config.data)
+                copy.store(tokenizer, name, config.data, training_settings(workspace).values)
 
     return [Action("the tokenizer", copy.record is not None, train)]
 

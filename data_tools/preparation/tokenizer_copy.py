@@ -18,6 +18,8 @@ from data_tools.preparation.settings import Settings, tokenizer_settings
 from data_tools.preparation.workspace import FOLDERS, Workspace
 from open_llama.base_model import tokenizer_choice
 from open_llama.config.schema import Data, TrainedTokenizer
+from open_llama.data.data_plan import checksum
+from open_llama.data.mixed_text import parallel_text
 from open_llama.data.token_folder import TokenizerRecord
 from open_llama.errors import UserError, as_user_error
 from open_llama.run_data import TODAYS_RULES
@@ -62,7 +64,7 @@ class TokenizerCopy:
         with locked(self.root, "tokenizer"):
             record = self.record
             if not isinstance(choice, str):
-                name = self.name_of(choice)
+                name = self.name_of(choice, config.data)
                 if record is None or record.name != name:
                     self._discard(name)
                 elif changed := self._changed_since_training(workspace):
@@ -80,8 +82,9 @@ class TokenizerCopy:
             return self.store(load_tokenizer(choice, config.trust_remote_code, key), choice, config.data).checksum
 
     @staticmethod
-    def name_of(choice: TrainedTokenizer) -> str:
-        parity = f" and parity {choice.train.parity}" if choice.train.parity else ""
+    def name_of(choice: TrainedTokenizer, data: Data) -> str:
+        parallel = choice.train.parity and parallel_text(choice.train.parity, data.source_languages, "parity")
+        parity = f" for parity on text with the checksum {checksum(parallel)}" if parallel else ""
         return f"trained with vocab_size {choice.train.vocab_size} and max_bytes {choice.train.max_bytes}{parity}"
 
     def store(self, tokenizer: Any, name: str, data: Data, trained_on: dict[str, Any] | None = None) -> TokenizerRecord:

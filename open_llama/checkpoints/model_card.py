@@ -16,7 +16,7 @@ from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder, stored_plan
 from open_llama.checkpoints.iso_codes import iso_codes
 from open_llama.checkpoints.origin import Origin
 from open_llama.config.schema import Config
-from open_llama.console import MANY
+from open_llama.console import MANY, listed
 from open_llama.data.data_plan import DataPlan
 from open_llama.errors import UserError
 from open_llama.evaluation.metrics import (
@@ -31,6 +31,7 @@ from open_llama.evaluation.metrics import (
 )
 from open_llama.evaluation.metrics_file import BEST_STEP, best_scores, last_with
 from open_llama.evaluation.score_tables import Column, Values, most_and_least_trained, rows, token_columns
+from open_llama.mixture.plan import MixturePlan
 from open_llama.tokenizer.delimiters import DocumentTokens
 from open_llama.tokenizer.run_tokenizer import (
     LANGUAGE_TOKEN_PREFIX,
@@ -69,8 +70,10 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
         f"A language model after {step:,} steps of {plan.global_batch_size:,} rows of {plan.seq_length:,} tokens.",
         *(_descent("continued", origin or Origin(), chats) if continued else [_FROM_SCRATCH]),
         *([_IN_FOUR_BITS] if config.lora and config.lora.quantize else []),
+        *_teacher_note(config),
         "## Languages\n",
         *_language_table(plan, last_with(run, "tokens_seen", step), scores, best_scores(run, step)),
+        *_hidden_repeats(plan.mixture_plan(step)),
         *_task_table(scores),
         "## Loading\n",
         *([_adapter_note(adapter)] if adapter else []),
@@ -202,6 +205,27 @@ def _language_table(plan: DataPlan, counts: Values, scores: Values, best: Values
     origins = {"Token counts": counts, "Scores": scores}
     notes = [f"{what} are those of step {line['step']:,}." for what, line in origins.items() if line]
     yield f"\n{' '.join(notes)}\n"
+
+
+def _hidden_repeats(mixture: MixturePlan) -> Iterator[str]:
+    """Yield a note on the repeated sources of a language whose epochs, taken over all its text, are fewer."""
+    whole = mixture.whole
+    repeated = [
+        f"{_escaped(name)} ({each.epochs:.1f})"
+        for name, each in whole.sources.items()
+        if each.epochs > max(1, 1.1 * whole.languages[mixture.language_of[name]].epochs)
+    ]
+    if repeated:
+        yield f"Some sources had more epochs than their language: {listed(repeated)}.\n"
+
+
+def _teacher_note(config: Config) -> Iterator[str]:
+    if config.teacher and config.teacher_weights:
+        name, sources = str(config.teacher.model or config.model), listed(list(map(_escaped, config.teacher_weights)))
+        name = _escaped(
+            os.path.basename(os.path.abspath(name)) if os.path.isabs(name) or os.path.exists(name) else name
+        )
+        yield f"Its teacher was {name}, with a weight of {config.teacher.weight:g} in the loss on: {sources}.\n"
 
 
 def _table(first: str, columns: Sequence[Column], body: Sequence[Sequence[str]]) -> str:

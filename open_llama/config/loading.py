@@ -43,6 +43,7 @@ _YAML_HINTS = {
     "mapping values are not allowed": "check the indentation, and that each key above has a colon and a space",
 }
 _EXAMPLES = {"mixture": "{policy: alpha, alpha: 0.3}", "validation": "{holdout: 0.01}", "lora": "{r: 16}"}
+_EXAMPLES |= {"teacher": "{model: NAME_OR_FOLDER, weight: 0.9}"}
 # What a key is called here, and the names that it has in other tools or had in transformers.
 _USUAL_GUESSES = {
     "model": "base_model model_name model_name_or_path pretrained_model_name_or_path",
@@ -270,7 +271,7 @@ def _explain_unknown_key(path: str, key: str, known: list[str]) -> str:
     if path == "model" and key not in Config.model_fields and not near_matches(key, known):
         return f"{dotted}: unknown key; write model: NAME_OR_FOLDER, or model: {{config: {{hidden_size: 512, ...}}}}"
     for meant, guesses in _USUAL_GUESSES.items():
-        if {key, dotted} & set(guesses.split()):
+        if {key, dotted} & set(guesses.split()) and path != "teacher":  # its temperature is not that of a mixture
             return f"{dotted}: unknown key; use {meant}"
     if "." in key:
         return f"{dotted}: unknown key; dots are for overrides, so nest the keys here"

@@ -204,6 +204,12 @@ class Config(Section):
         names = self.teacher.sources or self.data.sources
         return {source: self.teacher.weight for name in names for source in self.data.sources_called(name)}
 
+    def regularisation(self, by_default: bool = True) -> dict[str, float]:
+        """Return for each source the factor of its regularisation, should it be repeated. A teacher replaces some."""
+        asked, taught = self.training.repeat_regularization, self.teacher_weights
+        factors = {name: 1 - taught.get(name, 0) for name in self.data.sources}
+        return {name: each for name, each in factors.items() if each and (by_default if asked is None else asked)}
+
     def late_matches(self, known: Collection[str]) -> list[str]:
         """Return the sources that are not `known` to a run, but were found by the same entry as one that is."""
         begun = {entry for name, entry in self.matched_by.items() if name in known}

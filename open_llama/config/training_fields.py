@@ -41,7 +41,7 @@ class Training(Mapping[str, Any]):
     lr_scheduler_kwargs: dict[str, Any] | str | None = None
     warmup_steps: float = 0  # below 1, a fraction of the run
     skip_gradient_spikes: Annotated[Weight, Field(gt=1)] | None = None
-    repeat_regularization: Literal["auto"] | bool | None = None
+    repeat_regularization: Literal["auto", False, True] | None = None
 
     use_cpu: bool = False
     torch_compile: bool | None = None
@@ -96,9 +96,6 @@ class Training(Mapping[str, Any]):
         """Return the section with `max_steps` in place of `max_tokens`, for steps of so many tokens."""
         steps = -(-self.max_tokens // step_tokens)
         return self.without("max_tokens") | {"max_steps": steps} if steps else self
-
-    def regularises(self, by_default: bool = True) -> bool:
-        return by_default if self.repeat_regularization is None else bool(self.repeat_regularization)
 
     @property
     def schedule_options(self) -> dict[str, Any]:

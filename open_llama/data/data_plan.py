@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from open_llama.config.training_fields import Training
+from open_llama.config.schema import Config
 from open_llama.credentials import masked
 from open_llama.data.packing import Position
 from open_llama.data.sources import Source
@@ -154,12 +154,12 @@ class DataPlan:
             for stage in self.stages
         ]
 
-    def mixture_plan(self, steps: int | None, training: Training | None = None) -> MixturePlan:
-        """Return the plan of a run of so many steps. Only with its `training` keys is it known what is regularised."""
+    def mixture_plan(self, steps: int | None, config: Config | None = None) -> MixturePlan:
+        """Return the plan of a run of so many steps. Only with its config is it known what is regularised."""
         sizes = {source.name: source.size for source in self.sources}
         languages = {source.name: source.language for source in self.sources}
-        regularises = training is not None and training.regularises(self.regularises_repeats)
-        return MixturePlan(sizes, languages, self.full_stages, self.global_batch_size, steps, regularises)
+        factors = config.regularisation(self.regularises_repeats) if config else {}
+        return MixturePlan(sizes, languages, self.full_stages, self.global_batch_size, steps, factors)
 
     def to_json(self) -> dict[str, Any]:
         """Return the plan as it is stored. A dataset's card may list signed URLs, so credentials are masked."""

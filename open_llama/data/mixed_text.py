@@ -62,7 +62,7 @@ def mixture_tokenizer(
     data, shares, parity = config.data, rough_shares(config, sources), choice.train.parity
     trained = {name: data.language_of(name) for name in shares if shares[name]}
     by_language = {language: [name for name in trained if trained[name] == language] for language in trained.values()}
-    parallel = parallel_text(parity, by_language, "tokenizer.train.parity") if parity else None
+    parallel = parallel_text(parity, by_language, "parity") if parity else None
     logger.info("training a tokenizer of %d entries on the mixture", choice.train.vocab_size)
     total = min(choice.train.max_bytes, sum(source.measurement.text_bytes for source in sources.values()))
 
@@ -90,9 +90,15 @@ def parallel_text(pattern: str, languages: Iterable[str], key: str) -> dict[str,
             texts[language] = list(map(str, source.in_order(Skipped())))
         except UserError as error:
             cause = re.sub(rf"^(data\.sources\.)?{re.escape(language)}(\.files)?: ", "", str(error))
-            raise UserError(f"{key}: cannot read the parallel text of {language}: {cause}") from None
+            cause = cause.partition("; ")[0]  # the rest names keys that only a source has
+            raise UserError(
+                f"{key}: cannot read the parallel text of {language}: {cause}. It must be in UTF-8, as a .txt file "
+                "with a document on each line, or as records with the field `text`"
+            ) from None
+        if not texts[language]:
+            raise UserError(f"{key}: the parallel text of {language} is empty")
     fewest, most = (each(texts, key=lambda language: len(texts[language])) for each in (min, max))
-    if len(texts[fewest]) < max(1, len(texts[most])):
+    if len(texts[fewest]) < len(texts[most]):
         raise UserError(
             f"{key}: must be the same text in every language, and {fewest} has {len(texts[fewest]):,} documents "
             f"where {most} has {len(texts[most]):,}"

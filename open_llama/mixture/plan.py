@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -91,7 +91,7 @@ class MixturePlan:
     stages: Sequence[PlannedStage]
     batch_size: int
     steps: int | None  # without it, only the shares are known
-    regularises: bool = False  # the rows of the sources that it repeats
+    regularisation: Mapping[str, float] = field(default_factory=dict)  # the factors of `Config.regularisation`
 
     @property
     def periods(self) -> list[Period]:
@@ -110,8 +110,9 @@ class MixturePlan:
     @cached_property
     def regularised(self) -> dict[str, float]:
         """The strength that each source reaches by the end of the run, without those that never get any."""
-        repeated = {name: each.epochs for name, each in self.whole.sources.items() if round(each.epochs, 9) > 1}
-        return {name: float(repeat_strength(epochs)) for name, epochs in repeated.items() if self.regularises}
+        epochs, factors = {name: each.epochs for name, each in self.whole.sources.items()}, self.regularisation
+        repeated = (name for name in epochs if name in factors and round(epochs[name], 9) > 1)
+        return {name: factors[name] * float(repeat_strength(epochs[name])) for name in repeated}
 
     @cached_property
     def cut(self) -> dict[str, float]:

@@ -48,11 +48,11 @@ class RepeatRegulariser:
 
     def __init__(self, model: Model, config: Config, args: TrainingArguments, plan: DataPlan, decays: bool) -> None:
         """`decays` is false if the optimizer is a user's, or keeps a copy of the weights that we cannot shrink."""
-        self._plan, self._device, taught = plan, args.device, config.teacher_weights
+        self._plan, self._device, factors = plan, args.device, config.regularisation(plan.regularises_repeats)
         self._starts = [stage.start_step for stage in plan.stages]
         self._shares = np.array([list(stage.shares.values()) for stage in plan.full_stages])
         self._epochs_a_step = plan.global_batch_size / np.array([source.size.epoch_rows for source in plan.sources])
-        self._untaught = np.array([1 - taught.get(source.name, 0) for source in plan.sources])
+        self._factors = np.array([factors.get(source.name, 0) for source in plan.sources])
         self._step, self._strengths, self._shrinkage = 0, np.zeros(len(plan.sources)), 0.0
         optim = config.training.optim or args.optim.value
         decay = _DECAY_UNDER_MUON if optim == "muon" else _DECAY_UNDER_ADAMW if optim.startswith("adamw") else 0
@@ -69,12 +69,12 @@ class RepeatRegulariser:
     def begin_step(self, step: int, group: dict[str, Any]) -> None:
         """Set the strengths for the step after so many, given the optimizer's first parameter group."""
         epochs = np.array(stage_lengths(self._starts, step)) @ self._shares * self._epochs_a_step
-        strengths, rate = repeat_strength(epochs) * self._untaught, float(group["lr"])
+        strengths, rate = repeat_strength(epochs) * self._factors, float(group["lr"])
         of_peak = min(1, rate / peak) if (peak := float(group.get("initial_lr", 0))) else 1
         self._step, self._strengths = step, strengths * (_AT_NO_RATE + (1 - _AT_NO_RATE) * of_peak)
         shares = self._shares[np.searchsorted(self._starts, step, "right") - 1]
         repeats = np.sqrt(epochs.clip(1, _MOST_DECAYED_EPOCHS)) - 1
-        self._shrinkage = self._decay * rate * float(shares @ (repeats * self._untaught))
+        self._shrinkage = self._decay * rate * float(shares @ (repeats * self._factors))
 
     def noise(self, batch: Batch, origin: Tensor) -> Noise | None:
         """Return the noise for a batch on the host, unless none of its rows is repeated. Starts get none."""
@@ -113,8 +113,8 @@ class RepeatRegulariser:
 class RiseAlarm(TrainerCallback):
     """Warns when a language's validation loss lies clearly above its best: once, and again after a new best."""
 
-    def __init__(self, run: Path, plan: DataPlan, regularises: bool) -> None:
-        self._run, self._plan, self._regularises = run, plan, regularises
+    def __init__(self, run: Path, plan: DataPlan, config: Config) -> None:
+        self._run, self._plan, self._config = run, plan, config
         self._best: Line = {}
         self._warned: set[tuple[str, float]] = set()
 
@@ -125,26 +125,25 @@ class RiseAlarm(TrainerCallback):
             return
         best = self._best = self._best or best_scores(self._run, state.global_step)
         note_best(best, {**metrics, "step": state.global_step})
-        plan = self._plan
-        epochs = dict.fromkeys(plan.languages, 0.0)  # of each one's most repeated source
-        for source, amount in zip(
-            plan.sources, plan.mixture_plan(state.global_step).whole.sources.values(), strict=True
-        ):
-            epochs[source.language] = max(epochs[source.language], amount.epochs)
-        risen: dict[bool, list[str]] = {}
-        for language in (each for each in epochs if LOSS.key(each) in best):
-            key, step = LOSS.key(language), best[BEST_STEP.format(language)]
-            if metrics.get(key, 0) > best[key] * (1 + _CLEAR_RISE) and (language, step) not in self._warned:
+        amounts = self._plan.mixture_plan(state.global_step).whole.sources
+        by_epochs = sorted(self._plan.sources, key=lambda source: amounts[source.name].epochs)
+        by_remedy: dict[str, list[str]] = {}
+        for language, name in {source.language: source.name for source in by_epochs}.items():  # its most repeated
+            key, step, epochs = LOSS.key(language), best.get(BEST_STEP.format(language), 0), amounts[name].epochs
+            if metrics.get(key, 0) > best.get(key, 0) * (1 + _CLEAR_RISE) and (language, step) not in self._warned:
                 self._warned.add((language, step))
-                figures = f"{metrics[key]:.3f} after {epochs[language]:.1f} epochs, {best[key]:.3f} at step {step}"
-                risen.setdefault(epochs[language] > 1, []).append(f"{language} ({figures})")
-        for repeated, languages in risen.items():
-            logger.warning(
-                "the validation loss has risen from its best in %s. %s", listed(languages), self._remedy(repeated)
-            )
+                figures = f"{metrics[key]:.3f} after {epochs:.1f} epochs of {name}, {best[key]:.3f} at step {step}"
+                by_remedy.setdefault(self._remedy(name, epochs), []).append(f"{language} ({figures})")
+        for remedy, languages in by_remedy.items():
+            logger.warning("the validation loss has risen from its best in %s. %s", listed(languages), remedy)
 
-    def _remedy(self, repeated: bool) -> str:
-        if not repeated:
+    def _remedy(self, source: str, epochs: float) -> str:
+        if source in self._config.teacher_weights:
+            return "The teacher may be worse at it than the model: lower teacher.weight, or change teacher.sources"
+        if epochs <= 1:
             return "Its text is not repeated, so the model may be forgetting it: raise its share, or give it a teacher"
-        more = "" if self._regularises else "set training.repeat_regularization=auto, "
-        return f"The model may be learning it by heart: {more}lower its share, or cap it with data.mixture.max_epochs"
+        is_off = source not in self._config.regularisation(self._plan.regularises_repeats)
+        return (
+            f"The model may be learning it by heart: {'set training.repeat_regularization=auto, ' * is_off}lower its "
+            "share, or cap its epochs with data.mixture={policy: unimax, max_epochs: 4}"
+        )

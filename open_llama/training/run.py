@@ -58,7 +58,7 @@ from open_llama.training.optimizer_state import OptimizerFactory, check_resumabl
 from open_llama.training.optimizers import chosen_settings, new_settings, own_optimizer, resumed_settings, with_settings
 from open_llama.training.standalone_scoring import scores_of_unextended_base
 from open_llama.training.stops import Stopped, StopRequests, explaining_out_of_memory
-from open_llama.training.teacher import first_unknown_id
+from open_llama.training.teacher import announce_teacher
 from open_llama.training.trainer import MixtureTrainer
 from open_llama.training.weights import ForgetBest, HubPush, load_for_training, save_final_model
 
@@ -231,7 +231,7 @@ def _data_and_tasks(config: ResolvedConfig, ranks: int, saved: SavedRun | None) 
     rules = migrate.rules_in(config.output_dir, config.data.max_validation_documents)
     data = resumed_run_data(saved) if saved else new_run_data(config, ranks, rules)
     if config.teacher_weights:  # before any weights are loaded
-        first_unknown_id(config, data.tokenizer.load(config.trust_remote_code))
+        announce_teacher(config, data.tokenizer.load(config.trust_remote_code))
     if not saved and (kind := model_type(config)):
         data.tokenizer.check_stock_loading(kind, config.trust_remote_code)
     tasks = TaskSet.build(config, items, data.plan.languages, data.tokenizer)
@@ -275,7 +275,7 @@ def ready_trainer(
         folder.note_launch(saved.cursor.step if saved else 0)
         if not saved:
             folder.save_base_scores(base_scores)
-        mixture = data.plan.mixture_plan(args.max_steps, config.training)
+        mixture = data.plan.mixture_plan(args.max_steps, config)
         print(mixture.describe(whole=False), flush=True)
         mixture.warn()
         warn_of_repeated_work(data.plan, args.world_size)

@@ -1,5 +1,6 @@
 """A frozen model whose predictions are part of the loss on the rows of some sources. No checkpoint holds it."""
 
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from open_llama.config.schema import Config
+from open_llama.console import listed
 from open_llama.errors import UserError
 from open_llama.loader import Batch
 from open_llama.model.building import scored_model
@@ -23,12 +25,31 @@ from open_llama.tokenizer.run_tokenizer import load_tokenizer
 from open_llama.training.fast_path import FastPath, ModelTraits
 from open_llama.training.weights import LoadedModel
 
+logger = logging.getLogger(__name__)
 
-def first_unknown_id(config: Config, own: PreTrainedTokenizerBase) -> int | None:
+
+def announce_teacher(config: Config, own: PreTrainedTokenizerBase) -> None:
+    """Say what the teacher teaches, and warn if it will keep the model from learning anything new."""
+    taught, unknown = config.teacher_weights, _first_unknown_id(config, own)
+    logger.info("%s teaches with a weight of %g: %s", _name(config), max(taught.values()), listed(list(taught)))
+    lacks_words = unknown and not own.added_tokens_decoder.keys() >= set(range(unknown, len(own)))
+    if config.teacher and not config.teacher.sources and (lacks_words or _name(config) == config.model):
+        logger.warning(
+            "teacher.sources: is not set, so on every source the model is held to %s. To learn a new language, list "
+            "only the sources that are replayed",
+            "a teacher that never predicts its new tokens" if lacks_words else "its own start",
+        )
+
+
+def _first_unknown_id(config: Config, own: PreTrainedTokenizerBase) -> int | None:
     """Return the first id of the run's tokenizer that the teacher's lacks, if any. Refuse two that disagree."""
     name = _name(config)
-    with _about_the_teacher():
-        tokenizer = load_tokenizer(name, config.trust_remote_code, "model")
+    try:
+        tokenizer = load_tokenizer(name, config.trust_remote_code, "teacher.model")
+    except UserError as error:
+        if name == config.model:  # which the run reads with its own tokenizer too
+            return None
+        raise UserError(str(error).replace("name one with the tokenizer key", "save its tokenizer there")) from None
     ours, theirs = ({index: token for token, index in each.get_vocab().items()} for each in (own, tokenizer))
     end, control = max(theirs) + 1, tokenizer.added_tokens_decoder
     for index in range(end):
@@ -49,7 +70,7 @@ class Teacher:
         self._share = max(weights.values())
         self._teaches = torch.tensor([source.name in weights for source in data.plan.sources])
         own = data.tokenizer.load(config.trust_remote_code)
-        unknown = first_unknown_id(config, own)
+        unknown = _first_unknown_id(config, own)
         is_base = config.lora is not None and _name(config) == config.model
         quantize = is_base and bool(config.lora and config.lora.quantize)
         with _about_the_teacher(), torch.random.fork_rng(devices=[]):

@@ -114,11 +114,9 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         self._rows_only_steps = config.lora.rows_only_steps if config.lora else 0
         self._loaded, self._described, self._lacked_targets = loaded, False, False
         self._held_back = weights_besides_embeddings(model) if self._rows_only_steps else []
-        mixture, decays = (
-            data.plan.mixture_plan(args.max_steps, config.training),
-            not (optimizer or flattens_weights(args)),
-        )
-        self._regulariser = RepeatRegulariser(model, config, args, data.plan, decays) if mixture.regularised else None
+        regularises = data.plan.mixture_plan(args.max_steps, config).regularised
+        decays = not (optimizer or flattens_weights(args))
+        self._regulariser = RepeatRegulariser(model, config, args, data.plan, decays) if regularises else None
         self._loader = RankLoader(data.batches, start, args)
         starts = {stage.start_step for stage in data.plan.stages}
         self._spikes = GradientSpikes(config.training.skip_gradient_spikes, starts)
@@ -131,7 +129,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         # The watch waits for the device, so the clock is read after it.
         for callback in (self._settings, MetricsFile(self._run), self._watch, self._throughput):
             self.add_callback(callback)
-        self.add_callback(RiseAlarm(self._run, data.plan, mixture.regularises))
+        self.add_callback(RiseAlarm(self._run, data.plan, config))
         if config.attn_implementation and fast.packed:
             self.add_callback(NamedAttentionProbe(self, data.plan.seq_length, config.attn_implementation))
         self._wandb_log = None

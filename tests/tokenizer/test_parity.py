@@ -71,3 +71,17 @@ def test_text_that_is_not_parallel_is_refused(uneven, refusal):
     Path("news/hi.jsonl").unlink()
     assert "cannot read the parallel text of hi" in (message := train(PATTERN)) and "data.sources" not in message
     assert not Path("even").exists()
+
+
+def test_prepare_notices_parallel_text_that_has_changed(uneven, refusal):
+    prepare = (
+        "prepare",
+        uneven.path,
+        f"tokenizer.train.parity='{PATTERN}'",
+        "corpus.jobs.tasks=1",
+        "--output=prepared",
+    )
+    tool(*prepare)
+    assert max(premiums("prepared/tokenizer").values()) < 1.1
+    uneven.file("news/ru.jsonl", jsonl(sentences("ru", "other news", 100)))
+    assert "is another tokenizer than the one that made" in refusal(tool, *prepare)

@@ -126,7 +126,7 @@ def test_plan_names_the_sources_that_will_be_regularised(scarce):
     assert "regularised from their second epoch on: om\n" in tool("plan", scarce.path)
     planned = json.loads(tool("plan", scarce.path, "--json"))
     assert planned["regularised"] == pytest.approx({"om": 0.56 * (1 - 1 / planned["epochs"]["om"]) ** 5})
-    for override in (OFF, "training.max_steps=1"):
+    for override in (OFF, "training.max_steps=1", "teacher={model: any, weight: 1, sources: om}"):
         assert "regularised" not in tool("plan", scarce.path, override)
 
 
@@ -141,7 +141,7 @@ def test_learning_by_heart_is_reported_once_with_its_best_step_and_the_default_e
     )
     [warning] = [each for each in caplog.messages if "has risen" in each and "om (" in each]
     assert (
-        f"after {epochs * risen['step'] / 120:.1f} epochs, {best['eval_om_loss']:.3f} at step {best['step']})"
+        f"after {epochs * risen['step'] / 120:.1f} epochs of om, {best['eval_om_loss']:.3f} at step {best['step']})"
         in warning
     )
     assert "repeat_regularization=auto" in warning and "max_epochs" in warning
@@ -157,3 +157,11 @@ def test_learning_by_heart_is_reported_once_with_its_best_step_and_the_default_e
 
     scarce.train("training.output_dir=default")
     assert scarce.metrics("eval_loss", "default")[-1]["eval_om_loss"] < curve[-1]["eval_om_loss"] / 1.03
+
+
+def test_the_card_names_a_source_whose_repeats_its_language_hides(scarce):
+    scarce.data["sources"]["om"]["lang"] = "en"
+    scarce.data["mixture"] = {"policy": "weights"}
+    scarce.train()
+    epochs = json.loads(tool("plan", scarce.path, "--json"))["epochs"]["om"]
+    assert f"than their language: om ({epochs:.1f})." in Path("out/README.md").read_text()

@@ -74,11 +74,12 @@ def test_two_ranks_of_which_one_may_have_no_taught_row_give_the_same(school, for
     assert_naive_run(school, "out", "base", teacher)
 
 
-def test_by_default_the_start_teaches_every_source_also_after_a_resume(school):
+def test_by_default_the_start_teaches_every_source_also_after_a_resume(school, caplog):
     school.config["teacher"] = {"weight": 1}
     school.training.update(max_steps=4, save_steps=2, weight_decay=0.1)
     school.train()
     assert school.metrics("loss")[0]["loss"] == pytest.approx(0, abs=1e-6) and school.metrics("loss")[1]["loss"] > 1e-4
+    assert "held to its own start" in caplog.text and "Its teacher was base" in Path("out/README.md").read_text()
     unbroken = history(school, "out"), weights("out")
     go_back("out", 2)
     school.train()
@@ -86,10 +87,11 @@ def test_by_default_the_start_teaches_every_source_also_after_a_resume(school):
     assert weights("out/checkpoint-2").keys() == weights("base").keys()
 
 
-def test_ids_that_the_teacher_lacks_have_no_probability(school):
+def test_ids_that_the_teacher_lacks_have_no_probability(school, caplog):
     tool("tokenizer", "extend", school.path, "--languages=km", "--new-tokens=20", "--output=extended")
     school.config.update(model="extended", teacher={"model": "base", "weight": 0.7})
     school.train()
+    assert "never predicts its new tokens" in caplog.text
     known, (_, reader) = load("base")[1].config.vocab_size, load("extended")
     assert any(token >= known for row in school.preview(2) for token in row["input_ids"])
     reader.lm_head.register_forward_hook(lambda _, __, logits: logits[..., :known])
