@@ -154,16 +154,18 @@ def add_language(bench: Bench) -> Iterator[Line]:
     short += ["data.global_batch_size=4", f"training.max_steps={steps}"]
     extend = ("extend", *short, "--languages=km", f"--new-tokens={bench.size(1000, 10)}")
     models: dict[str, str | Path] = {"base": base}
-    plain = ["teacher=null", sources(2)]
+    plain, faster = ["teacher=null", sources(2)], "training.learning_rate=4e-3"
+    portable = f"model={made(bench, 'portable', 'tokenizer', *extend, '--portable')}"
     for label, overrides in {
-        "the recipe": [f"model={made(bench, 'portable', 'tokenizer', *extend, '--portable')}"],
-        "the recipe without --portable": [f"model={made(bench, 'whole words', 'tokenizer', *extend)}"],
-        "plain LoRA": [*plain, "training.optim=adamw_torch_fused", "training.learning_rate=1.1e-3"],  # the default
-        "plain LoRA with Muon": plain,
+        "the recipe": [portable],
+        "at 4e-3": [portable, faster],
+        "at 4e-3 without --portable": [f"model={made(bench, 'whole words', 'tokenizer', *extend)}", faster],
+        "plain LoRA": [*plain, "training.optim=adamw_torch_fused"],
+        "plain LoRA with Muon at 4e-3": [*plain, faster],
     }.items():
         command("pretrain", *short, *overrides, f"training.output_dir={folder / 'runs' / label}")
         models[label] = made(bench, label, "export", folder / "runs" / label, *["--gguf"] * (label == "the recipe"))
-    models["the merge"] = made(bench, "merge", "merge", models["the recipe"], base, "--weights", 0.7, 0.3)
+    models["the merge"] = made(bench, "merge", "merge", models["at 4e-3"], base, "--weights", 0.7, 0.3)
 
     passages = (
         bench.texts("en", split="validation")

@@ -147,6 +147,6 @@ def test_adapting_teaches_khmer_and_llama_cpp_gives_our_ids():
     assert extended["documents that decode exactly"] == "598 of 598"
     assert float(logits["largest difference of a kept token's logit"]) < 1e-4
     base, *adapted = column(cases["add-language"], "Khmer")
-    assert len(adapted) == 5 and max(adapted) < base
+    assert len(adapted) == 6 and max(adapted) < base
     assert column(cases["add-language"] + cases["llama-cpp"], "documents with our ids") == [78] * 3
     assert [peak > 0 for peak in column(cases["tool-memory"] + cases["seven-billion"][:2], "peak GB")] == [True] * 10

@@ -25,8 +25,10 @@ from open_llama.model import Model
 logger = logging.getLogger(__name__)
 
 _AT_NO_RATE = 0.4  # the part of the noise that is left once the learning rate has decayed
+_FADING_EPOCHS = 15  # beyond these the noise fades later, or there would be time to learn the source by heart after all
 # The weight decay of the embeddings and the output layer is this, times the rows' mean of sqrt(epochs) - 1.
 _DECAY_UNDER_MUON, _DECAY_UNDER_ADAMW = 0.3, 1.5
+_DECAY_OF_OTHER_MATRICES = 0.2  # as a part of that
 _MOST_DECAYED_EPOCHS = 100
 _DRAWS = 1 << 17  # a token's noise is a stretch of so many numbers, which begins in their first half
 _CLEAR_RISE = 0.03
@@ -40,7 +42,7 @@ class Noise:
 
 
 class RepeatRegulariser:
-    """Adds noise to the input embeddings of repeated rows, and decays the embeddings of a model from scratch.
+    """Adds noise to the input embeddings of repeated rows, and decays the weights of a model from scratch.
 
     The noise of a token depends on the seed, the step and its place in the global batch alone. It is added before the
     first layer, so compiling, checkpointing and sharding the layers do not touch it.
@@ -71,7 +73,8 @@ class RepeatRegulariser:
         epochs = np.array(stage_lengths(self._starts, step)) @ self._shares * self._epochs_a_step
         strengths, rate = repeat_strength(epochs) * self._factors, float(group["lr"])
         of_peak = min(1, rate / peak) if (peak := float(group.get("initial_lr", 0))) else 1
-        self._step, self._strengths = step, strengths * (_AT_NO_RATE + (1 - _AT_NO_RATE) * of_peak)
+        fading = of_peak ** np.sqrt(_FADING_EPOCHS / epochs.clip(_FADING_EPOCHS))
+        self._step, self._strengths = step, strengths * (_AT_NO_RATE + (1 - _AT_NO_RATE) * fading)
         shares = self._shares[np.searchsorted(self._starts, step, "right") - 1]
         repeats = np.sqrt(epochs.clip(1, _MOST_DECAYED_EPOCHS)) - 1
         self._shrinkage = self._decay * rate * float(shares @ (repeats * self._factors))
@@ -92,10 +95,11 @@ class RepeatRegulariser:
         return Noise(*(torch.from_numpy(each).to(self._device) for each in parts))
 
     @torch.no_grad()
-    def decay_embeddings(self) -> None:
+    def decay_weights(self) -> None:
         if self._shrinkage:
-            for weight in {self._model.get_input_embeddings().weight, self._model.get_output_embeddings().weight}:
-                weight.mul_(np.exp(-self._shrinkage))
+            ends = {self._model.get_input_embeddings().weight, self._model.get_output_embeddings().weight}
+            for weight in (each for each in self._model.parameters() if each.ndim > 1):
+                weight.mul_(np.exp(-self._shrinkage * (1 if weight in ends else _DECAY_OF_OTHER_MATRICES)))
 
     def _take_noise(self, model: nn.Module, args: object, inputs: dict[str, Any]) -> tuple[object, dict[str, Any]]:
         self._noise = inputs.pop("noise", None)

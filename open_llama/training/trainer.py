@@ -324,12 +324,12 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
     def before_update(self, gradient_norm: Tensor | float) -> None:
         """Drop the gradient if it is a spike. An optimizer passes over weights that have none.
 
-        Otherwise decay the embeddings, if repeats call for that.
+        Otherwise decay the weights, if repeats call for that.
         """
         if self._spikes.enabled and self._spikes.is_spike(self.state.global_step, float(gradient_norm)):
             self.model.zero_grad()
         elif self._regulariser:
-            self._regulariser.decay_embeddings()
+            self._regulariser.decay_weights()
 
     def staging_folder(self) -> Path:
         """Return where the Trainer is to write checkpoints. There it finds none of ours to delete."""

@@ -24,7 +24,6 @@ training:
   output_dir: runs/add_language
   max_steps: 1000
   optim: muon
-  learning_rate: 4e-3
   weight_decay: 0
   save_steps: 100
   save_total_limit: 2
