@@ -193,10 +193,10 @@ def _language_table(plan: DataPlan, counts: Values, scores: Values, best: Values
     epochs = {
         name: counts[key] / size for name, size in plan.epoch_tokens.items() if (key := f"tokens_seen_{name}") in counts
     }
-    columns = [*token_columns("tokens trained", counts), Column("epochs", epochs, str, ".2f")]
+    columns = token_columns("tokens trained", counts)
     columns += [Column(each.heading or each.label, scores, each.key, each.style) for each in shown]
     columns += [Column(f"best {each.heading or each.label}", best, each.key, each.style) for each in shown]
-    columns.append(Column("best step", best, BEST_STEP.format, ","))
+    columns += [Column("best step", best, BEST_STEP.format, ","), Column("epochs", epochs, str, ".2f")]
     mean = rows([MACRO, *sources_apart(scores)] if "eval_loss" in scores else [], columns, _escaped)
     yield _table("language", columns, most_and_least_trained(languages, columns, counts, _escaped) + mean)
     if len(languages) > MANY:

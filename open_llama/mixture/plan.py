@@ -7,9 +7,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
-
 from open_llama.console import MANY, abridged, listed, table
 from open_llama.errors import UserError
 from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, POLICIES, ConfiguredStage, Size, Sizes, normalised
@@ -20,9 +17,9 @@ _NOTABLE_CUT = 0.001  # of a source's tokens
 _NOTABLE_SKEW = 0.01  # of its share
 
 
-def repeat_strength(epochs: ArrayLike) -> NDArray[np.float64]:
+def repeat_strength(epochs: float) -> float:
     """Return the strength of a source's noise after so many epochs, as the fraction of its inputs that is blanked."""
-    return 0.56 * (1 - 1 / np.maximum(1, epochs)) ** 5
+    return 0.56 * (1 - 1 / max(1, epochs)) ** 5
 
 
 @dataclass(frozen=True)
@@ -112,7 +109,7 @@ class MixturePlan:
         """The strength that each source reaches by the end of the run, without those that never get any."""
         epochs, factors = {name: each.epochs for name, each in self.whole.sources.items()}, self.regularisation
         repeated = (name for name in epochs if name in factors and round(epochs[name], 9) > 1)
-        return {name: factors[name] * float(repeat_strength(epochs[name])) for name in repeated}
+        return {name: factors[name] * repeat_strength(epochs[name]) for name in repeated}
 
     @cached_property
     def cut(self) -> dict[str, float]:

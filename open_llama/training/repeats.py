@@ -29,7 +29,7 @@ _FADING_EPOCHS = 15  # beyond these the noise fades later, or there would be tim
 # The weight decay of the embeddings and the output layer is this, times the rows' mean of sqrt(epochs) - 1.
 _DECAY_UNDER_MUON, _DECAY_UNDER_ADAMW = 0.3, 1.5
 _DECAY_OF_OTHER_MATRICES = 0.2  # as a part of that
-_MOST_DECAYED_EPOCHS = 100
+_MOST_DECAYED_EPOCHS = 45
 _DRAWS = 1 << 17  # a token's noise is a stretch of so many numbers, which begins in their first half
 _CLEAR_RISE = 0.03
 
@@ -71,7 +71,7 @@ class RepeatRegulariser:
     def begin_step(self, step: int, group: dict[str, Any]) -> None:
         """Set the strengths for the step after so many, given the optimizer's first parameter group."""
         epochs = np.array(stage_lengths(self._starts, step)) @ self._shares * self._epochs_a_step
-        strengths, rate = repeat_strength(epochs) * self._factors, float(group["lr"])
+        strengths, rate = np.array(list(map(repeat_strength, epochs))) * self._factors, float(group["lr"])
         of_peak = min(1, rate / peak) if (peak := float(group.get("initial_lr", 0))) else 1
         fading = of_peak ** np.sqrt(_FADING_EPOCHS / epochs.clip(_FADING_EPOCHS))
         self._step, self._strengths = step, strengths * (_AT_NO_RATE + (1 - _AT_NO_RATE) * fading)

@@ -244,7 +244,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
 
     def _pass_on_device(self, batch: Batch) -> dict[str, Any]:
         """Return the inputs of one forward pass, with the teacher's lesson and the noise if its rows have those."""
-        origin = batch.pop("origin")
+        origin, batch = batch["origin"], {key: each for key, each in batch.items() if key != "origin"}
         lesson = self._teacher and self._teacher.lesson(batch, origin[:, 0])
         extras = {"lesson": lesson, "noise": self._regulariser and self._regulariser.noise(batch, origin)}
         return self.fast.on_device(batch) | {key: each for key, each in extras.items() if each}

@@ -147,8 +147,8 @@ def test_learning_by_heart_is_reported_once_with_its_best_step_and_the_default_e
     assert "repeat_regularization=auto" in warning and "max_epochs" in warning
 
     row = re.search(r"(?m)^\| om \|.*", Path("out/README.md").read_text())[0].strip("| ").split(" | ")
-    assert float(row[3]) == pytest.approx(epochs, abs=0.01)
-    assert row[5:] == [
+    assert float(row[-1]) == pytest.approx(epochs, abs=0.01)
+    assert row[4:-1] == [
         *(f"{each:.4f}" for each in (curve[-1]["eval_om_bpb"], best["eval_om_loss"], best["eval_om_bpb"])),
         str(best["step"]),
     ]

@@ -72,7 +72,7 @@ def test_a_live_run_beside_a_resumed_one_with_a_stage(trilingual):
         f"{640 / size:.2f}",
         *(f"{scores[f'eval_om_{k}']:.4f}" for k in ("loss", "bpb")),  # a single document has no standard error
     ]
-    assert found["languages"]["om"][0][1:] == expected
+    assert found["languages"]["om"][0][1:] == [*expected, *expected[-2:], "4"]  # the last are the best
     assert found["languages"]["om"][1][1:4] == ["25.00%", "25.00%", "64"]
     assert found["marks"] == [4, 4] and len(found["charts"]) == 2 + 3
 
