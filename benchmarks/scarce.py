@@ -35,7 +35,7 @@ def books(bench: Bench, *languages: str, **keys: object) -> Settings:
     return {n: {"files": files(n, "train"), "validation": {"files": files(n, "validation")}, **keys} for n in languages}
 
 
-def run_on(bench: Bench, sources: Settings, steps: int, rows: int = 16, length: int = 128, **data: object) -> Settings:
+def run_on(bench: Bench, sources: Settings, steps: int, rows: int, length: int, **data: object) -> Settings:
     """Return the `data` and `training` of a run with equal shares, which is scored five times."""
     data = {"sources": sources, "mixture": {"alpha": 0}, "max_validation_documents": 8, **data}
     run = run_of(bench, data, rows, length, steps)
@@ -80,7 +80,7 @@ def mean_of(validation: Settings, languages: Sequence[str]) -> float:
 
 def beside_novels(bench: Bench, chapters: int, steps: int, **data: object) -> Settings:
     sources = books(bench, "en", "fr") | books(bench, "eu", "sw", "zu", max_documents=chapters)
-    config = from_scratch(bench, LLAMA, 2048) | run_on(bench, sources, steps, **data)
+    config = from_scratch(bench, LLAMA, 2048) | run_on(bench, sources, steps, 16, 128, **data)
     config["tokenizer"]["train"]["max_bytes"] = 5_000_000
     return config
 
@@ -114,7 +114,7 @@ def few_epochs(bench: Bench) -> Iterator[Line]:
             bench, off_and_on(f"{chapters} chapters", beside_novels(bench, chapters, 600)), ("eu", "sw", "zu")
         )
     for steps in (200, 400):
-        config = from_scratch(bench, LLAMA, 2048) | run_on(bench, books(bench, "wo"), steps)
+        config = from_scratch(bench, LLAMA, 2048) | run_on(bench, books(bench, "wo"), steps, 16, 128)
         yield from scores(bench, off_and_on(f"Wolof alone, {steps} steps", config), ("wo",))
 
 
@@ -140,7 +140,7 @@ def one_book(bench: Bench) -> Iterator[Line]:
 def continued(bench: Bench) -> Iterator[Line]:
     """Pythia-14M, continued on eight chapters of Swahili beside English novels, whole and with LoRA."""
     sources = books(bench, "en") | books(bench, "sw", max_documents=8)
-    run = run_on(bench, sources, 240, 8, mixture={"weights": {"en": 1, "sw": 3}}, max_validation_documents=3)
+    run = run_on(bench, sources, 240, 8, 128, mixture={"weights": {"en": 1, "sw": 3}}, max_validation_documents=3)
     config = {"model": bench.model("EleutherAI/pythia-14m")} | run
     runs = {**off_and_on("whole", config), **off_and_on("LoRA", config | {"lora": {"r": 16, "lora_alpha": 32}})}
     return scores(bench, runs, ("sw",))

@@ -303,7 +303,8 @@ def curve(bench: Bench) -> Iterator[Line]:
     """Our losses beside the stock Trainer's, for 200 steps from the same weights on the same packed rows."""
     Contest(bench, "start", SMALL_LLAMA, 32_000, steps=1).ours(learning_rate=0)
     contest = Contest(bench, "run", f"{bench.folder}/start", None, bench.size(200, 3), length=128)
-    outcomes = contest.ours(), contest.stock(packed=True), contest.stock(packed=True, loss=loss_in_fp64)
+    plain = contest.ours(repeat_regularization=False)
+    outcomes = plain, contest.stock(packed=True), contest.stock(packed=True, loss=loss_in_fp64)
     names = ("open_llama", "stock", "stock with its loss in fp64")
     losses = {name: np.array([line["loss"] for line in each.logs]) for name, each in zip(names, outcomes, strict=True)}
     for step in bench.size((1, 25, 50, 100, 150, 200), (1, 3)):

@@ -29,7 +29,7 @@ _FADING_EPOCHS = 15  # beyond these the noise fades later, or there would be tim
 # The weight decay of the embeddings and the output layer is this, times the rows' mean of sqrt(epochs) - 1.
 _DECAY_UNDER_MUON, _DECAY_UNDER_ADAMW = 0.3, 1.5
 _DECAY_OF_OTHER_MATRICES = 0.2  # as a part of that
-_MOST_DECAYED_EPOCHS = 45
+_MOST_DECAYED_EPOCHS = 100
 _DRAWS = 1 << 17  # a token's noise is a stretch of so many numbers, which begins in their first half
 _CLEAR_RISE = 0.03
 

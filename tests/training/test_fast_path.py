@@ -240,7 +240,7 @@ def by_step(rows):
 def test_200_steps_follow_the_curve_of_the_stock_loss(trilingual):
     trilingual.train("training.max_steps=1", "training.learning_rate=0", "training.output_dir=start")
     settings = {"max_steps": 200, "learning_rate": 1e-3, "lr_scheduler_type": "constant", "weight_decay": 0}
-    trilingual.training.update(settings, eval_strategy="no")
+    trilingual.training.update(settings, eval_strategy="no", repeat_regularization=False)
     trilingual.train("model=start")
     model, losses = AutoModelForCausalLM.from_pretrained("start"), []
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.95), weight_decay=0)

@@ -49,20 +49,13 @@ def test_a_mistake_that_only_rank_0_finds_ends_every_rank(trilingual, forks):
 
 
 @pytest.mark.slow
-def test_a_failure_in_one_worker_of_one_rank_ends_the_run_with_its_message(project):
-    # Only good shards are sampled at the start. The small, damaged one falls to a single lane, and so to one rank.
-    for shard in range(40):
-        project.file(f"x/good-{shard}.jsonl", jsonl(documents(str(shard), 300, words=(200, 300))))
+def test_a_cut_shard_of_a_stream_ends_two_ranks_before_training_with_one_message(project):
+    """test_data_faults.py has the faults that only a worker meets."""
+    project.source("x", documents("x", 300))
     project.file("x/cut.jsonl.zst", zstd(jsonl(documents("y", 30)))[:-20])
-    project.data.update(sources={"x": {"files": "x/*"}}, packing="pad", seq_length=4, global_batch_size=256, lanes=2)
-    project.data["max_cached_bytes"] = 0
-    arguments = [
-        "training.max_steps=200",
-        "training.dataloader_num_workers=1",
-        "training.per_device_train_batch_size=128",
-    ]
-    done = launch(PRETRAIN, project.path, *arguments, ranks=2, status=None)  # the launcher ends the other rank
-    assert "ranks 2" in done.stderr
+    project.data.update(sources={"x": {"files": "x/*"}}, max_cached_bytes=0)
+    done = launch(PRETRAIN, project.path, ranks=2, status=None)  # the launcher ends the other rank
+    assert "step 1/" not in done.stderr
     assert done.stderr.count(f"error: {project.folder}/x/cut.jsonl.zst: this file is truncated") == 1
 
 
