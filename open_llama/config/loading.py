@@ -85,7 +85,12 @@ def config_tree(config: ConfigInput, overrides: Sequence[str] = ()) -> dict[str,
     if isinstance(overrides, Mapping):
         raise UserError("overrides must be a list of strings of the form key.path=value, not a dict")
     overrides = [overrides] if isinstance(overrides, str) else list(overrides or ())
+    before = _source_names(tree)
     tree = _plain(functools.reduce(_overridden, overrides, tree))  # a copy, since YAML anchors share nodes
+    if isinstance(teacher := tree.get("teacher"), dict) and isinstance(taught := teacher.get("sources"), list):
+        removed = before - _source_names(tree)  # a source that an override removes leaves the teacher's list too
+        kept = [name for name in taught if str(name) not in removed]
+        tree["teacher"] = teacher | {"sources": kept} if kept or not taught else None
     _refuse_credentials(tree)
     return tree
 
@@ -111,6 +116,11 @@ def stored_config(path: Path, convert: Callable[[dict[str, Any]], dict[str, Any]
 def _stored_tree(text: str, path: Path) -> Any:
     """Parse a saved config only once: every checkpoint reads it, and a thousand sources take a second."""
     return masked(_mapping(text, path))
+
+
+def _source_names(tree: Mapping[str, Any]) -> set[str]:
+    sources = data.get("sources") if isinstance(data := tree.get("data"), Mapping) else None
+    return set(map(str, sources)) if isinstance(sources, Mapping) else set()
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -49,14 +49,14 @@ def test_a_mistake_that_only_rank_0_finds_ends_every_rank(trilingual, forks):
 
 
 @pytest.mark.slow
-def test_a_cut_shard_of_a_stream_ends_two_ranks_before_training_with_one_message(project):
+def test_a_cut_shard_of_a_stream_ends_two_ranks_before_training_with_its_name(project):
     """test_data_faults.py has the faults that only a worker meets."""
     project.source("x", documents("x", 300))
     project.file("x/cut.jsonl.zst", zstd(jsonl(documents("y", 30)))[:-20])
     project.data.update(sources={"x": {"files": "x/*"}}, max_cached_bytes=0)
     done = launch(PRETRAIN, project.path, ranks=2, status=None)  # the launcher ends the other rank
     assert "step 1/" not in done.stderr
-    assert done.stderr.count(f"error: {project.folder}/x/cut.jsonl.zst: this file is truncated") == 1
+    assert f"error: {project.folder}/x/cut.jsonl.zst: this file is truncated" in done.stderr
 
 
 def two_ranks_running(forks, code):

@@ -7,8 +7,9 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
+from open_llama import load_config
 from open_llama.training.teacher import Teacher
-from tests.support import FSDP2, mostly_slow, tool, weights
+from tests.support import FSDP2, ROOT, mostly_slow, tool, weights
 from tests.support.bases import khmer, load, prose, save_base
 from tests.support.runs import go_back, history
 
@@ -155,3 +156,9 @@ def test_a_teacher_that_cannot_teach_is_refused_before_anything_is_written(schoo
 
 def test_a_model_from_scratch_needs_a_named_teacher(trilingual, refusal):
     assert "teacher.model: required" in refusal(trilingual.train, "teacher.weight=0.5")
+
+
+def test_a_source_that_an_override_removes_is_no_longer_taught():
+    recipe = ROOT / "recipes/configs/add_language.yaml"
+    assert load_config(recipe, "data.sources.chat=null").teacher_weights == {"en": 1}
+    assert load_config(recipe, ["data.sources.chat=null", "data.sources.en=null"]).teacher_weights == {}
