@@ -10,22 +10,21 @@ import itertools
 import math
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, TrainingArguments
 from transformers.pytorch_utils import Conv1D
 
 from open_llama.config.resolving import ResolvedConfig
 from open_llama.config.training_fields import SCHEDULE_OPTIONS, STABLE_THEN_DECAY, Training
 from open_llama.errors import UserError
+from open_llama.model import local_part
 from open_llama.model.architecture import ModelSize
+from open_llama.training import orthogonal
 
-# Each iteration applies a·s + b·s³ + c·s⁵ to every singular value s. Five bring them between about 0.7 and 1.2.
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_ITERATIONS = 5
 _MOMENTUM = 0.9
 # Adam's rates as multiples of Muon's. Large embeddings with a high rate learn fastest, but an output layer needs small
 # weights and a low rate. Tied ones lie in between: their ratio holds at width 128, and falls with the width's root.
@@ -88,20 +87,6 @@ def hidden_matrices(model: PreTrainedModel) -> Iterator[Matrix]:
                 yield Matrix(weight, declared or type(module).__name__ == "Llama4TextExperts", declared)
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
-    """Return each matrix with its singular vectors kept, and its singular values near 1."""
-    tall = matrices.shape[-2] > matrices.shape[-1]
-    x = (matrices.mT if tall else matrices).reshape(-1, *sorted(matrices.shape[-2:]))
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
-        x = x.bfloat16()
-    a, b, c = _NEWTON_SCHULZ
-    for _ in range(_ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if tall else x).reshape(matrices.shape).to(matrices.dtype)
-
-
 @torch.no_grad()
 def initialise(model: PreTrainedModel) -> PreTrainedModel:
     """Give a new model the starting weights that the rates in `_RATE_RATIOS` are made for, and return it."""
@@ -141,6 +126,7 @@ class Muon(torch.optim.AdamW):
     """
 
     _transposed: list[list[bool]]  # for each weight of Muon's groups, which come first
+    _ranks: int
 
     @classmethod
     def of(cls, model: PreTrainedModel, args: TrainingArguments, pretrained: bool = False) -> "Muon":
@@ -162,30 +148,53 @@ class Muon(torch.optim.AdamW):
         groups = [group for group in groups if group["params"]]
         optimizer = cls(groups, args.learning_rate, (args.adam_beta1, args.adam_beta2), args.adam_epsilon)
         optimizer._transposed = [[each.transposed for each in group] for group in matrices]
+        optimizer._ranks = args.world_size
         return optimizer
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Every rank must call this, since they share the work."""
+        by_mesh: dict[object, list[_Moving]] = {}
         for group, layouts in zip(self.param_groups, self._transposed, strict=False):
             for weight, transposed in zip(group["params"], layouts, strict=True):
                 if weight.grad is not None:
-                    self._update(weight, weight.grad, transposed, group)
+                    mesh = getattr(weight, "device_mesh", None)
+                    by_mesh.setdefault(mesh, []).append(self._with_momentum(weight, transposed, group))
                     weight.grad = None  # so that Adam passes over it
+        while by_mesh:
+            self._update(by_mesh.popitem()[1])
         super().step()
 
-    def _update(self, weight: Tensor, gradient: Tensor, transposed: bool, group: dict[str, Any]) -> None:
-        state = self.state[weight]
+    def _with_momentum(self, weight: Tensor, transposed: bool, group: dict[str, Any]) -> "_Moving":
+        """Add a weight's gradient to its momentum, and decay the weight."""
+        state, gradient = self.state[weight], local_part(cast(Tensor, weight.grad))
         if not state:  # AdamW loads no state that lacks a step
             state.update(step=torch.tensor(0.0), momentum=torch.zeros_like(weight))
         state["step"] += 1
-        update = gradient.lerp(state["momentum"].lerp_(gradient, 1 - group["momentum"]), group["momentum"])  # Nesterov
-        if isinstance(update, DTensor):  # every rank computes the whole matrix, and keeps its own part
-            whole = orthogonalised(update.full_tensor())
-            update = distribute_tensor(whole, update.device_mesh, update.placements, src_data_rank=None)
-        else:
-            update = orthogonalised(update)
+        momentum = local_part(state["momentum"]).lerp_(gradient, 1 - group["momentum"])
+        local_part(weight).mul_(1 - group["lr"] * group["weight_decay"])
         outputs, inputs = weight.shape[-2:][:: -1 if transposed else 1]
         # The factor gives every row of a tall matrix as large an update as those of a square one.
-        weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
-            update, alpha=group["lr"] * max(1, outputs / inputs) ** 0.5
-        )
+        return _Moving(weight, gradient, momentum, group["momentum"], group["lr"] * max(1, outputs / inputs) ** 0.5)
+
+    def _update(self, moving: list["_Moving"]) -> None:
+        def nesterov(number: int, part: slice) -> Tensor:
+            return moving[number].gradient[part].lerp(moving[number].momentum[part], moving[number].beta)
+
+        shapes, first = tuple(tuple(each.weight.shape) for each in moving), moving[0].weight
+        if isinstance(first, DTensor):  # where FSDP2 also replicates, the last dimension of its mesh shards
+            results = orthogonal.of_shards(shapes, nesterov, first.device_mesh.get_group(first.device_mesh.ndim - 1))
+        else:
+            results = orthogonal.of_whole_weights(shapes, nesterov, self._ranks)
+        for number, part, update in results:
+            local_part(moving[number].weight)[part].sub_(update, alpha=moving[number].rate)
+
+
+class _Moving(NamedTuple):
+    """A weight in one step. The gradient and the momentum are this rank's parts."""
+
+    weight: Tensor
+    gradient: Tensor
+    momentum: Tensor
+    beta: float
+    rate: float

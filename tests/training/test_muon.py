@@ -1,23 +1,28 @@
 """`training.optim: muon`, beside torch's own optimizers and across ranks and resumes."""
 
 import copy
+import random
 import shutil
+import sys
 from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from open_llama import load_config
-from open_llama.training import muon
+from open_llama.training import muon, orthogonal
 from tests.support import FSDP2, mostly_slow, weights
 from tests.support.models import build
 from tests.support.runs import go_back, history
 
 ARGS = SimpleNamespace(learning_rate=0.02, weight_decay=0.05, adam_beta1=0.8, adam_beta2=0.95, adam_epsilon=1e-10)
-ARGS.optim = "adamw_torch_fused"
+ARGS.optim, ARGS.world_size = "adamw_torch_fused", 1
 
 
 @pytest.fixture
@@ -33,11 +38,11 @@ def test_the_update_keeps_the_singular_vectors_and_evens_out_the_values(shape, d
     generator = torch.Generator().manual_seed(0)
     left, values, right = torch.linalg.svd(torch.randn(shape, generator=generator), full_matrices=False)
     matrix = (left * torch.linspace(1e-5, 1e-3, values.shape[-1])) @ right
-    core = left.mT @ muon.orthogonalised(matrix.to(device)).cpu() @ right.mT
+    core = left.mT @ orthogonal.orthogonalised(matrix.to(device)).cpu().float() @ right.mT
     diagonal = core.diagonal(dim1=-2, dim2=-1)
     assert diagonal.min() > 0.6 and diagonal.max() < 1.25
     assert (core - diagonal.diag_embed()).abs().max() < (1e-3 if device == "cpu" else 0.3)
-    assert not muon.orthogonalised(torch.zeros(shape)).any()
+    assert not orthogonal.orthogonalised(torch.zeros(shape)).any()
 
 
 def test_its_steps_are_those_of_torchs_muon_and_adam():
@@ -161,6 +166,37 @@ def test_two_ranks_give_the_result_of_one_and_resume_from_it(run, forks, env, ti
             assert [line[key] for line in run.metrics(key, folder)] == pytest.approx(expected, abs=1e-3)
 
 
+def share_the_work(device):
+    """Run by each rank. Shapes shard unevenly, and some have fewer rows or experts than there are ranks."""
+    dist.init_process_group("gloo")
+    ranks, mesh = dist.get_world_size(), init_device_mesh("cpu", (dist.get_world_size(),))
+    for seed in range(12):
+        draw, sharded = random.Random(seed), seed % 2 and device == "cpu"
+        kinds = [tuple(draw.randint(1, 9) for _ in range(draw.choice((2, 3)))) for _ in range(3)]
+        shapes = tuple(draw.choices(kinds, k=[1, 1, 2, 2, 40, 40][seed % 6]))
+        torch.manual_seed(seed)
+        whole = [torch.randn(shape, device=device) for shape in shapes]
+        with FlopCounterMode(display=False) as alone:
+            expected = [orthogonal.orthogonalised(each).float() for each in whole]
+        if sharded:
+            whole, expected = (
+                [distribute_tensor(each, mesh, [Shard(0)]).to_local() for each in own] for own in (whole, expected)
+            )
+        share, among = (orthogonal.of_shards, mesh.get_group()) if sharded else (orthogonal.of_whole_weights, ranks)
+        found = list(map(torch.zeros_like, whole))
+        with FlopCounterMode(display=False) as shared:
+            for number, part, result in share(shapes, lambda number, part, own=whole: own[number][part], among):
+                found[number][part] += result
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4 if device == "cpu" else 0.1)
+        assert len(shapes) < 40 or shared.get_total_flops() <= 1.2 / ranks * alone.get_total_flops()
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("ranks", mostly_slow([3, 2, 8]))
+def test_ranks_share_the_work_evenly_and_all_get_what_one_would(forks, ranks, device):
+    forks.run(device, ranks=ranks, module=__name__)
+
+
 @pytest.mark.device
 def test_the_check_holds(run, monkeypatch):
     monkeypatch.setattr("open_llama.training.preflight._TIMED_SECONDS", 0)
@@ -199,3 +235,7 @@ def test_a_run_that_is_extended_in_place_keeps_its_checkpoint_at_the_stable_rate
     for steps in (20, 24):
         run.train(f"training.max_steps={steps}", "training.save_total_limit=1")
         assert {path.name for path in run.output.glob("checkpoint-*")} == {"checkpoint-7", f"checkpoint-{steps}"}
+
+
+if __name__ == "__main__":
+    share_the_work(sys.argv[1])
