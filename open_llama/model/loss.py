@@ -27,10 +27,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-LossKernel = Literal["tiles", "chunks", "liger"]
+LossKernel = Literal["tiles", "chunks", "fused", "liger"]
 LOSS_KERNELS: dict[LossKernel, str] = {
     "tiles": "in tiles of tokens and vocabulary",
     "chunks": "in chunks of tokens",
+    "fused": "in chunks of tokens, compiled",
     "liger": "by Liger's fused kernel",
 }
 _OUR_KERNELS: dict[LossKernel, Callable[..., Tensor]] = {"tiles": nll_by_tiles, "chunks": nll_by_chunks}
@@ -58,12 +59,15 @@ class LossHooks:
 
     With a `lesson` in the batch, the result is the sum of the loss that includes the teacher.
 
-    With a `transform`, a kernel computes the loss in place of the output layer. With None it comes from the logits.
+    With a `transform`, the kernel that `kernel` names at that moment computes the loss in place of the output layer.
+    With None it comes from the logits.
 
     The result also has the `router_logits` of a mixture of experts that was asked for them.
     """
 
-    def __init__(self, model: Model, transform: LogitTransform | None, kernel: LossKernel | None = None) -> None:
+    def __init__(
+        self, model: Model, transform: LogitTransform | None, kernel: Callable[[], LossKernel | None] = lambda: None
+    ) -> None:
         self._transform, self._kernel = transform, kernel
         self._takes_lang_code = takes_lang_code(model)
         self._targets: Tensor | None = None
@@ -107,9 +111,9 @@ class LossHooks:
 
         if lesson := self._lesson:
             nll = summed(lesson.taught, "chunks", lesson.soft_targets())
-            return nll + summed(lesson.others, self._kernel) if len(lesson.others) else nll
+            return nll + summed(lesson.others, self._kernel()) if len(lesson.others) else nll
         if torch.is_grad_enabled():
-            return summed(slice(None), self._kernel)
+            return summed(slice(None), self._kernel())
         nll = token_nll(hidden.flatten(0, 1), weight, bias, targets.flatten(), transform).view_as(targets)
         return nll.sum(1) if self._places is None else nll
 
@@ -235,7 +239,7 @@ def summed_nll(
     if kernel == "liger" and hidden.requires_grad and trained is None:
         return _by_liger(hidden, weight, bias, targets, transform)
     first, rows = trained or (0, weight)
-    function = nll_by_tiles if kernel == "tiles" else partial(nll_by_chunks, soft=soft)
+    function = nll_by_tiles if kernel == "tiles" else partial(nll_by_chunks, soft=soft, fused=kernel == "fused")
     return _SummedNll.apply(hidden, rows, bias, weight.detach(), first, targets, transform, function)
 
 

@@ -5,11 +5,13 @@ precision of `hidden`.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from open_llama import compat
 from open_llama.data.documents import IGNORED
 
 
@@ -34,6 +36,8 @@ class LogitTransform:
 # The tokens whose logits are held at once. At a vocabulary of 250k, 128 take 128 MB. A GPU needs more to stay busy.
 _CPU_CHUNK = 128
 _ACCELERATOR_CHUNK = 1024
+_FUSED_CHUNK = 4096  # in as much memory, since no logit is ever stored in fp32
+_ALIGNED_VOCABULARY = {"cuda": 64}  # a GPU's fastest matrix kernels need rows of logits that are a multiple of this
 
 
 class Gradients(NamedTuple):
@@ -80,38 +84,79 @@ def nll_by_chunks(
     transform: LogitTransform,
     sums: Gradients,
     soft: SoftTargets | None = None,
+    fused: bool = False,
 ) -> Tensor:
-    """Compute the loss for a chunk of tokens at a time, in a few large operations that never wait for the device."""
-    hard, known = (1 - soft.share, len(soft.weight)) if soft else (1, 0)
+    """Compute the loss for a chunk of tokens at a time, in a few large operations that never wait for the device.
+
+    If it is `fused`, all that lies between the matrix products is compiled into one kernel.
+    """
+    vocabulary, on_cpu = len(weight), hidden.device.type == "cpu"
+    size = _CPU_CHUNK if on_cpu else _FUSED_CHUNK if fused else _ACCELERATOR_CHUNK
+    if padding := -vocabulary % _ALIGNED_VOCABULARY.get(hidden.device.type, 1):
+        weight, given = hidden.new_empty(vocabulary + padding, weight.shape[1]), weight
+        weight[:vocabulary], weight[vocabulary:] = given, 0
+        bias = None if bias is None else torch.nn.functional.pad(bias, (0, padding))
     weight = weight.to(hidden.dtype)
-    size = _CPU_CHUNK if hidden.device.type == "cpu" else _ACCELERATOR_CHUNK
     real, targets = (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
     hidden = hidden * real  # so padding adds nothing to the weight's gradient
     nll = hidden.new_empty(len(hidden), 1, dtype=torch.float32)
-    buffer = hidden.new_empty(min(size, len(hidden)), len(weight), dtype=torch.float32)
+    buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
     for start in range(0, len(hidden), size):
         chunk = slice(start, start + size)
-        logits = _logits_into(buffer[: len(hidden[chunk])], hidden[chunk], weight, bias, transform)
-        slope = transform.cap_slope(logits) if sums.wanted else None
-        nll[chunk] = -hard * torch.log_softmax(logits, dim=1, out=logits).gather(1, targets[chunk])
-        if soft:
-            taught = (theirs := soft.log_probabilities(chunk)).exp()
-            nll[chunk] += soft.share * theirs.sub_(logits[:, :known]).mul_(taught).sum(1, keepdim=True)
-        if not sums.wanted:
-            continue
-        d_logits = logits.exp_().scatter_add_(1, targets[chunk], logits.new_full((len(logits), 1), -hard))
-        if soft:
-            d_logits[:, :known].sub_(taught, alpha=soft.share)
-        if slope is not None:
-            d_logits *= slope
+        d_logits = torch.mm(hidden[chunk], weight.T, out=buffer[: len(hidden[chunk])])
+        taught = (soft.log_probabilities(chunk), soft.share) if soft else ()
+        nll[chunk] = (_fused if fused else _into_gradient)(
+            d_logits, bias, targets[chunk], transform, vocabulary, sums.wanted, *taught
+        )
         if sums.bias is not None:
-            sums.bias.addmv_(d_logits.T, real[chunk, 0].float())
-        d_logits = d_logits.to(weight.dtype)
+            sums.bias.add_((real[chunk].T.to(weight.dtype) @ d_logits)[0, :vocabulary])
         if sums.hidden is not None:
             sums.hidden[chunk] = (d_logits @ weight) * real[chunk]
         if sums.weight is not None:
             sums.add_to_weight(0, d_logits.T, hidden[chunk])
     return (nll * real)[:, 0]
+
+
+def _into_gradient(
+    products: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    transform: LogitTransform,
+    vocabulary: int,
+    wanted: bool,
+    theirs: Tensor | None = None,
+    share: float = 0,
+) -> Tensor:
+    """Return each token's loss from the output layer's products and, if `wanted`, put its gradient in their place.
+
+    A teacher's log-probabilities, `theirs`, have this `share` in the loss.
+    """
+    logits = transform.apply_(products.float() if bias is None else products.float().add_(bias))
+    slope = transform.cap_slope(logits) if wanted else None
+    logits[:, vocabulary:] = -torch.inf
+    nll = (share - 1) * torch.log_softmax(logits, dim=1, out=logits).gather(1, targets)
+    if theirs is not None:
+        taught = theirs.exp()
+        nll += share * theirs.sub_(logits[:, : taught.shape[1]]).mul_(taught).sum(1, keepdim=True)
+    if not wanted:
+        return nll
+    if torch.compiler.is_compiling():  # a scatter would make it store the logits
+        logits.exp_().sub_((1 - share) * (torch.arange(logits.shape[1], device=logits.device) == targets))
+    else:
+        logits.exp_().scatter_add_(1, targets, torch.full_like(nll, share - 1))
+    if theirs is not None:
+        logits[:, : taught.shape[1]].sub_(taught, alpha=share)
+    products.copy_(logits if slope is None else logits.mul_(slope))
+    return nll
+
+
+def _fused(products: Tensor, bias: Tensor | None, targets: Tensor, *others: Any) -> Tensor:
+    for tensor in (products, targets):
+        compat.mark_length_as_dynamic(tensor)
+    return _compiled()(products, None if bias is None else bias.detach(), targets, *others)
+
+
+_compiled = cache(lambda: torch.compile(_into_gradient))
 
 
 def _logits_into(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None, transform: LogitTransform) -> Tensor:

@@ -30,7 +30,7 @@ from open_llama.model.attention import (
     document_bounds,
     fastest_kernel,
 )
-from open_llama.model.loss import LOSS_KERNELS, chosen_kernel, takes_lang_code
+from open_llama.model.loss import LOSS_KERNELS, LossKernel, chosen_kernel, takes_lang_code
 from open_llama.model.loss_kernels import LogitTransform
 from open_llama.model.probes import check_causal, differ, keeps_documents_apart, leaves_weights_unused, logit_transform
 from open_llama.training.launch import matmul_dtype, wants
@@ -81,7 +81,7 @@ class FastPath:
         self.unpacks, self.packed = traits.unpacks, packed and not traits.unpacks  # as the model gets its rows
         self._pinned = args.device.type == "cuda" and args.dataloader_pin_memory
         self.transform = traits.transform
-        self.loss_kernel = (
+        self._loss_kernel = (
             chosen_kernel(args.device, self._dtype, self.transform, model.get_output_embeddings())
             if self.transform
             else None
@@ -99,6 +99,11 @@ class FastPath:
                 self._attention_in_words = f"with a mask ({found})"
         self._compiler = LayerCompiler(config.training)
         self._compiler.apply(model, args, by_document=self._attention is not None and not self.unpacks)
+
+    def loss_kernel(self) -> LossKernel | None:
+        """Return the kernel of the loss. On a GPU it is compiled too, once the layers have shown that this works."""
+        fuses = self._loss_kernel and self._device.type == "cuda" and self._compiler.generates_code
+        return "fused" if fuses else self._loss_kernel
 
     def on_device(self, batch: dict[str, Tensor]) -> dict[str, Any]:
         """Return the batch on the device, with what its attention needs. A copy from pinned memory does not block."""
@@ -125,7 +130,7 @@ class FastPath:
             for layer in layers_of(self._model)
         )
         choices = [
-            f"loss {LOSS_KERNELS[self.loss_kernel] if self.loss_kernel else 'from whole logits'}",
+            f"loss {LOSS_KERNELS[kernel] if (kernel := self.loss_kernel()) else 'from whole logits'}",
             f"attention {self._attention_in_words}",
             *(["each document in a row of its own"] if self.unpacks else []),
             self._compiler.describe(),
@@ -191,6 +196,10 @@ class LayerCompiler:
             subclasses = {kind: self._subclass(kind) for kind in map(type, layers)}
         for layer in layers:
             layer.__class__ = subclasses[type(layer)]
+
+    @property
+    def generates_code(self) -> bool:
+        return bool(self._layers) and self._options["backend"] == _BACKEND
 
     def describe(self) -> str:
         return (

@@ -76,7 +76,7 @@ def test_only_the_rows_of_new_tokens_get_a_gradient_and_it_is_pefts(kernel, tied
     for weight in trained:
         weight.data += torch.randn_like(weight) / 9
     expected = torch.autograd.grad(stock_row_sums(model, batch).sum(), trained)
-    LossHooks(model, logit_transform(model), kernel)
+    LossHooks(model, logit_transform(model), lambda: kernel)
     torch.testing.assert_close(torch.autograd.grad(model(**batch)["nll"], trained), expected, atol=2e-3, rtol=1e-3)
 
 

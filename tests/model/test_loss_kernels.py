@@ -11,7 +11,7 @@ from open_llama.model import loss, loss_kernels
 from open_llama.model.loss import LogitTransform, LossHooks, chosen_kernel, summed_nll, token_nll
 from open_llama.model.loss_kernels import Gradients, nll_by_chunks
 from open_llama.model.probes import logit_transform
-from tests.support import ROOT, python
+from tests.support import ROOT, mostly_slow, python
 from tests.support.models import build, packed_batch, stock_row_sums
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
@@ -52,7 +52,7 @@ def check_model(kernel, model_type, lora=False):
         return get_peft_model(model, config).eval() if lora else model
 
     model, stock, batch = made(), made(), packed_batch()
-    LossHooks(model, logit_transform(model), kernel)
+    LossHooks(model, logit_transform(model), lambda: kernel)
     ours, expected = model(**batch)["nll"], stock_row_sums(stock, batch).sum()
     torch.testing.assert_close(ours, expected)
     gradients = (
@@ -78,11 +78,12 @@ def test_loss_and_gradients_at_any_size(kernel, dtype, transform, monkeypatch):
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize(
     ("kernel", "dtype"),
-    [*itertools.product(["chunks"], TOLERANCES), ("liger", torch.float32), ("liger", torch.bfloat16)],
+    [*itertools.product(["chunks", "fused"], TOLERANCES), ("liger", torch.float32), ("liger", torch.bfloat16)],
 )
 def test_loss_and_gradients_on_a_gpu(kernel, dtype, transform):
     if kernel == "liger":
         pytest.importorskip("liger_kernel")
+    torch.compiler.reset()
     for tokens, vocabulary, with_bias in [(1, 65, False), (5000, 1001, True), (2048, 32_000, False)]:
         check_kernel(kernel, dtype, transform, tokens, vocabulary, with_bias, "cuda")
 
@@ -125,6 +126,24 @@ def test_in_bf16_a_token_that_is_nearly_certain_keeps_its_small_gradient():
     exact = stock_nll(hidden, weight, None, targets, LogitTransform()).sum()
     [gradient], [reference] = (torch.autograd.grad(total, hidden) for total in (ours, exact))
     assert (gradient - reference).norm() < 0.01 * reference.norm()
+
+
+@pytest.mark.parametrize("transform", mostly_slow(TRANSFORMS[::-1]))
+def test_the_fused_kernel_is_one_graph_for_any_number_of_tokens(transform, monkeypatch):
+    graphs = []
+    compiled = torch.compile(
+        loss_kernels._into_gradient, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    monkeypatch.setattr(loss_kernels, "_compiled", lambda: compiled)
+    for tokens in (300, 70):
+        check_kernel("fused", torch.bfloat16, transform, tokens, 65, with_bias=True)
+    assert len(graphs) == 1
+
+
+def test_a_vocabulary_is_padded_for_the_matrix_products_and_not_in_the_result(monkeypatch):
+    monkeypatch.setattr(loss_kernels, "_ALIGNED_VOCABULARY", {"cpu": 64})
+    for transform, with_bias in itertools.product(TRANSFORMS, (True, False)):
+        check_kernel("chunks", torch.float32, transform, 200, 65, with_bias)
 
 
 def test_the_kernel_for_accelerators_never_reads_a_value_back():
