@@ -20,16 +20,17 @@ class TrainerHooks(_Trainer):
     `training.trainer.MixtureTrainer` has those methods, and says what each is for.
     """
 
-    def save_checkpoint(self) -> None:
-        """Save a checkpoint outside the Trainer's own schedule, and tell the callbacks."""
-        self._save_checkpoint(self.model_wrapped, None)
-        self.callback_handler.on_save(self.args, self.state, self.control)
+    def save_checkpoint(self, interim: bool = False) -> None:
+        """Save a checkpoint outside the Trainer's schedule. Unless it is an `interim` one, tell the callbacks."""
+        self._save_checkpoint(self.model_wrapped, None, interim)
+        if not interim:
+            self.callback_handler.on_save(self.args, self.state, self.control)
 
     def _get_output_dir(self, trial: Any) -> str:
         return str(self.staging_folder())
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        with self.saving_checkpoint():
+    def _save_checkpoint(self, model: Any, trial: Any, interim: bool = False) -> None:
+        with self.saving_checkpoint(interim):
             super()._save_checkpoint(model, trial)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:

@@ -62,6 +62,7 @@ class CheckpointRecord:
     ranks: int | None  # the world size that wrote the checkpoint
     unlogged: Annotated[UnloggedProgress, Field(alias="unreported")]
     spoilt: bool = False  # whether the run had diverged
+    interim: bool = False  # whether it was saved for `training.save_minutes`, and so lasts only until the next
 
     @property
     def model_files(self) -> Checksums:
@@ -69,7 +70,7 @@ class CheckpointRecord:
 
     def save(self, checkpoint: Path) -> None:
         content = {"files": self.files, "ranks": self.ranks, "unreported": asdict(self.unlogged), "spoilt": self.spoilt}
-        write_versioned(checkpoint / RECORD_FILE, RECORD_VERSION, content)
+        write_versioned(checkpoint / RECORD_FILE, RECORD_VERSION, content | {"interim": self.interim})
 
     @classmethod
     def read(cls, checkpoint: Path) -> "CheckpointRecord | None":
@@ -84,9 +85,9 @@ class CheckpointRecord:
         return record
 
 
-def commit(staged: Path, ranks: int, unlogged: UnloggedProgress, spoilt: bool) -> Path:
+def commit(staged: Path, ranks: int, unlogged: UnloggedProgress, spoilt: bool, interim: bool = False) -> Path:
     """Move a checkpoint from the staging folder into the run folder, replacing any of that step, and return it."""
-    CheckpointRecord(checksums_of(staged, _files_in(staged)), ranks, unlogged, spoilt).save(staged)
+    CheckpointRecord(checksums_of(staged, _files_in(staged)), ranks, unlogged, spoilt, interim).save(staged)
     checkpoint = staged.parent.parent / staged.name
     publish_folder(staged, checkpoint)
     return checkpoint
@@ -143,9 +144,14 @@ class Spared:
 def rotate(newest: Path, limit: int | None, best: Path | None, spared_step: int | None = None) -> None:
     """Delete old checkpoints until `limit` are left, and among them `newest` and `best`.
 
-    Damaged and spoilt ones do not count. Nor does the last one up to `spared_step`, which always stays.
+    Damaged and spoilt ones do not count. Nor does the last one up to `spared_step`, which always stays. An interim
+    one displaces no other, and goes once there is a newer one, whatever the limit is.
     """
-    if not limit or limit < 0:
+    records = {each: CheckpointRecord.read(each) for each in checkpoints_in(newest.parent).values()}
+    interim = [each for each, record in records.items() if record and record.interim]
+    for checkpoint in () if is_spoilt(newest) else set(interim) - {newest, best}:
+        _delete(checkpoint)
+    if not limit or limit < 0 or newest in interim:
         return
     for checkpoint in checkpoints_in(newest.parent).values():
         if checkpoint not in (newest, best) and is_spoilt(checkpoint):

@@ -16,7 +16,7 @@ from open_llama.sections import Count, Weight
 
 NO_EPOCHS = "sources never run out, so a run is measured in steps"
 # The other keys are the fields of `TrainingArguments`.
-OWN_FIELDS = ("max_tokens", "hub_keep_tags", "skip_gradient_spikes", "repeat_regularization")
+OWN_FIELDS = ("max_tokens", "hub_keep_tags", "skip_gradient_spikes", "repeat_regularization", "save_minutes")
 SCHEDULE_OPTIONS = "lr_scheduler_kwargs"
 STABLE_THEN_DECAY = "warmup_stable_decay"
 _INEXACT_SCORES = "validation scores would no longer be exact"
@@ -50,6 +50,7 @@ class Training(Mapping[str, Any]):
 
     output_dir: str = "trainer_output"
     resume_from_checkpoint: str | bool | None = None
+    save_minutes: Weight = 30
     eval_strategy: str | None = None
     load_best_model_at_end: bool = False
     metric_for_best_model: str | None = None

@@ -3,15 +3,16 @@
 import io
 import logging
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed.tensor
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import gather_object
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers import (
@@ -25,6 +26,7 @@ from open_llama.checkpoints.checkpoint import CheckpointRecord
 from open_llama.errors import UserError
 from open_llama.storage import read_versioned, write_versioned
 from open_llama.training.launch import wants
+from open_llama.training.saving import Saves, StatePath, map_tensors, read_shards
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +34,9 @@ OptimizerFactory = Callable[[PreTrainedModel], Optimizer]
 # For each tensor of a sharded optimizer's state, by its path: the dimension that is split along each axis of the device
 # mesh, or None where it is replicated. A plain tensor has an empty list.
 Layouts = dict[str, list[int | None]]
-_Path = tuple[Any, ...]  # the keys and indices that lead to a value in a state dict
 
 _STATE_FILE, _SCHEDULER_FILE = "optimizer.pt", "scheduler.pt"  # as the Trainer names them
+_SHARDS = "optimizer_shards"  # under FSDP2, a folder with a file for each rank
 _RECORD_FILE, _RECORD_VERSION = "optimizer.json", 1  # only a user's optimizer has this file
 _CONFIGURED = ("initial_lr", "weight_decay", "betas", "eps")  # other keys of a parameter group may be state
 
@@ -76,7 +78,7 @@ class UserOptimizer(TrainerCallback):
             return
         self._state_checked = True
         try:
-            outline = _map_tensors(optimizer.state_dict(), lambda _, each: _plain_sum(each))
+            outline = map_tensors(optimizer.state_dict(), lambda _, each: _plain_sum(each))
             torch.save(outline, file := io.BytesIO())
             torch.load(io.BytesIO(file.getvalue()), weights_only=True)
         except Exception as error:  # an optimizer's own `state_dict` may raise anything
@@ -90,11 +92,9 @@ class UserOptimizer(TrainerCallback):
                 "every rank or, under FSDP2, in DTensors such as torch.zeros_like(weight)"
             )
 
-    def save(self, optimizer: Optimizer, scheduler: LRScheduler, folder: Path, args: TrainingArguments) -> None:
-        """Write the state and the record into a checkpoint. Every rank must call this."""
-        layouts = save_whole_state(optimizer, scheduler, folder, args)
-        if args.should_save:
-            write_versioned(folder / _RECORD_FILE, _RECORD_VERSION, self._record | {"layouts": layouts})
+    def save(self, folder: Path, layouts: Layouts) -> None:
+        """Write the record into a checkpoint."""
+        write_versioned(folder / _RECORD_FILE, _RECORD_VERSION, self._record | {"layouts": layouts})
 
     def load(self, optimizer: Optimizer, scheduler: LRScheduler, checkpoint: Path) -> None:
         """Load a checkpoint's state, or refuse it if another class or other parameter groups wrote it.
@@ -111,7 +111,7 @@ class UserOptimizer(TrainerCallback):
             {key: group[key] for key in new if new[key] != old.get(key) and key in group}
             for group, old, new in zip(optimizer.param_groups, before["settings"], now["settings"], strict=True)
         ]
-        saved = load_whole_state(optimizer, scheduler, checkpoint, before["layouts"])
+        saved = load_state(optimizer, scheduler, checkpoint, before["layouts"])
         for number, weight in enumerate(_weights_of(optimizer)):
             if number in saved["state"]:
                 optimizer.state[weight] = _without_casts(optimizer.state[weight], saved["state"][number])
@@ -133,53 +133,60 @@ def check_resumable(checkpoint: Path, args: TrainingArguments, user_optimizer: b
         raise _cannot_resume(checkpoint, "with the config's own optimizer, so give train none")
 
 
-def save_whole_state(optimizer: Optimizer, scheduler: LRScheduler, folder: Path, args: TrainingArguments) -> Layouts:
-    """Save the state as if it were not sharded, so that the run can go on under DDP or on one device.
+def save_state(
+    optimizer: Optimizer, scheduler: LRScheduler, folder: Path, args: TrainingArguments, saves: Saves
+) -> Layouts:
+    """Add the state to the checkpoint that is being saved. Any number of ranks can go on from it, sharded or not.
 
     Every rank must call this. Return how the state was sharded, which is empty if it was not.
     """
     layouts: Layouts = {}
 
-    def gathered(path: _Path, tensor: Tensor) -> Tensor | None:
+    def note(path: StatePath, tensor: Tensor) -> None:
         layouts[str(path)] = [getattr(each, "dim", None) for each in getattr(tensor, "placements", ())]
-        whole = tensor.full_tensor().cpu() if isinstance(tensor, DTensor) else tensor
-        return whole if args.should_save else None
 
     saved = optimizer.state_dict()
     in_order = sorted(saved["state"], key=lambda key: (isinstance(key, str), key))  # the same on every rank
-    whole = _map_tensors({**saved, "state": {key: saved["state"][key] for key in in_order}}, gathered)
+    map_tensors(saved := {**saved, "state": {key: saved["state"][key] for key in in_order}}, note)
+    saves.add_state(saved, folder / _STATE_FILE, folder / _SHARDS)
     if args.should_save:
-        torch.save(whole, folder / _STATE_FILE)
         torch.save(scheduler.state_dict(), folder / _SCHEDULER_FILE)
     return layouts if any(layouts.values()) else {}
 
 
-def has_whole_state(checkpoint: Path) -> bool:
-    """Return whether the checkpoint's optimizer state is one plain file, and not in a format of Accelerate's."""
-    return (checkpoint / _STATE_FILE).exists()
+def needs_our_loading(checkpoint: Path, sharded: bool) -> bool:
+    """Return whether the state is in shards or has to be sharded, and is not in a format of Accelerate's."""
+    return (checkpoint / _SHARDS).exists() or (sharded and (checkpoint / _STATE_FILE).exists())
 
 
-def load_whole_state(
-    optimizer: Optimizer, scheduler: LRScheduler, checkpoint: Path, layouts: Layouts
-) -> dict[str, Any]:
-    """Load an unsharded state into an optimizer that may be sharded, and return this rank's part of it.
+def load_state(optimizer: Optimizer, scheduler: LRScheduler, checkpoint: Path, layouts: Layouts) -> dict[str, Any]:
+    """Load a state into an optimizer, either of which may be sharded, and return this rank's part. It reads no more.
 
     A tensor that `layouts` does not list is sharded like its weight if it has that weight's shape.
     """
     weights = dict(enumerate(_weights_of(optimizer)))
     mesh = next((weight.device_mesh for weight in weights.values() if isinstance(weight, DTensor)), None)
+    in_shards: dict[str, Tensor] = {}
 
-    def own_part(path: _Path, tensor: Tensor) -> Tensor:
+    def own_part(path: StatePath, tensor: Tensor) -> Tensor:
         weight, layout = weights.get(path[1]) if path[0] == "state" else None, layouts.get(str(path))
+        placements: Sequence[Placement] = ()
         if mesh is not None and layout and len(layout) == mesh.ndim:
             placements = [Replicate() if dim is None else Shard(dim) for dim in layout]
-            tensor = distribute_tensor(tensor, mesh, placements, src_data_rank=None)
         elif layout != [] and isinstance(weight, DTensor) and tensor.shape == weight.shape:
-            tensor = distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
-        return tensor.clone()  # or it would keep the mapped file open
+            placements = weight.placements
+        if not tensor.is_meta:  # without a copy it would keep the mapped file open
+            return (distribute_tensor(tensor, mesh, placements, src_data_rank=None) if placements else tensor).clone()
+        if placements:
+            part = torch.distributed.tensor.empty(
+                tensor.shape, dtype=tensor.dtype, device_mesh=mesh, placements=placements
+            )
+            return in_shards.setdefault(str(path), part)
+        return in_shards.setdefault(str(path), torch.empty_like(tensor, device=weights[0].device))
 
-    whole = torch.load(checkpoint / _STATE_FILE, map_location="cpu", weights_only=True, mmap=True)
-    optimizer.load_state_dict(saved := _map_tensors(whole, own_part))
+    saved = map_tensors(torch.load(checkpoint / _STATE_FILE, "cpu", weights_only=True, mmap=True), own_part)
+    read_shards(in_shards, checkpoint / _SHARDS)
+    optimizer.load_state_dict(saved)
     scheduler.load_state_dict(torch.load(checkpoint / _SCHEDULER_FILE, weights_only=True))
     return saved
 
@@ -244,15 +251,6 @@ def _settings(group: dict[str, Any]) -> dict[str, str]:
     """Return a new parameter group's settings as text. A scheduler will keep its `lr` as `initial_lr`."""
     keys = (key for key in group if key not in ("params", "param_names"))
     return {"initial_lr" if key == "lr" else key: repr(group[key]) for key in keys}
-
-
-def _map_tensors(value: Any, change: Callable[[_Path, Tensor], object], path: _Path = ()) -> Any:
-    """Return a copy of nested dicts, lists and tuples with `change(path, tensor)` in place of each tensor."""
-    if isinstance(value, dict):
-        return {key: _map_tensors(item, change, (*path, key)) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_map_tensors(item, change, (*path, index)) for index, item in enumerate(value))
-    return change(path, value) if isinstance(value, Tensor) else value
 
 
 def _plain_sum(tensor: Tensor) -> float | None:

@@ -31,6 +31,7 @@ from open_llama.config.resolving import ResolvedConfig
 from open_llama.config.schema import Config, with_training
 from open_llama.config.training_fields import Training
 from open_llama.errors import UserError, as_user_error
+from open_llama.model import local_part
 from open_llama.run_data import RunData
 from open_llama.training.check_comparison import SGD_STEP, Comparison, Done, compare, free_memory
 from open_llama.training.fast_path import layers_of
@@ -46,7 +47,7 @@ from open_llama.training.launch import (
 )
 from open_llama.training.logs import Progress
 from open_llama.training.run import launch_config, ready_trainer, run_data
-from open_llama.training.stops import Stopped, StopRequests, explaining_out_of_memory, local_part
+from open_llama.training.stops import Stopped, StopRequests, explaining_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +94,8 @@ def check(config: Config, on_trial: Callable[[Trial], None]) -> Comparison:
         try:
             logger.info("checking, 1 of 2: real steps, a save and a resume, in %s", folder)
             first, second, checkpoint = _two_launches(_trial_config(config, folder / "trial"), data, requests)
-            on_trial(trial := _projected(first, second, checkpoint, args, validates=not data.validation.is_empty))
+            minutes, validates = config.training.save_minutes, not data.validation.is_empty
+            on_trial(trial := _projected(first, second, checkpoint, args, minutes, validates))
             if trial.disk_bytes > trial.free_disk_bytes:
                 logger.warning("%s has too little room for the run's checkpoints", args.output_dir)
             logger.info("checking, 2 of 2: one step of plain SGD beside the stock model")
@@ -156,9 +158,9 @@ def _two_launches(config: ResolvedConfig, data: RunData, requests: StopRequests)
 
 
 def _projected(
-    first: "_Launch", second: "_Launch", checkpoint: Path, args: TrainingArguments, validates: bool
+    first: "_Launch", second: "_Launch", checkpoint: Path, args: TrainingArguments, minutes: float, validates: bool
 ) -> Trial:
-    """Return what the two launches mean for the whole run, whose arguments are `args`."""
+    """Return what the two launches mean for the whole run, whose arguments are `args` and `save_minutes`."""
     rate = statistics.median(line["tokens_per_second"] for line in first.logs[_WARM_UP_STEPS : first.saved_step])
     step_seconds = first.logs[-1]["tokens_seen"] / len(first.logs) / rate
     validations, saves = validations_and_saves(args)
@@ -170,6 +172,7 @@ def _projected(
     limit = max(args.save_total_limit, 1 + bool(args.metric_for_best_model)) if args.save_total_limit else saves
     if saves and Training(vars(args)).decay_start:  # that step's checkpoint comes on top, and stays
         saves, limit = saves + 1, limit + 1
+    interim = bool(saves) and 0 < 60 * minutes < min(args.save_steps, args.max_steps) * step_seconds
 
     on_gpu = args.device.type == "cuda"
     device = torch.cuda.get_device_name(args.device) if on_gpu else args.device.type.upper()
@@ -187,7 +190,7 @@ def _projected(
         peak_memory=first.peak_memory,
         total_memory=torch.cuda.mem_get_info(args.device)[1] if on_gpu else psutil.virtual_memory().total,
         checkpoint_bytes=sum(sizes.values()),
-        disk_bytes=min(saves, limit + 1) * sum(sizes.values()) + final_model,
+        disk_bytes=(min(saves, limit + 1) + interim) * sum(sizes.values()) + final_model,
         free_disk_bytes=shutil.disk_usage(_nearest_folder(Path(args.output_dir).absolute())).free,
         resume_faults=list(dict.fromkeys(gather_object(_resume_faults(first, second)))),
     )
@@ -225,6 +228,7 @@ class _Launch(TrainerCallback):
             trainer.add_callback(self)
             with suppress(Done):
                 trainer.train_to_the_end(str(saved.folder) if saved else None)
+            trainer.saves.wait()
         self.path = trainer.fast.describe()
         del trainer
         free_memory()

@@ -208,6 +208,7 @@ def _continue(
         trainer = ready_trainer(config, args, data, saved, requests, callbacks, optimizer)
         for hub in hubs:
             trainer.add_callback(hub)
+            trainer.after_saves.append(hub.push_checkpoint)
         trainer.train_to_the_end(str(saved.folder) if saved else None)
     if (step := trainer.state.global_step) < args.max_steps:
         logger.info("a callback ended the run after step %d of %d", step, args.max_steps)

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from transformers import (
     PreTrainedModel,
     TrainerCallback,
@@ -29,11 +28,13 @@ from open_llama.checkpoints.checkpoint import UnloggedProgress, whole_checkpoint
 from open_llama.checkpoints.slurm import JobEnd
 from open_llama.config.schema import Config
 from open_llama.errors import UserError
+from open_llama.model import local_part
 from open_llama.training.divergence import Divergence, Step
 from open_llama.training.launch import wants
 
 if TYPE_CHECKING:
     from open_llama.training.rank_loader import RankLoader
+    from open_llama.training.saving import Saves
 
 logger = logging.getLogger(__name__)
 
@@ -114,9 +115,14 @@ class StepWatch(TrainerCallback):
     """
 
     def __init__(
-        self, loader: "RankLoader", requests: StopRequests, unlogged: UnloggedProgress, divergence: Divergence
+        self,
+        loader: "RankLoader",
+        requests: StopRequests,
+        unlogged: UnloggedProgress,
+        divergence: Divergence,
+        saves: "Saves",
     ) -> None:
-        self._loader, self._requests, self._divergence = loader, requests, divergence
+        self._loader, self._requests, self._divergence, self._saves = loader, requests, divergence, saves
         self.unlogged = unlogged
         self.step: Step  # the one under way
         self._losses: list[Tensor] = []  # of this rank's micro-batches
@@ -221,6 +227,7 @@ class StepWatch(TrainerCallback):
             for name in names
         ]
         step = state.global_step
+        self._saves.wait()  # the message names the newest checkpoint
         return UserError(
             f"{fault} at step {step}, with rows of {', '.join(sorted(set(gather_object(suspects))))} "
             f"(open-llama preview shows them with --start-step {step - 1}). Nothing of that step is saved; "
@@ -231,11 +238,6 @@ class StepWatch(TrainerCallback):
 def _after_divergence(args: TrainingArguments) -> str:
     start = next(iter(whole_checkpoints(Path(args.output_dir)).values()), "step 0")
     return f"the same command goes on from {start}, so lower training.learning_rate or mend the cause"
-
-
-def local_part(tensor: Tensor) -> Tensor:
-    """Return this rank's shard of a tensor under FSDP2, and else the tensor."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 class CallbackRequests(TrainerCallback):

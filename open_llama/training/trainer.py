@@ -1,8 +1,9 @@
 """The Trainer with our rows, loss, scores and checkpoints. Its training loop is the stock one."""
 
 import logging
+import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
+from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import (
@@ -19,6 +21,7 @@ from transformers import (
     TrainingArguments,
 )
 from transformers.integrations import WandbCallback
+from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_callback import ExportableState
 
 from open_llama.checkpoints.checkpoint import STAGING, STATE_FILE, UnloggedProgress, commit, rotate
@@ -52,13 +55,14 @@ from open_llama.training.optimizer_state import (
     ConfiguredSettings,
     OptimizerFactory,
     UserOptimizer,
-    has_whole_state,
-    load_whole_state,
-    save_whole_state,
+    load_state,
+    needs_our_loading,
+    save_state,
 )
 from open_llama.training.optimizers import own_optimizer
 from open_llama.training.rank_loader import RankLoader
 from open_llama.training.repeats import RepeatRegulariser, RiseAlarm
+from open_llama.training.saving import Saves
 from open_llama.training.scoring import ScoringTrainer
 from open_llama.training.spikes import GradientSpikes
 from open_llama.training.stops import (
@@ -71,7 +75,7 @@ from open_llama.training.stops import (
 )
 from open_llama.training.teacher import Teacher
 from open_llama.training.unpacking import documents_by_length, empty_group
-from open_llama.training.weights import LoadedModel, SaveAt, on_saving_ranks, save_final_model, staging, write_card
+from open_llama.training.weights import LoadedModel, SaveAt, save_final_model, write_card
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +129,10 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
             self.add_callback(SaveAt(self._decay_start))
         self._own_optimizer, self._pretrained = own_optimizer(config.training), isinstance(config.model, str)
         self._settings = ConfiguredSettings(self._own_optimizer.title if self._own_optimizer else args.optim.value)
-        self._watch = StepWatch(self._loader, requests, unlogged, Divergence(data.tokenizer.size, self._loss_on))
+        self.saves = Saves(args, config.training.save_minutes)
+        self.after_saves: list[Callable[[Path], object]] = []  # each gets a checkpoint, in the thread that wrote it
+        divergence = Divergence(data.tokenizer.size, self._loss_on)
+        self._watch = StepWatch(self._loader, requests, unlogged, divergence, self.saves)
         # The watch waits for the device, so the clock is read after it.
         for callback in (self._settings, MetricsFile(self._run), self._watch, self._throughput):
             self.add_callback(callback)
@@ -150,6 +157,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
             self._spikes.load(Path(checkpoint))
         with ExitStack() as closing:
             closing.callback(self._loader.close)
+            closing.push(self.saves.leave)
             if wandb := self._wandb_log:
                 closing.push(lambda kind, *_: wandb.close(failed=kind not in (None, Stopped)))
             try:
@@ -159,6 +167,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
             except (_Finished, Stopped, EvaluationInterrupted) as ending:
                 if isinstance(ending, EvaluationInterrupted):
                     self.save_checkpoint()
+                self.saves.wait()
                 # The Trainer did not reach its end. Tell the user's callbacks, and no service in `report_to`.
                 handler = self.callback_handler
                 handler.callbacks = [each for each in handler.callbacks if type(each) in self._user_callbacks]
@@ -170,6 +179,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         """Save the last whole step, and return the error that ends the launch."""
         if not self._watch.is_saved(self.state):
             self.save_checkpoint()
+        self.saves.wait()
         if self.args.process_index == 0:
             RunFolder(self._run).plan().after_fault(str(fault)).save(self._run)
         self.accelerator.wait_for_everyone()  # the launcher kills all ranks once one has ended
@@ -186,7 +196,8 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
 
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> LRScheduler:
         """Finish the set-up. The Trainer calls this once it has sharded the model and restored the callbacks."""
-        self._loaded.fill_shards(self.accelerator)
+        if self.accelerator.is_fsdp2:
+            self._loaded.fill(self.args, isinstance(self.accelerator.state.fsdp_plugin.cpu_offload, CPUOffloadPolicy))
         if self._user_callbacks:
             self.add_callback(CallbackRequests(can_validate=not self.eval_dataset.is_empty))
             for each in self.callback_handler.callbacks:
@@ -222,13 +233,17 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         waited = time.perf_counter() - start
         tokens, pairs = map(sum, zip((0, 0), *map(tokens_and_pairs, batches), strict=True))  # on the host
         # The device is idle here, since the last step has waited for it.
-        targets, faults = self.accelerator.reduce(torch.tensor([tokens, bool(fault)], device=device), reduction="sum")
+        sums = self.accelerator.reduce(torch.tensor([tokens, bool(fault), *self.saves.flags()], device=device), "sum")
+        all_tokens, faults, writing, failed, save_is_due = sums.tolist()
         if faults:
             raise DataFault(next(filter(None, gather_object([fault]))))
-        if not (targets or self._lacked_targets):
+        self.saves.go_on(writing, failed)
+        if save_is_due and not (writing or self._watch.is_saved(self.state)):
+            self.save_checkpoint(interim=True)
+        if not (all_tokens or self._lacked_targets):
             self._lacked_targets = True
             logger.warning("step %d has no targets, because all its tokens are masked", self.state.global_step + 1)
-        targets = targets.clamp(min=1)
+        targets = sums[0].clamp(min=1)
         self._loader.begin_step()
         self._throughput.add(waited, tokens, pairs)
         if self._regulariser:
@@ -311,13 +326,23 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         entry = finite(self.state.log_history[-1])
         self.state.log_history[-1] = {key: value for key, value in entry.items() if key not in self._unsaved_keys}
 
-    def save_model(self, output_dir: str | None = None, *args: object, **kwargs: object) -> None:
-        """Save the model with the cursor and, for an adapter, the record of its base."""
-        cursor = self._loader.gather_cursor()
-        super().save_model(output_dir, *args, **kwargs)
+    def save_model(self, output_dir: str, *_: object, **of_a_checkpoint: object) -> None:
+        """Save the model with the cursor and, for an adapter, the record of its base.
+
+        A checkpoint's weights are written later, except for an adapter, which is small, and under DeepSpeed or FSDP 1.
+        """
+        cursor, folder = self._loader.gather_cursor(), Path(output_dir)
+        if self._adapter_base or flattens_weights(self.args) or not of_a_checkpoint:
+            super().save_model(output_dir, **of_a_checkpoint)
+        else:
+            self.saves.add_model(self.accelerator.unwrap_model(self.model, keep_torch_compile=False), folder)
+            if self.args.should_save:
+                folder.mkdir(parents=True, exist_ok=True)
+                self.processing_class.save_pretrained(output_dir)
+                torch.save(self.args, folder / TRAINING_ARGS_NAME)
         if self.args.should_save:
             for record in filter(None, (self._adapter_base, cursor)):
-                record.save(Path(output_dir or self.args.output_dir))
+                record.save(folder)
 
     # The Trainer has no public hooks for what follows, so `TrainerHooks` calls these from its private methods.
 
@@ -336,26 +361,35 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         return self._run / STAGING
 
     @contextmanager
-    def saving_checkpoint(self) -> Iterator[None]:
-        """Make the checkpoint that the Trainer writes in this block appear whole, and then remove old ones."""
-        args, state, name = self.args, self.state, f"checkpoint-{self.state.global_step}"
+    def saving_checkpoint(self, interim: bool) -> Iterator[None]:
+        """Make the checkpoint that the Trainer begins in this block appear whole, and then remove old ones."""
+        args, state, step, unlogged = self.args, self.state, self.state.global_step, self._watch.unlogged
+        self.saves.wait()
         self._watch.check_weights(args, state, self.model)
-        spoilt, best = self._watch.is_spoilt(state), self._best_checkpoint()
-        with staging(args, name) as folder:
+        spoilt, best, staged = (
+            self._watch.is_spoilt(state),
+            self._best_checkpoint(),
+            self._run / STAGING / f"checkpoint-{step}",
+        )
+
+        def finish() -> None:
+            if staged.exists():
+                write_card(staged, self._run, step)
+                if args.process_index == 0:
+                    sync(self._run / METRICS_FILE)
+                newest = commit(staged, args.world_size, unlogged, spoilt, interim)
+                rotate(newest, args.save_total_limit, best, spared_step=self._decay_start)
+                for use in () if interim else self.after_saves:
+                    use(newest)
+
+        with self.saves.saving(staged.name, self.model, finish, sharded=self.accelerator.is_fsdp2):
             yield
-            staged, state.best_model_checkpoint = folder / name, best and str(best)
-
-            def finish() -> None:
-                if staged.exists():
-                    state.save_to_json(str(staged / STATE_FILE))
-                    self._spikes.save(staged)
-                    write_card(staged, self._run, state.global_step)
-                    if args.process_index == 0:
-                        sync(self._run / METRICS_FILE)
-                    newest = commit(staged, args.world_size, self._watch.unlogged, spoilt)
-                    rotate(newest, args.save_total_limit, best, spared_step=self._decay_start)
-
-            on_saving_ranks(args, finish)
+            state.best_model_checkpoint = best and str(best)
+            if args.should_save:
+                state.save_to_json(str(staged / STATE_FILE))
+                self._spikes.save(staged)
+        if not interim and any(map(_may_read_checkpoints, self.callback_handler.callbacks)):
+            self.saves.wait()
 
     def _best_checkpoint(self) -> Path | None:
         """Return the best checkpoint so far, if any. It is found by its step, since the run folder may have moved."""
@@ -366,21 +400,20 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         return None
 
     def save_optimizer(self, folder: Path) -> bool:
-        """Save a user's optimizer, or one that FSDP2 has sharded. Return False to leave it to the Trainer."""
-        if self._user_optimizer:
-            self._user_optimizer.save(self.optimizer, self.lr_scheduler, folder, self.args)
-        elif self.accelerator.is_fsdp2:
-            save_whole_state(self.optimizer, self.lr_scheduler, folder, self.args)
-        else:
+        """Have the optimizer's state written. Return False to leave it to the Trainer, under DeepSpeed or FSDP 1."""
+        if flattens_weights(self.args):
             return False
+        layouts = save_state(self.optimizer, self.lr_scheduler, folder, self.args, self.saves)
+        if self._user_optimizer and self.args.should_save:
+            self._user_optimizer.save(folder, layouts)
         return True
 
     def load_optimizer(self, checkpoint: Path) -> bool:
         """Load a user's optimizer, or one that FSDP2 has sharded. Return False to leave it to the Trainer."""
         if self._user_optimizer:
             self._user_optimizer.load(self.optimizer, self.lr_scheduler, checkpoint)
-        elif self.accelerator.is_fsdp2 and has_whole_state(checkpoint):
-            load_whole_state(self.optimizer, self.lr_scheduler, checkpoint, layouts={})
+        elif needs_our_loading(checkpoint, self.accelerator.is_fsdp2):
+            load_state(self.optimizer, self.lr_scheduler, checkpoint, layouts={})
         else:
             return False
         return True
@@ -394,8 +427,17 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
 
     def after_last_step(self) -> None:
         """Raise if the loop was left for a request to stop, or if the weights must not become the final model."""
+        self.saves.wait()
         self._watch.raise_if_stopped(self.state)
         self._watch.check_final_model(self.args, self.state, self.model)
+
+
+def _may_read_checkpoints(callback: TrainerCallback) -> bool:
+    """Return whether this is a user's or a service's callback with an `on_save`, which expects the files."""
+    if isinstance(callback, WandbLog):
+        return os.environ.get("WANDB_LOG_MODEL") == "checkpoint"
+    is_ours = type(callback).__module__.startswith("open_llama.")
+    return not is_ours and type(callback).on_save is not TrainerCallback.on_save
 
 
 class _Finished(Exception):

@@ -3,16 +3,13 @@
 import logging
 import shlex
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 import torch.distributed
-from accelerate import Accelerator
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import (
     GenerationConfig,
@@ -24,7 +21,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from open_llama.checkpoints.checkpoint import STAGING, clear_staging, commit_final, copy_model, is_spoilt
+from open_llama.checkpoints.checkpoint import clear_staging, commit_final, copy_model, is_spoilt
 from open_llama.checkpoints.damage import damaged_model_files, verify_model
 from open_llama.checkpoints.folder import RunFolder
 from open_llama.checkpoints.hub.repository import Repository
@@ -39,7 +36,8 @@ from open_llama.errors import UserError, as_user_error, is_transient
 from open_llama.model.frozen import release_free_memory
 from open_llama.model.saved import auto_class
 from open_llama.training.fast_path import ModelTraits
-from open_llama.training.launch import from_first_rank, shards_by_fsdp2, validations_and_saves
+from open_llama.training.launch import flattens_weights, from_first_rank, shards_by_fsdp2, validations_and_saves
+from open_llama.training.saving import on_saving_ranks, staging
 
 logger = logging.getLogger(__name__)
 
@@ -50,49 +48,55 @@ _ALIGNMENT = 64  # bytes, as torch allocates
 class LoadedModel:
     """A model and what the probes found out about it.
 
-    Under FSDP2 its parameters are on the meta device, and rank 0 keeps their values in `weights` until `fill_shards`.
+    On several ranks its parameters are on the meta device, and rank 0 keeps their values in `weights` until `fill`.
     """
 
     model: PreTrainedModel
     traits: ModelTraits
     weights: list[Tensor] = field(default_factory=list)
 
-    def fill_shards(self, accelerator: Accelerator) -> None:
-        """Give every rank its part of each weight, once the model is sharded. Rank 0 frees them as it goes.
+    def fill(self, args: TrainingArguments, offloaded: bool = False) -> None:
+        """Give every rank each weight or, once FSDP2 has sharded the model, its part. Rank 0 frees them as it goes.
 
         Accelerate's `cpu_ram_efficient_loading` would keep the whole copy to the end, and send all of it to each rank.
         """
         for parameter in (each for each in self.model.parameters() if each.is_meta):
-            if accelerator.is_main_process:
-                part = self.weights.pop(0).to(accelerator.device)
+            if args.process_index == 0:
+                part = _aligned(self.weights.pop(0).to(args.device).contiguous())
             else:
-                part = torch.empty(parameter.shape, dtype=parameter.dtype, device=accelerator.device)
+                part = torch.empty(parameter.shape, dtype=parameter.dtype, device=args.device)
             if isinstance(parameter, DTensor):
                 part = distribute_tensor(part, parameter.device_mesh, parameter.placements)
-                offloaded = isinstance(accelerator.state.fsdp_plugin.cpu_offload, CPUOffloadPolicy)
                 part = part.cpu() if offloaded else part
-            else:  # the weight is in a module that FSDP was told to ignore
+            else:
                 torch.distributed.broadcast(part, 0)
             # In place, because the optimizer and FSDP hold this very object.
             torch.utils.swap_tensors(parameter, nn.Parameter(part, parameter.requires_grad))
 
 
+def _aligned(weight: Tensor) -> Tensor:
+    """A weight that is mapped from its file is aligned by chance, and a CPU's kernels would round otherwise for it."""
+    return weight.clone() if weight.data_ptr() % _ALIGNMENT else weight
+
+
 def load_for_training(
     load: Callable[[], PreTrainedModel], config: Config, args: TrainingArguments, packed: bool
 ) -> LoadedModel:
-    """Call `load` and probe the model on every rank or, under FSDP2, on rank 0, so that no other holds it whole."""
+    """Call `load` and probe the model on rank 0, so that no other holds it in host memory.
+
+    Every rank loads for itself under DeepSpeed and FSDP 1, and under LoRA, whose base goes straight to the device.
+    """
 
     def probed() -> LoadedModel:
         model = load()
         return LoadedModel(model, ModelTraits.of(model, config.data.seq_length, packed))
 
     release_free_memory()  # checking a large tokenizer leaves hundreds of megabytes
-    if not shards_by_fsdp2(args):
+    if args.world_size == 1 or config.lora or flattens_weights(args):
         loaded = probed()
-        # A weight that is mapped from its file is aligned by chance, and a CPU's kernels would round otherwise for it.
         for weight in loaded.model.parameters() if args.device.type == "cpu" else ():
-            if weight.requires_grad and weight.data_ptr() % _ALIGNMENT:
-                weight.data = weight.data.clone()
+            if weight.requires_grad:
+                weight.data = _aligned(weight.data)
         return loaded
     own: list[LoadedModel] = []
 
@@ -104,6 +108,8 @@ def load_for_training(
     traits, found = from_first_rank(args, outline)
     loaded = own[0] if own else LoadedModel(found.build(config.trust_remote_code), traits)
     found.put_into(loaded.model)
+    if not shards_by_fsdp2(args):
+        loaded.fill(args)
     return loaded
 
 
@@ -161,35 +167,9 @@ def save_final_model(args: TrainingArguments, cursor: Cursor, save: Callable[[st
                 for name in damaged_model_files(run) if RunFolder(run).has_final_model() else ():
                     (run / name).replace(run / f"{name}.damaged")  # it may be its owner's edit after all
                 commit_final(staged, run, source)
-                clear_staging(run)
+            clear_staging(run)
 
         on_saving_ranks(args, finish)
-
-
-@contextmanager
-def staging(args: TrainingArguments, what: str) -> Iterator[Path]:
-    """Yield an empty folder to write in. A failure, such as a full disk, empties it and touches nothing else."""
-    run = Path(args.output_dir)
-    on_saving_ranks(args, lambda: clear_staging(run))
-    try:
-        with as_user_error(f"cannot write {what} in {run}; what was saved before is as it was"):
-            yield run / STAGING
-    except UserError as error:
-        full = run.exists() and shutil.disk_usage(run).free < 1 << 20  # torch reports only an "unexpected pos"
-        clear_staging(run)
-        raise UserError(f"the disk is full: {error}") if full else error from None
-    on_saving_ranks(args, lambda: clear_staging(run))
-
-
-def on_saving_ranks(args: TrainingArguments, work: Callable[[], object]) -> None:
-    """Wait for all ranks, then do `work` on rank 0 and, with `save_on_each_node`, on each other node after it."""
-    for first in (True, False):
-        if args.world_size > 1:
-            torch.distributed.barrier()
-        if args.should_save and (args.process_index == 0) == first:
-            work()
-    if args.world_size > 1 and args.save_on_each_node:
-        torch.distributed.barrier()
 
 
 def write_card(folder: Path, run: Path, step: int) -> None:
@@ -250,9 +230,6 @@ class HubPush(TrainerCallback):
                 if strategy == "all_checkpoints"
                 else "training.hub_keep_tags keeps fewer models, and hub_strategy=every_save no optimizer state",
             )
-
-    def on_save(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
-        self.push_checkpoint(self._run / f"checkpoint-{state.global_step}")
 
     def push_checkpoint(self, checkpoint: Path) -> None:
         """Queue as much of the checkpoint as `hub_strategy` asks for. A failure is only a warning."""
