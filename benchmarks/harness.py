@@ -186,12 +186,16 @@ def run_cases(description: str | None, cases: Sequence[Case], flags: Mapping[str
                 folder = Path(getattr(options, "keep", None) or temporary, name).absolute()
                 folder.mkdir(parents=True, exist_ok=True)
                 use_cache(Path(temporary, "cache"))
-                tables = [
-                    _table(list(lines))
-                    for _, lines in itertools.groupby(known[name](Bench(corpus, folder, options)), list)
-                ]
+                found = map(_noted, known[name](Bench(corpus, folder, options)))
+                tables = [_table(list(lines)) for _, lines in itertools.groupby(found, list)]
             print(f"## {name}", *tables, sep="\n\n", end="\n\n", flush=True)
             print(f"{name} took {time.perf_counter() - start:.0f} seconds", file=sys.stderr)
+
+
+def _noted(line: Line) -> Line:
+    """Show a line at once, since its case may be long or be cut off."""
+    print("measured:", *line.values(), sep="  ", file=sys.stderr, flush=True)
+    return line
 
 
 def _table(lines: Sequence[Line]) -> str:

@@ -32,6 +32,7 @@ from benchmarks.harness import (
     memory,
     read_records,
     run_cases,
+    write_texts,
 )
 from open_llama.console import CPU_SETTINGS
 
@@ -82,6 +83,7 @@ class Contest:
     rows: int = 4
     scored_documents: int = 0  # of each language
     training: Settings = field(default_factory=dict)
+    sources: Settings | None = None  # in place of the whole corpus
 
     def ours(self, **training: object) -> Outcome:
         with self.bench.processes() as process:
@@ -107,7 +109,7 @@ class Contest:
         from open_llama import MixtureLoader, load_config
 
         bench, tokenizer, length = self.bench, self.tokenizer, self.bench.size(self.length, 32)
-        data = {"sources": bench.sources(validated=self.scored_documents > 0), "seq_length": length}
+        data = {"sources": self.sources or bench.sources(validated=self.scored_documents > 0), "seq_length": length}
         path = bench.config(
             self.name,
             model=self.model if isinstance(self.model, str) else {"config": self.model},
@@ -148,11 +150,13 @@ class Contest:
         batches, tokenizer = torch.load(f"{made}.pt"), transformers.AutoTokenizer.from_pretrained(made)
         auto = transformers.AutoModelForCausalLM
         fixed = {"train_sampling_strategy": "sequential", "remove_unused_columns": False, "prediction_loss_only": True}
+        args = transformers.TrainingArguments(f"{made} stock", **self._settings | fixed | training)
+        with args.device:
+            config = transformers.AutoConfig.from_pretrained(made)
+            model = auto.from_pretrained(self.model) if isinstance(self.model, str) else auto.from_config(config)
         trainer = transformers.Trainer(
-            auto.from_pretrained(self.model)
-            if isinstance(self.model, str)
-            else auto.from_config(transformers.AutoConfig.from_pretrained(made)),
-            transformers.TrainingArguments(f"{made} stock", **self._settings | fixed | training),
+            model,
+            args,
             collate,
             train_dataset=[{key: batch[key][row] for key in batch} for batch in batches for row in range(self.rows)],
             processing_class=tokenizer,
@@ -160,7 +164,8 @@ class Contest:
             callbacks=[Clock()],
         )
         trainer.train()
-        trainer.save_model()
+        if args.device.type == "cpu":  # as our run does, which counts in the host's peak
+            trainer.save_model()
         peak, logs = _peak(), [line for line in trainer.state.log_history if "loss" in line]
         # It scores the windows that we do, with the longest first.
         texts = (
@@ -279,7 +284,7 @@ def loss(bench: Bench) -> Iterator[Line]:
             logits = states @ part.T
             _ = logits @ part, logits.T @ states
 
-    kernels: list[LossKernel] = ["chunks"]
+    kernels: list[LossKernel] = ["chunks"] if device == "cpu" else ["chunks", "fused"]
     if device == "cpu" or importlib.util.find_spec("liger_kernel"):
         kernels.append("tiles" if device == "cpu" else "liger")
     chunk_sizes = (128, 1024) if hasattr(functional, "linear_cross_entropy") else ()  # new in torch 2.13
@@ -321,17 +326,33 @@ def gpu(bench: Bench) -> Iterator[Line]:
     if not (bench.options.tiny or torch.cuda.is_available()):
         yield {"not measured": "there is no CUDA GPU"}
         return
-    model, steps, warm_up = bench.size((LLAMA_1B, 30, 5), (decoder(32, 64, 1, 2), 3, 1))
+    model, steps, warm_up, rows = bench.size((LLAMA_1B, 6, 2, 64), (decoder(32, 64, 1, 2), 3, 1, 8))
     compiled = {"torch_compile": True} | bench.size({}, {"torch_compile_backend": "eager"})
+    # Long documents, so that we attend over whole rows as the stock Trainer does.
+    books = {
+        "files": write_texts(bench.folder / "books.jsonl", ("\n".join(bench.texts(n)[:300]) for n in bench.languages))
+    }
     contest = Contest(
-        bench, "run", model, 32_000, steps, 2048, bench.options.rows, training=bench.size({"bf16": True}, {})
+        bench, "run", model, 32_000, steps, 2048, rows, 0, bench.size({"bf16": True}, {}), {"books": books}
     )
-    ours = contest.ours(**compiled)  # as a long run does by default
-    for key, work, target in (("mfu", "model FLOP utilisation", "0.45"), ("data_wait", "waiting for data", "0.01")):
-        mean = statistics.mean(line[f"{key}_over_runtime"] for line in ours.logs[warm_up:])
-        yield compared(work, "the whole", 100 * mean, 100, "%", target)
-    peers: list[tuple[str, Settings, str]] = [(STOCK, {}, "1.5"), ("Trainer with torch.compile", compiled, "")]
-    for peer, tuning, target in peers + bench.size([("Trainer with Liger", {"use_liger_kernel": True}, "1")], []):
+
+    def at_once(count: int) -> Settings:
+        return {"per_device_train_batch_size": count, "gradient_accumulation_steps": rows // count}
+
+    most = bench.options.rows
+    ours = contest.ours(**compiled, **at_once(most), optim="muon", max_grad_norm=0)  # a long run's defaults
+    aims = {"tokens_per_second": ("thousand tokens a second", 1e-3, 55), "mfu_over_runtime": ("MFU in %", 100, 50)}
+    for key, (work, factor, aim) in aims.items():
+        yield compared(
+            work, "our aim", factor * statistics.median(line[key] for line in ours.logs[warm_up:]), aim, "", "1"
+        )
+    halved = at_once(max(1, most // 2))  # or their logits would not fit
+    peers: list[tuple[str, Settings, str]] = [
+        (STOCK, halved, "1.5"),
+        ("Trainer with torch.compile", compiled | halved, ""),
+    ]
+    liger = ("Trainer with Liger", {"use_liger_kernel": True} | at_once(most), "1")
+    for peer, tuning, target in bench.size([liger], []) + peers:
         stock = contest.stock(**tuning)
         yield compared("a step", peer, ours.step(warm_up), stock.step(warm_up), "s", target)
         yield compared("peak memory", peer, ours.peak, stock.peak, "GB")
@@ -379,6 +400,6 @@ def fsdp_loading(bench: Bench) -> Iterator[Line]:
 if __name__ == "__main__":
     flags: dict[str, Settings] = {
         "--bf16": {"action": "store_true", "help": "for `loss`, in place of fp32"},
-        "--rows": {"type": int, "default": 4, "help": "of 2,048 tokens in a step of `gpu` (default: 4)"},
+        "--rows": {"type": int, "default": 8, "help": "of 2,048 tokens in a micro-batch of `gpu` (default: 8)"},
     }
     run_cases(__doc__, [cpu, shared_cores, muon, loss, curve, gpu, fsdp_loading], flags)
