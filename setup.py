@@ -52,6 +52,7 @@ setup(
         "pyarrow>=24,!=27.0.0",  # 27.0.0 crashes on JSON lines over about 1 MB
         "pydantic>=2.11,<3",
         "ruamel.yaml>=0.18",
+        "sacrebleu>=2.4",
         "safetensors>=0.8",
         "scipy>=1.15",
         "sentencepiece>=0.2.3",

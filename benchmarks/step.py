@@ -327,7 +327,7 @@ def gpu(bench: Bench) -> Iterator[Line]:
         yield {"not measured": "there is no CUDA GPU"}
         return
     model, steps, warm_up, rows = bench.size((LLAMA_1B, 6, 2, 64), (decoder(32, 64, 1, 2), 3, 1, 8))
-    compiled = {"torch_compile": True} | bench.size({}, {"torch_compile_backend": "eager"})
+    compiled: Settings = {"torch_compile": True} | bench.size({}, {"torch_compile_backend": "eager"})
     # Long documents, so that we attend over whole rows as the stock Trainer does.
     books = {
         "files": write_texts(bench.folder / "books.jsonl", ("\n".join(bench.texts(n)[:300]) for n in bench.languages))
@@ -353,7 +353,7 @@ def gpu(bench: Bench) -> Iterator[Line]:
     ]
     liger = ("Trainer with Liger", {"use_liger_kernel": True} | at_once(most), "1")
     for peer, tuning, target in bench.size([liger], []) + peers:
-        stock = contest.stock(**tuning)
+        stock = contest.stock(False, None, **tuning)
         yield compared("a step", peer, ours.step(warm_up), stock.step(warm_up), "s", target)
         yield compared("peak memory", peer, ours.peak, stock.peak, "GB")
 

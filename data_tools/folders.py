@@ -8,6 +8,7 @@ from pathlib import Path
 from open_llama.checkpoints.checksums import save_checksums
 from open_llama.errors import UserError, as_user_error
 from open_llama.evaluation.metrics_file import METRICS_FILE
+from open_llama.evaluation.results import results_in
 from open_llama.storage import whole_folder
 
 SWEEP_FILE = "sweep.json"
@@ -26,6 +27,13 @@ def run_folders(given: Sequence[Path]) -> list[Path]:
         else:
             raise UserError(f"{folder} has no {METRICS_FILE}" if folder.is_dir() else f"there is no folder {folder}")
     return list({folder.resolve(): folder for folder in folders}.values())
+
+
+def runs_and_results(given: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """Return the run folders among those that were given, and the files of scores that `evaluate.py` wrote in any."""
+    results = {folder: results_in(folder) for folder in (each.expanduser() for each in given)}
+    runs = [folder for folder, files in results.items() if not files or (folder / METRICS_FILE).exists()]
+    return run_folders(runs), list({path.resolve(): path for files in results.values() for path in files}.values())
 
 
 def checked_output(output: Path, *inputs: object) -> Path:

@@ -24,7 +24,7 @@ ADAPTER_BASE_FILE = "adapter_base.json"
 _PEFT_FILE = "adapter_config.json"
 _VERSION = 1
 # The fields of `AdapterBase` in their order, as that file names them.
-_STORED_KEYS = ("model", "revision", "digest", "rows", "languages", "config")
+_STORED_KEYS = ("model", "revision", "digest", "rows", "languages", "config", "overrides")
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
 
 
@@ -42,6 +42,7 @@ class AdapterBase:
     vocab_size: int = 0  # the number of embeddings, language tokens included
     languages: list[str] = field(default_factory=list)
     config: str | None = None  # its `config_text`, which earlier releases did not record
+    overrides: dict[str, Any] | None = None  # the fields of that config which the adapter was trained with otherwise
 
     @property
     def is_plain(self) -> bool:
@@ -57,7 +58,7 @@ class AdapterBase:
             return None
         with as_user_error(f"{folder / ADAPTER_BASE_FILE} is damaged"):
             saved = read_versioned(folder / ADAPTER_BASE_FILE, _VERSION)
-            saved.setdefault("config", None)
+            saved = {"config": None, "overrides": None} | saved
             return cls(*(saved[key] for key in _STORED_KEYS))
 
 

@@ -86,6 +86,7 @@ class RunData:
     steps: int | None  # the length of the run, if the config gives one
     new_tokens: int = 0  # language tokens that were added to the tokenizer just now
     cursor: Cursor = field(default_factory=Cursor)  # of the checkpoint, if the run has begun
+    first_untaught: int | None = None  # the first id of the tokenizer that the teacher's lacks, if any
 
     @property
     def batches(self) -> Batches:
@@ -98,6 +99,8 @@ def new_run_data(config: Config, ranks: int, rules: Rules = TODAYS_RULES) -> Run
     data, steps, batch_size = config.data, config.steps, config.batch_size
     for key in ignored_keys(data.configured_stages):
         logger.warning("%s is ignored: the policy does not read it", key)
+    for stage in data.configured_stages:
+        stage.check_weights()
     lanes = lane_count(config, batch_size, rules.most_lanes)
     key, choice = tokenizer_choice(config)  # refuses a missing one before any data is read
     languages, named = language_list(config), None
@@ -152,6 +155,12 @@ def report_copies(counts: Mapping[str, int]) -> None:
         logger.warning(message, f"{sum(counts.values()):,}", listed(found))
 
 
+def size_request(config: Config, tokenizer: RunTokenizer, demand: Demand) -> SizeRequest:
+    data, count = config.data, len(config.data.sources)
+    tokenized = max(_FEWEST_MEASURED_BYTES, _MEASURED_BYTES / count / (2 if count > MANY else 1))
+    return SizeRequest(tokenizer, data.packing, data.seq_length, demand, config.seed, tokenized, lambda *_: None)
+
+
 def planned_sources(
     config: ResolvedConfig,
     found: Sequence[SourcePair],
@@ -162,13 +171,12 @@ def planned_sources(
     rules: Rules = TODAYS_RULES,
 ) -> tuple[PlannedSource, ...]:
     """Measure the sources, compare our ids with the `stock` tokenizer's on a sample of each, and take checksums."""
-    data, count = config.data, len(config.data.sources)
-    tokenized = max(_FEWEST_MEASURED_BYTES, _MEASURED_BYTES / count / (2 if count > MANY else 1))
-    fidelity = FidelityCheck(stock, tokenizer.encode)
-    check = partial(fidelity.check, characters=tokenized * _CHECKED_PART)
+    data, fidelity = config.data, FidelityCheck(stock, tokenizer.encode)
     limit = run_lanes if run_lanes < config.batch_size or rules.most_lanes else None
-    demand = Demand(limit, config.batch_size, sum(source.is_streamed for source, _ in found))
-    request = SizeRequest(tokenizer, data.packing, data.seq_length, demand, config.seed, tokenized, check)
+    request = size_request(
+        config, tokenizer, Demand(limit, config.batch_size, sum(each.is_streamed for each, _ in found))
+    )
+    request = request._replace(check=partial(fidelity.check, characters=request.tokenized_bytes * _CHECKED_PART))
 
     def planned(source: Source, validation: Source | None) -> PlannedSource:
         training, size, lanes, copies = source.measured(request)

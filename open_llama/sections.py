@@ -1,7 +1,7 @@
 """The building blocks of a config. Sources and policies declare their own keys with these."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Annotated, Any, Literal, Self
 
@@ -20,6 +20,12 @@ from pydantic import (
 from open_llama.errors import unknown_key
 
 type_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)  # building one takes milliseconds
+
+
+def merged_fields(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields with these changes, at any depth."""
+    both = {key for key, value in changes.items() if isinstance(value, dict) and isinstance(fields.get(key), dict)}
+    return {**fields, **changes} | {key: merged_fields(fields[key], changes[key]) for key in both}
 
 
 def _not_boolean(value: Any) -> Any:

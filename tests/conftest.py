@@ -13,7 +13,7 @@ gc.set_threshold(50_000)  # at the default of 700, searching for garbage takes a
 
 import pytest  # noqa: E402
 
-from tests.support import Project, documents, save_tokenizer, use_no_copies, use_small_lanes  # noqa: E402
+from tests.support import Project, documents, save_tokenizer, tool, use_no_copies, use_small_lanes  # noqa: E402
 from tests.support.forks import Forks  # noqa: E402
 from tests.support.hub_server import Hub  # noqa: E402
 
@@ -113,6 +113,28 @@ def either_stream(request):
     """Both ways in which a stream is read."""
     if request.param != "copied":
         request.getfixturevalue("no_copies")
+
+
+@pytest.fixture
+def read_as(project, request):
+    """Makes the project's sources be read in one of the `WAYS` of tests.support."""
+
+    def choose(way):
+        if way in ("copied", "from its files"):
+            project.data["max_cached_bytes"] = 0
+        if way == "from its files":
+            request.addfinalizer(use_no_copies().undo)
+        if way.startswith("prepared"):
+            tool(
+                "prepare", project.path, "--output=corpus", f"corpus.sample={way == 'prepared'}", "corpus.jobs.tasks=1"
+            )
+            from open_llama import load_config
+
+            prepared = load_config("corpus/run.yaml").model_dump(mode="json", exclude_unset=True)
+            project.data["sources"] = prepared["data"]["sources"]
+            project.config["tokenizer"] = prepared["tokenizer"]
+
+    return choose
 
 
 @pytest.fixture

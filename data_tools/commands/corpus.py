@@ -10,7 +10,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from data_tools.commands.arguments import SIZES_HELP, add_config, add_overrides, non_negative, positive, read_sizes
+from data_tools.commands.arguments import (
+    SIZES_HELP,
+    add_config,
+    add_overrides,
+    count,
+    non_negative,
+    positive,
+    read_sizes,
+)
 from data_tools.preparation.budget import RULES, Amounts
 from open_llama.console import table
 from open_llama.errors import UserError
@@ -20,6 +28,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("open_llama.prepare")
 
+_READ_BYTES = 1_000_000_000
 _COUNTS = ("documents", "text_bytes", "tokens", "disk_bytes")
 _Figures = Mapping[str, int | None]  # of a folder, with None for what is not known
 
@@ -133,22 +142,42 @@ def _budget_of_config(args: argparse.Namespace) -> tuple[Amounts, Amounts]:
     return budget_in_gb(load_corpus_config(args.config, args.overrides))
 
 
-def _add_paths(parser: argparse.ArgumentParser) -> None:
-    text = "a token folder, a folder above some, or a corpus config"
-    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help=text)
-
-
 def stats_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_paths(parser)
-    parser.add_argument("--json", action="store_true", help="print the figures of each folder")
+    text = "a run config, with any key.path=value; or token folders, folders above some, or corpus configs"
+    parser.add_argument("paths", nargs="+", metavar="CONFIG_OR_PATH", help=text)
+    parser.add_argument("--max-bytes", type=count, metavar="N", help="of a run's text to read (default: 1e9)")
+    parser.add_argument("--json", action="store_true", help="print the figures of each source or folder")
 
 
 def stats(args: argparse.Namespace) -> None:
-    """Count the documents, bytes and tokens of prepared folders, and say what takes the space on disk."""
+    """Describe the sources of a run, or count what prepared folders hold and what takes the space on disk."""
+    from open_llama.config.loading import read_yaml
+
+    first = Path(args.paths[0]).expanduser()
+    if first.is_file() and first.suffix.lower() in (".yaml", ".yml") and "corpus" not in read_yaml(first):
+        _stats_of_sources(first, args)
+    elif args.max_bytes:
+        raise UserError("--max-bytes: goes with a run config; prepared folders have their counts on record")
+    else:
+        _stats_of_folders(list(map(Path, args.paths)), args)
+
+
+def _stats_of_sources(config: Path, args: argparse.Namespace) -> None:
+    from data_tools.source_statistics import source_figures, statistics_table
+    from open_llama.command_line import config_at
+
+    figures = source_figures(config_at(config, args.paths[1:]), args.max_bytes or _READ_BYTES)
+    by_name = {name: vars(each) for name, each in figures.items()}
+    print(json.dumps({"sources": by_name}) if args.json else statistics_table(figures))
+    if empty := [name for name, each in figures.items() if not each.documents]:
+        raise UserError(f"data.sources.{empty[0]}: no document is kept, so a run would refuse it")
+
+
+def _stats_of_folders(paths: Sequence[Path], args: argparse.Namespace) -> None:
     from data_tools.preparation.inspection import folder_figures, missing_parts, roots
 
-    found = roots(args.paths)
-    for missing in missing_parts(args.paths):
+    found = roots(paths)
+    for missing in missing_parts(paths):
         logger.warning("%s, so it is not counted", missing)
     figures = folder_figures(found)
     print(json.dumps({str(folder): each for folder, each in figures.items()}) if args.json else _stats_tables(figures))
@@ -195,7 +224,8 @@ def _ratio(top: int | None, bottom: int | None, style: str) -> str:
 
 
 def verify_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_paths(parser)
+    text = "a token folder, a folder above some, or a corpus config"
+    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help=text)
     parser.add_argument("--tokenizer", metavar="NAME_OR_FOLDER", help="also check that the tokens were made with it")
 
 

@@ -91,7 +91,7 @@ def _plan_config(args: argparse.Namespace) -> None:
         [planned] = results.values()
         print(planned.describe())
         if planned.steps and (len(planned.stages) > 1 or planned.whole.languages.keys() != planned.sizes.keys()):
-            print("\n" + _by_language(planned))
+            print("\n" + _by_stage(planned))
 
 
 def _side_by_side(results: Mapping[str, MixturePlan]) -> str:
@@ -104,15 +104,19 @@ def _side_by_side(results: Mapping[str, MixturePlan]) -> str:
     return _table_of_columns(columns)
 
 
-def _by_language(planned: MixturePlan) -> str:
-    """Return a table with each language's share, tokens and epochs in every stage that the run reaches."""
-    lines = [
-        (f"{period.start_step} to {period.start_step + period.steps - 1}", language, *cells(amount))
-        for period in planned.periods
-        if period.steps
-        for language, amount in period.languages.items()
-    ]
-    return table(("steps", "language", *Amount._fields), lines, labels=2)
+def _by_stage(planned: MixturePlan) -> str:
+    """Return a table of the share, tokens and epochs in every stage that the run reaches, by language and source."""
+    sources: dict[str, list[str]] = {}
+    for name, language in planned.language_of.items():
+        sources.setdefault(language, []).append(name)
+    lines, divided = [], len(sources) < len(planned.language_of)
+    for period in (period for period in planned.periods if period.steps):
+        steps = f"{period.start_step} to {period.start_step + period.steps - 1}"
+        for language, amount in period.languages.items():
+            own = sources[language]
+            lines.append((steps, language, *["all" if len(own) > 1 else own[0]] * divided, *cells(amount)))
+            lines += [(steps, language, name, *cells(period.sources[name])) for name in own if len(own) > 1]
+    return table(("steps", "language", *["source"] * divided, *Amount._fields), lines, labels=2 + divided)
 
 
 def _plan_figures(planned: MixturePlan) -> dict[str, object]:

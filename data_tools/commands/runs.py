@@ -89,18 +89,21 @@ def overlap(args: argparse.Namespace) -> None:
 
 
 def report_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN_DIR", type=Path, help=RUNS_HELP)
+    parser.add_argument(
+        "runs", nargs="+", metavar="RUN_DIR", type=Path, help=f"{RUNS_HELP}; or one that evaluate.py wrote"
+    )
     parser.add_argument("--output", type=Path, metavar="FILE", help="default: report.html, in RUN_DIR if there is one")
     parser.add_argument("--languages", nargs="+", action="extend", metavar="LANG", help="the ones to draw charts for")
 
 
 def report(args: argparse.Namespace) -> None:
-    """Write one HTML page on runs, finished or live: scores, shares and epochs by language, and throughput."""
-    from data_tools.folders import run_folders
+    """Write one HTML page on runs, finished or live, and on baselines: scores, shares and epochs, and throughput."""
+    from data_tools.folders import runs_and_results
     from data_tools.report.page import write_report
 
     path = (args.output or (args.runs[0] if len(args.runs) == 1 else Path()) / "report.html").expanduser()
-    write_report(run_folders(args.runs), path, args.languages or ())
+    if models := write_report(*runs_and_results(args.runs), path, args.languages or ()):
+        print(models, file=sys.stderr)
     print(path)
 
 

@@ -17,8 +17,10 @@ import fsspec
 from data_tools.preparation.outputs import Job, Result, write_documents
 from data_tools.preparation.settings import AMOUNT_SETTINGS
 from data_tools.preparation.workspace import Workspace
+from open_llama.config.source_keys import Split
 from open_llama.data.listing import listed_shards, remote_splits
 from open_llama.data.records import Skipped
+from open_llama.data.selection import with_copies
 from open_llama.data.shards import Shard, confirmed_stamp
 from open_llama.data.shuffling import hash64, permutation
 from open_llama.data.text_source import TextSource
@@ -98,7 +100,7 @@ class Download:
         count = 1 if self._max_documents else len(self._shards["train"])
         return permutation(count, hash64(self._workspace.config.seed, self._name, "download"))
 
-    def _fetch(self, split: str, _: Path) -> Result:
+    def _fetch(self, split: Split, _: Path) -> Result:
         if split == "validation":
             order = list(range(1 if self._max_documents else len(self._shards[split])))
             unit, need = "documents", self._data.max_validation_documents
@@ -113,7 +115,7 @@ class Download:
         return {"fetched": sorted(fetched), "whole": split == "validation" or len(fetched) == len(order)}
 
     def _fetch_enough(
-        self, pool: ThreadPoolExecutor, split: str, order: Sequence[int], unit: str, need: float
+        self, pool: ThreadPoolExecutor, split: Split, order: Sequence[int], unit: str, need: float
     ) -> list[int]:
         """Fetch and return the shortest beginning of `order` that holds `need` documents or bytes of text."""
         sizes = [self._shards[split][index].size for index in order]
@@ -128,7 +130,7 @@ class Download:
                     return list(order[:count])
         return list(order)
 
-    def _shard_job(self, split: str, index: int) -> Job:
+    def _shard_job(self, split: Split, index: int) -> Job:
         work = (
             partial(self._copy_first_documents, split)
             if self._max_documents
@@ -136,26 +138,26 @@ class Download:
         )
         return self._output.job(f"{split}-{index:05}", work, _CHOICE_SETTINGS)
 
-    def _size_job(self, split: str, index: int) -> Job:
+    def _size_job(self, split: Split, index: int) -> Job:
         def measure(_: Path) -> Result:
             job = self._shard_job(split, index)
             shards = [
                 Shard.from_saved(shard | {"url": str(job.folder / shard["url"])}) for shard in job.run()["shards"]
             ]
             documents = text_bytes = 0
-            for text in self._workspace.downloaded(self._name, split, shards).in_order(Skipped()):
-                documents, text_bytes = documents + 1, text_bytes + len(text.encode())
+            for text, times in self._workspace.downloaded(self._name, split, shards).counted_texts(Skipped()):
+                documents, text_bytes = documents + times, text_bytes + len(text.encode()) * times
             return {"documents": documents, "text_bytes": text_bytes}
 
         return self._output.job(f"{split}-{index:05}-size", measure, _CHOICE_SETTINGS)
 
-    def _copy_first_documents(self, split: str, folder: Path) -> Result:
+    def _copy_first_documents(self, split: Split, folder: Path) -> Result:
         """Write the split's first documents as one shard. They are streamed, because a shard may be gigabytes."""
-        texts = TextSource.of(self._data.source(self._name), self._shards[split])
+        texts = TextSource.of(self._data.source(self._name), self._shards[split], split)
         count = self._max_documents if split == "train" else self._data.max_validation_documents
-        return write_documents(folder, 0, itertools.islice(texts.in_order(Skipped()), count))
+        return write_documents(folder, 0, with_copies(itertools.islice(texts.counted_texts(Skipped()), count), folder))
 
-    def _copy_shard(self, split: str, index: int, folder: Path) -> Result:
+    def _copy_shard(self, split: Split, index: int, folder: Path) -> Result:
         shard = self._shards[split][index]
         # The index keeps the order, and files of one name in several folders apart.
         name = f"{index:05}-" + re.sub(r"[^\w.-]", "_", posixpath.basename(shard.url.partition("::")[0]))[-100:]

@@ -17,6 +17,7 @@ from filelock import FileLock
 
 from data_tools.preparation.settings import Settings
 from open_llama.credentials import has_credentials
+from open_llama.data.fields import as_record
 from open_llama.data.shards import Shard
 from open_llama.data.token_folder import FileRecord, Manifest
 from open_llama.errors import UserError, as_user_error
@@ -209,10 +210,7 @@ def write_documents(folder: Path, number: int, texts: Iterable[str]) -> Result:
     path, documents, text_bytes = folder / f"{number:05}.jsonl.zst", 0, 0
     with path.open("wb") as raw, fsspec.compression.compr["zstd"](raw, mode="wb") as file:
         for text in texts:
-            record = {"text": getattr(text, "messages", text)} | (
-                {"tools": tools} if (tools := getattr(text, "tools", None)) else {}
-            )
-            file.write(json.dumps(record, ensure_ascii=False).encode() + b"\n")
+            file.write(json.dumps(as_record(text), ensure_ascii=False).encode() + b"\n")
             documents += 1
             text_bytes += len(text.encode())
     shards = [Shard(path.name, path.stat().st_size, "json", "zstd").saved()] if documents else []

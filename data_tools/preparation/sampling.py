@@ -5,7 +5,6 @@ point. Each `gather` job joins one range of keys from all inputs into one file. 
 """
 
 import itertools
-import json
 import logging
 import math
 import struct
@@ -23,10 +22,10 @@ import numpy as np
 from data_tools.preparation.outputs import Job, Result, write_documents
 from data_tools.preparation.settings import AMOUNT_SETTINGS
 from data_tools.preparation.workspace import Workspace
+from open_llama.data.fields import packed, unpacked
 from open_llama.data.records import Skipped
 from open_llama.data.shuffling import hash64
 from open_llama.errors import UserError
-from open_llama.tokenizer.chat import Conversation
 
 logger = logging.getLogger("open_llama.sample")
 
@@ -88,7 +87,12 @@ class Sample:
         for job in self.counting():
             result = self._output.result(job.name)
             bins += result["bins"]
-            skipped = Skipped(skipped.blank + result["blank"], skipped.bad + result["bad"])
+            skipped = Skipped(
+                skipped.blank + result["blank"],
+                skipped.bad + result["bad"],
+                0,
+                skipped.filtered + result.get("filtered", 0),
+            )
         if not bins.any():
             raise UserError(f"data.sources.{self._name}: the source has no documents to train on; {skipped}")
         if skipped.total:
@@ -102,14 +106,15 @@ class Sample:
     def _keyed_documents(self, shards: range, skipped: Skipped) -> Iterator[Keyed]:
         texts, seed = self._texts, self._workspace.config.seed
         for shard in shards:
-            for index, text in texts.documents(texts.reader(texts.shards[shard]), skipped):
-                yield hash64(seed, self._name, "sample", shard, index), _packed(text)
+            for index, text, times in texts.read(texts.shards[shard], skipped):
+                for copy in range(times):
+                    yield hash64(seed, self._name, "sample", shard, index, *filter(None, [copy])), packed(text)
 
     def _count(self, shards: range, _: Path) -> Result:
         bins, skipped = [0] * _BINS, Skipped()
         for place, text in self._keyed_documents(shards, skipped):
             bins[place // _KEYS_PER_BIN] += _text_bytes(text)
-        return {"bins": bins, "blank": skipped.blank, "bad": skipped.bad}
+        return {"bins": bins, "blank": skipped.blank, "bad": skipped.bad, "filtered": skipped.filtered}
 
     def _scatter(self, shards: range, folder: Path) -> Result:
         """Write the chosen documents of these shards to the file `records`, in the order of their keys.
@@ -152,7 +157,7 @@ class Sample:
                 if keep is not None and before + size > keep and before:  # the first document is always kept
                     return
                 before += size
-                yield _unpacked(text)
+                yield unpacked(text)
 
         return write_documents(folder, part, kept())
 
@@ -160,20 +165,8 @@ class Sample:
         return write_documents(folder, 0, self._workspace.validation_documents(self._name))
 
 
-def _packed(text: str) -> bytes:
-    """Return a document as bytes. The messages of a conversation follow its text, after a byte that UTF-8 never has."""
-    return text.encode() + (b"\xff" + json.dumps(text.record).encode() if isinstance(text, Conversation) else b"")
-
-
-def _unpacked(packed: bytes) -> str:
-    text, _, messages = packed.partition(b"\xff")
-    if not messages:
-        return text.decode()
-    return Conversation.of(**record) if isinstance(record := json.loads(messages), dict) else Conversation.of(record)
-
-
-def _text_bytes(packed: bytes) -> int:
-    return len(packed.partition(b"\xff")[0])
+def _text_bytes(stored: bytes) -> int:
+    return len(stored.partition(b"\xff")[0])
 
 
 def _write_keyed(file: IO[bytes], document: Keyed) -> None:

@@ -18,6 +18,7 @@ from open_llama.config.loading import dump_yaml
 from open_llama.config.schema import global_batch_size
 from open_llama.data.documents import DocumentMaker
 from open_llama.data.records import Skipped
+from open_llama.data.selection import with_copies
 from open_llama.data.sizes import spread_places, stored_size
 from open_llama.data.store import Store
 from open_llama.data.token_folder import open_token_folder, token_size, write_documents
@@ -67,23 +68,24 @@ class Tokenize:
         summary = {"source_bytes": sample.summary()["source_bytes"] if sample else None}
         self._output.publish({"train": train, "validation": [validation]}, summary, manifest=fields)
 
-    def _training(self, shards: range) -> Iterator[str]:
+    def _training(self, shards: range, scratch: Path) -> Iterator[str]:
         skipped = Skipped()
-        yield from replace(self._texts, shards=self._texts.shards[shards.start : shards.stop]).in_order(skipped)
+        own = replace(self._texts, shards=self._texts.shards[shards.start : shards.stop])
+        yield from with_copies(own.counted_texts(skipped), scratch)
         if skipped.total:
             logger.warning("%s: %s", self._name, skipped)
 
-    def _validation(self) -> Iterator[str]:
+    def _validation(self, _: Path) -> Iterator[str]:
         if self._workspace.config.corpus.sample:
             return self._workspace.sampled(self._name, "validation").in_order(Skipped())
         return self._workspace.validation_documents(self._name)
 
-    def _tokenize(self, number: int, read: Callable[[], Iterator[str]], folder: Path) -> Result:
+    def _tokenize(self, number: int, read: Callable[[Path], Iterator[str]], folder: Path) -> Result:
         encoder, record = self._copy.encoder(self._workspace.config.trust_remote_code)
         result: Result = {"fingerprint": record.checksum}
 
         def texts() -> Iterator[str]:
-            for text in read():
+            for text in read(folder):
                 if isinstance(text, Conversation):
                     result["chat_checksum"] = encoder.chat_checksum
                 yield text
@@ -108,6 +110,7 @@ def check_tokenizer(workspace: Workspace) -> None:
                 texts.append(text)
                 if (left := left - len(text)) <= 0:
                     break
+        source.check_roles(texts)
         fidelity.check(name, texts, characters)
     fidelity.report()
 

@@ -8,7 +8,7 @@ from data_tools.preparation.config import STAGES, CorpusConfig, Stage
 from data_tools.preparation.outputs import Output, stored_shards
 from data_tools.preparation.settings import stage_settings
 from open_llama.config.schema import Data
-from open_llama.config.source_keys import Split
+from open_llama.config.source_keys import Reading, Split
 from open_llama.data.listing import remote_splits
 from open_llama.data.records import Skipped
 from open_llama.data.shards import Shard
@@ -88,10 +88,10 @@ class Workspace:
         count = self.config.data.max_validation_documents
         return itertools.islice(texts.scored_documents(count) if texts.shards else (), count)
 
-    def downloaded(self, name: str, split: str, shards: list[Shard]) -> TextSource:
+    def downloaded(self, name: str, split: Split, shards: list[Shard]) -> TextSource:
         """Return the documents in downloaded shards. Under `max_documents` the shards are in our own format."""
         source = self.config.data.source(name)
-        texts = self._written(name, shards) if source.keys.max_documents else TextSource.of(source, shards)
+        texts = self._written(name, shards) if source.keys.max_documents else TextSource.of(source, shards, split)
         return replace(texts, holdout=source.validation.holdout or 0) if split == "train" else texts
 
     def sampled(self, name: str, split: str) -> TextSource:
@@ -101,9 +101,8 @@ class Workspace:
     def _written(self, name: str, shards: list[Shard]) -> TextSource:
         """Return the documents in shards that `write_documents` made."""
         source = self.config.data.source(name)
-        return TextSource(name, tuple(shards), skip_bad_rows=source.skip_bad_rows).cached_if_small(
-            source.max_cached_bytes
-        )
+        texts = TextSource(name, tuple(shards), Reading(train_on=source.keys.train_on), source.skip_bad_rows)
+        return texts.cached_if_small(source.max_cached_bytes)
 
     def final_texts(self, name: str) -> TextSource:
         """Return the training documents that are tokenized: the sample, or all if the corpus is not sampled."""

@@ -124,7 +124,7 @@ def spread_chart(runs: Sequence[History], languages: Sequence[str]) -> str:
 
 def task_chart(runs: Sequence[History], task: str) -> str:
     """Draw a task's scores, each in a band of two standard errors, and an accuracy above the line of chance."""
-    metrics = [metric for metric in TASK_METRICS if metric.better]
+    metrics = [each for each in TASK_METRICS if each.better and any(each.key(task) in run.latest for run in runs)]
     figure, panels = _panels(len(metrics), 1.6)
     for panel, metric in zip(panels, metrics, strict=True):
         series = [run.series(metric.key(task)) for run in runs]
@@ -144,7 +144,7 @@ def _panels(count: int, height: float) -> tuple[Figure, list[Axes]]:
     figure = Figure((_WIDTH, height))
     bottom = 0.5 if height > 2 else 0.3
     margins = {"left": 0.05, "right": 0.98, "bottom": bottom / height, "top": 1 - 0.28 / height, "wspace": 0.27}
-    return figure, list(figure.subplots(1, count, gridspec_kw=margins))
+    return figure, list(figure.subplots(1, count, squeeze=False, gridspec_kw=margins)[0])
 
 
 def _draw_curves(

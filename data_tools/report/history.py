@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder
-from open_llama.data.data_plan import PLAN_FILE, DataPlan
+from open_llama.config.schema import SOURCE
+from open_llama.data.data_plan import PLAN_FILE, DataPlan, PlannedSource
 from open_llama.evaluation.metrics import BPB, ERROR, LOSS, SCORES, Floats, ItemScores, language_scores
 from open_llama.evaluation.metrics_file import BEST_STEP, Line, best_scores, by_language, read_metrics
 from open_llama.evaluation.results import Sample, load_item_scores, samples_up_to
@@ -90,17 +91,36 @@ class History:
 
     def asked(self, language: str, step: int) -> float:
         """Return the share of the rows up to `step` that the plan gives the language, over all stages."""
-        if not (self.plan and language in self.languages):
+        if not (self.plan and language in self._sources):
             return math.nan
-        names = [source.name for source in self.plan.sources if source.language == language]
         lengths = stage_lengths([stage.start_step for stage in self.plan.stages], max(1, step))
-        shares = (sum(stage.shares.get(name, 0) for name in names) for stage in self.plan.stages)
-        return sum(share * length for share, length in zip(shares, lengths, strict=True)) / max(1, step)
+        rows = [length * stage.scale for stage, length in zip(self.plan.stages, lengths, strict=True)]
+        shares = [sum(stage.shares.get(each.name, 0) for each in self._sources[language]) for stage in self.plan.stages]
+        return float(np.average(shares, weights=rows))
+
+    def sources_of(self, language: str) -> list[str]:
+        """Return the sources of a language that has several, by the names that they have in the metrics."""
+        own = self._sources.get(language, [])
+        return [SOURCE + each.name for each in own if len(own) > 1]
+
+    @cached_property
+    def _sources(self) -> dict[str, list[PlannedSource]]:
+        """The sources behind the name of each language, and of each single source."""
+        found: dict[str, list[PlannedSource]] = {}
+        for source in self.plan.sources if self.plan else ():
+            found.setdefault(source.language, []).append(source)
+            found[SOURCE + source.name] = [source]
+        return found
+
+    @cached_property
+    def scored_step(self) -> int | None:
+        """The step of the last validation."""
+        return next((line["step"] for line in self.lines[::-1] if any(key.startswith(SCORES) for key in line)), None)
 
     def figures(self, language: str) -> dict[str, float]:
-        """Return the language's latest figures, with NaN for those that are not known."""
+        """Return the latest figures of a language or a source, with NaN for those that are not known."""
         steps, shares = self.realised(language)
-        size = self.plan.epoch_tokens.get(language) if self.plan else None
+        size = sum(each.size.epoch_tokens for each in self._sources.get(language, ()))
         tokens = self.last(f"tokens_seen_{language}")
         return {
             "asked": self.asked(language, steps[-1] if steps else 0),
@@ -125,8 +145,7 @@ class History:
     @cached_property
     def item_scores(self) -> dict[str, ItemScores]:
         """The score of each document and item in the last validation, by the key of their metric."""
-        steps = [line["step"] for line in self.lines if any(key.startswith(SCORES) for key in line)]
-        return load_item_scores(self.folder, steps[-1]) if steps else {}
+        return load_item_scores(self.folder, self.scored_step)
 
     @cached_property
     def samples(self) -> list[Sample]:
@@ -144,7 +163,7 @@ class History:
 def histories(folders: Sequence[Path]) -> list[History]:
     """Read the runs, and name each by as much of its path as tells it from the others."""
     paths = [Path(os.path.abspath(folder)) for folder in folders]
-    shared = os.path.commonpath([path.parent for path in paths])
+    shared = os.path.commonpath([path.parent for path in paths] or [Path()])
     return [_history(str(path.relative_to(shared)), RunFolder(path)) for path in paths]
 
 

@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from data_tools.report import charts
+from data_tools.report.comparison import Contender, comparison, comparison_text, contenders
 from data_tools.report.history import History, histories
+from open_llama.config.schema import SOURCE
 from open_llama.console import MANY, listed
 from open_llama.errors import UserError, as_user_error
 from open_llama.evaluation.metrics import (
@@ -39,6 +41,7 @@ _CSS = """
 .open-llama th, .open-llama td { padding: 1px 18px 1px 0; text-align: right; overflow-wrap: normal }
 .open-llama th { font-weight: normal; color: #666 }
 .open-llama th:first-child, .open-llama td:first-child { text-align: left; overflow-wrap: anywhere }
+.open-llama .models td { white-space: nowrap }
 .open-llama .samples { width: 100% } .open-llama .samples td { vertical-align: baseline; overflow-wrap: anywhere }
 .open-llama .samples td:first-child { width: 8em; white-space: nowrap }
 .open-llama nav a { margin-right: 10px; display: inline-block } .open-llama p { color: #666; margin: 4px 0 }
@@ -59,15 +62,19 @@ _SAMPLED_STEPS = 4
 _ERRORS = 2  # standard errors beyond which a difference is called real
 
 
-def write_report(folders: Sequence[Path], path: Path, charted: Sequence[str] = ()) -> None:
-    """Write the page on these runs to `path`. Only an earlier report or an empty file is replaced.
+def write_report(folders: Sequence[Path], results: Sequence[Path], path: Path, charted: Sequence[str] = ()) -> str:
+    """Write the page on these runs and files of scores to `path`, and return any table of all models as text.
 
+    Only an earlier report or an empty file is replaced.
     `charted` names the languages that get charts of their own, in place of all or, of many, a few.
     """
     if path.exists() and not _may_replace(path):
         raise UserError(f"--output: {path} exists, and is no report; name another file")
+    runs = histories(folders)
+    models = contenders(runs, results) if results or len(runs) > 1 else []
     # A folder's name may hold bytes that are no text.
-    write_whole(path, _page(histories(folders), charted).encode(errors="replace").decode())
+    write_whole(path, _page(runs, models, charted).encode(errors="replace").decode())
+    return comparison_text(models) if results else ""
 
 
 def _may_replace(path: Path) -> bool:
@@ -77,9 +84,9 @@ def _may_replace(path: Path) -> bool:
         return file.read(len(_OPENING)) in (b"", _OPENING.encode())
 
 
-def _page(runs: Sequence[History], charted: Sequence[str]) -> str:
+def _page(runs: Sequence[History], models: Sequence[Contender], charted: Sequence[str]) -> str:
     languages = list(dict.fromkeys(language for run in runs for language in run.languages))
-    title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
+    title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs" if runs else "Scores")
     for language in charted:
         if language not in languages:
             raise UserError(f"--languages: no run has {language}, only {listed(languages)}")
@@ -92,10 +99,8 @@ def _page(runs: Sequence[History], charted: Sequence[str]) -> str:
         mixture = (charts.spread_chart if many else charts.mixture_chart)(runs, languages) if languages else ""
         parts = [
             f"<h1>{title}</h1>",
-            _run_table(runs, ["step", "resumes", *_RUN_COLUMNS, *_SPEED_COLUMNS], map(_run_cells, runs)),
-            charts.overview_chart(runs),
-            "<p>Dashes mark a new stage, dots a resume, and both together the start of a branch. "
-            "Scores are the latest, and speeds medians.</p>",
+            *_models(models),
+            *_overview(runs),
             *_comparison(runs),
             *_task_sections(runs),
             *_sample_sections(runs),
@@ -106,6 +111,34 @@ def _page(runs: Sequence[History], charted: Sequence[str]) -> str:
         ]
     head = f'<meta name="viewport" content="width=device-width"><title>{title}</title><style>{_CSS}</style>'
     return "\n".join([f'{_OPENING}{head}</head><body><div class="open-llama">', *parts, "</div></body></html>\n"])
+
+
+def _models(models: Sequence[Contender]) -> Iterator[str]:
+    if models:
+        yield (
+            "<h2>All models</h2><p>A row has only scores of the same documents or items, with the best in bold. Fewer "
+            "bits per byte are better, and ± gives one standard error.</p>"
+        )
+        lines = (
+            [
+                escape(row.subject),
+                escape(row.metric),
+                *(f"<b>{each}</b>" if n == row.best else each for n, each in enumerate(row.cells)),
+            ]
+            for row in comparison(models)
+        )
+        header = ["", "score", *(escape(each.name) for each in models)]
+        yield f'<div style="overflow-x: auto">{_table(header, lines, "models")}</div>'
+
+
+def _overview(runs: Sequence[History]) -> Iterator[str]:
+    if runs:
+        yield _run_table(runs, ["step", "resumes", *_RUN_COLUMNS, *_SPEED_COLUMNS], map(_run_cells, runs))
+        yield charts.overview_chart(runs)
+        yield (
+            "<p>Dashes mark a new stage, dots a resume, and both together the start of a branch. "
+            "Scores are the latest, and speeds medians.</p>"
+        )
 
 
 def _link(number: int, language: str) -> str:
@@ -124,13 +157,26 @@ def _section(runs: Sequence[History], number: int, language: str) -> str:
     columns = _language_columns() | base
     lines = (_language_cells(run, language, columns) for run in runs)
     body = charts.language_chart(runs, language) + _run_table(runs, columns, lines)
+    sources = [
+        [_colour_mark(place) + escape(name.removeprefix(SOURCE)), *_language_cells(run, name, _language_columns())]
+        for place, run in enumerate(runs)
+        for name in run.sources_of(language)
+    ]
+    body += (
+        _table(
+            ("source", *_language_columns()), sorted(sources, key=lambda line: line[0].rpartition("> ")[2]), "sources"
+        )
+        if sources
+        else ""
+    )
     return f'<section id="language-{number}"><h3>{escape(language)}</h3>{body}</section>'
 
 
 def _all_languages(runs: Sequence[History], languages: Sequence[str]) -> str:
     """Return one table of every language. A chart for each of hundreds would take minutes, and megabytes."""
     lines = []
-    for language, (number, run) in itertools.product(languages, enumerate(runs)):
+    subjects = (each for name in languages for each in (name, *(runs[-1].sources_of(name))))
+    for language, (number, run) in itertools.product(subjects, enumerate(runs)):
         name = (_colour_mark(number) if len(runs) > 1 else "") + escape(language)
         curve = charts.sparkline(*run.series(LOSS.key(language)), charts.colour(number))
         lines.append([name, *_language_cells(run, language, _language_columns()), curve])
@@ -157,12 +203,14 @@ def _task_sections(runs: Sequence[History]) -> Iterator[str]:
         yield "<h2>Tasks</h2><p>± gives one standard error, and the band two. The grey line is chance.</p>"
     for number, name in enumerate(names):
         with_base = any(ITEMS.key(name) in run.base_scores for run in runs)
-        header = [metric.heading or metric.label for metric in TASK_METRICS] + ["above chance"]
+        metrics = [each for each in TASK_METRICS if any(each.key(name) in run.latest for run in runs)]
+        chooses, main = ACCURACY in metrics, next(each for each in metrics if each.is_main)
+        header = [metric.heading or metric.label for metric in metrics] + ["above chance"] * chooses
         lines = (
             [
-                *(with_error(run.latest, metric.key(name), metric.style) for metric in TASK_METRICS),
-                _against_chance(run, name),
-                *([with_error(run.base_scores, ACCURACY.key(name), ACCURACY.style)] if with_base else []),
+                *(with_error(run.latest, metric.key(name), metric.style) for metric in metrics),
+                *[_against_chance(run, name)] * chooses,
+                *([with_error(run.base_scores, main.key(name), main.style)] if with_base else []),
             ]
             for run in runs
         )

@@ -178,7 +178,7 @@ def _create(folder: Path, config: Config, settings: dict[str, Any], runs: int, b
     sizes = dict.fromkeys(config.data.source_languages, 0.0)
     for source in data.plan.sources:
         sizes[source.language] += source.size.tokens
-    scored = dict(zip(data.plan.languages, data.validation.text_bytes, strict=True))
+    scored = {language: data.validation.text_bytes[language] for language in data.plan.languages}
     if missing := [language for language in sizes if scored[language] == 0]:
         raise UserError(f"data.validation: a sweep needs scores of every language, and lacks {', '.join(missing)}")
     mixtures = designed_mixtures(sizes, runs, steps * batch_size, config.seed)

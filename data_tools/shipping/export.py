@@ -16,7 +16,14 @@ from open_llama.base_model import adapter_base, has_tokenizer, model_file, saved
 from open_llama.checkpoints import migrate
 from open_llama.checkpoints.checkpoint import checkpoints_in
 from open_llama.checkpoints.folder import RunFolder, stored_plan
-from open_llama.checkpoints.model_card import CARD_FILE, derived_card, is_users_card, run_card, trained_start
+from open_llama.checkpoints.model_card import (
+    CARD_FILE,
+    derived_card,
+    is_users_card,
+    note_derivation,
+    run_card,
+    trained_start,
+)
 from open_llama.checkpoints.origin import ORIGIN_FILE, inherited_files, write_files
 from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import PLAN_FILE
@@ -58,6 +65,7 @@ def export_model(
         model.save(staged, None if model.is_quantized else getattr(torch, dtype))
         tokenizer.save_pretrained(staged)
         write_files(staged, inherited)
+        note_derivation(staged, output.name, "exported", [run])
         _write_card(run, source, staged, tokenizer)
         del model
         gc.collect()  # an adapter's base, which hooks keep in a cycle

@@ -23,6 +23,7 @@ from open_llama.checkpoints.checkpoint import (
     whole_checkpoints,
 )
 from open_llama.checkpoints.damage import final_model_fault, verify_model
+from open_llama.checkpoints.history import History, history_of_run
 from open_llama.checkpoints.resume import SavedRun, differences, resolve_in_run, resumed_run_data, stored_form
 from open_llama.config.loading import dump_yaml, stored_config
 from open_llama.config.schema import Config, DocumentTokenKeys, with_data
@@ -142,9 +143,10 @@ class RunFolder:
         saved = self.run_at(folder, config)
         return None if any(differences(saved.config, saved.now, saved.plan, saved.cursor.step)) else saved
 
-    def run_at(self, folder: Path, config: Config) -> SavedRun:
+    def run_at(self, folder: Path, config: Config, branching: bool = False) -> SavedRun:
         """Return the run at a checkpoint or at its final model, whether or not `config` can go on from there."""
         before, plan = self.saved_config(), self.plan()
+        before = before.replaced(branch_from=os.path.abspath(folder)) if branching else before
         return SavedRun(before, resolve_in_run(config, before, plan), plan, folder, Cursor.load(folder))
 
     def branch(self, config: Config) -> None:
@@ -156,7 +158,7 @@ class RunFolder:
         verify_model(best or saved.folder, "branch_from")
         logger.info("branching from %s", saved.folder)
         migrate.announce(parent.path)
-        self.save(saved.config.replaced(branch_from=os.path.abspath(saved.folder)), saved.plan)
+        self.save(saved.config, replace(saved.plan, earlier=parent.history(saved.cursor)))
         write_lines(self.path, (line for line in metrics_lines(parent.path) if line.step <= step))
         write_samples(self.path, [each for each in samples_up_to(parent.path, step) if each.step is not None])
         self.save_base_scores(parent.base_scores())
@@ -187,6 +189,9 @@ class RunFolder:
         saved = read_versioned(self.path / PLAN_FILE, PLAN_VERSION)
         with as_user_error(f"{self.path / PLAN_FILE} is damaged"):
             return DataPlan.from_json(migrate.plan(saved, self.path))
+
+    def history(self, cursor: Cursor) -> History:
+        return history_of_run(self.saved_config(), self.plan(), cursor, self.path.resolve().name, self.id())
 
     def has_final_model(self) -> bool:
         return (self.path / CURSOR_FILE).exists()
@@ -259,9 +264,9 @@ def parent_run(config: Config, verify_checksums: bool) -> SavedRun:
         raise UserError(f"branch_from: a branch needs a folder of its own; {_ELSEWHERE}")
     if fault := checkpoint_fault(checkpoint, verify_checksums):
         raise UserError(f"branch_from: {checkpoint} cannot be resumed: {fault}")
-    saved = parent.run_at(checkpoint, config)
+    saved = parent.run_at(checkpoint, config, branching=True)
     for difference in differences(saved.config, saved.now, saved.plan, saved.cursor.step):
-        raise UserError(f"{difference} in the run in {parent.path}; a branch can change only what a resume can")
+        raise UserError(f"{difference} in the run in {parent.path}; a branch cannot change that")
     if (steps := saved.now.steps) and steps < saved.cursor.step:
         raise UserError(
             f"training.max_steps: {steps} is below the step of {checkpoint}; it counts from the parent's start"

@@ -1,37 +1,40 @@
 """The model card: languages, the mixture that was trained, scores, and how to load the model."""
 
+import itertools
 import json
 import math
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from open_llama.base_model import AdapterBase, saved_fields, saved_languages
+from open_llama.base_model import AdapterBase, model_file, saved_fields, saved_languages
 from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder, stored_plan
+from open_llama.checkpoints.history import HISTORY_FILE, History, joined, load_history, public_name, save_history
 from open_llama.checkpoints.iso_codes import iso_codes
 from open_llama.checkpoints.origin import Origin
-from open_llama.config.schema import Config
+from open_llama.config.schema import SOURCE, Config
 from open_llama.console import MANY, listed
-from open_llama.data.data_plan import DataPlan
+from open_llama.data.cursor import CURSOR_FILE, Cursor
+from open_llama.data.data_plan import PLAN_FILE, DataPlan, Phase
 from open_llama.errors import UserError
 from open_llama.evaluation.metrics import (
     ACCURACY,
+    CHRF,
     ERROR,
     MACRO,
     SCORES,
     TASK_METRICS,
     language_scores,
-    sources_apart,
+    task_metrics_in,
     task_names,
 )
 from open_llama.evaluation.metrics_file import BEST_STEP, best_scores, last_with
 from open_llama.evaluation.score_tables import Column, Values, most_and_least_trained, rows, token_columns
-from open_llama.mixture.plan import MixturePlan
 from open_llama.tokenizer.delimiters import DocumentTokens
 from open_llama.tokenizer.run_tokenizer import (
     LANGUAGE_TOKEN_PREFIX,
@@ -67,14 +70,15 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
     lines = [
         _header(_codes(languages, run), origin or Origin(), adapter, _model_index(name or "model", config, scores)),
         f"# {_escaped(name or 'Language model')}\n",
-        f"A language model after {step:,} steps of {plan.global_batch_size:,} rows of {plan.seq_length:,} tokens.",
+        f"A language model after {step:,} steps{', lately' * any(stage.shape for stage in plan.stages)} of "
+        f"{plan.global_batch_size:,} rows of {plan.seq_length:,} tokens.",
         *(_descent("continued", origin or Origin(), chats) if continued else [_FROM_SCRATCH]),
         *([_IN_FOUR_BITS] if config.lora and config.lora.quantize else []),
         *_teacher_note(config),
         "## Languages\n",
         *_language_table(plan, last_with(run, "tokens_seen", step), scores, best_scores(run, step)),
-        *_hidden_repeats(plan.mixture_plan(step)),
         *_task_table(scores),
+        *_history(history if len(history := history_of([str(model)])) > 1 else ()),
         "## Loading\n",
         *([_adapter_note(adapter)] if adapter else []),
         *_loading_example(repo, _auto_class(model, adapter), adapter is not None, chats, start, plain, settings),
@@ -90,16 +94,64 @@ def derived_card(
     """Return the card of the model in a folder, which a tool made from `source`. `how` is a verb, as "merged"."""
     origin, chats, languages = Origin.load(model) or Origin(), _has_chat_template(model), saved_languages(source)
     start, plain = trained_start(source, tokenizer), DocumentTokens.as_trained(tokenizer).start
+    history = history_of([str(model)])
     lines = [
         _header(_codes(languages, Path(source).expanduser()), origin, None, []),
         "# Language model\n",
-        *_descent(how, origin, chats),
+        *_descent(how, origin, chats, ours=any(phase.how == "pretrained" for phase in history)),
         *(f"- {_escaped(line)}" for line in details),
+        *_history(history),
         "\n## Loading\n",
         *_loading_example(None, _auto_class(model, None), False, chats, ascii(start.token if start else plain), plain),
         *(_harness_commands(start, None, None, None) if start else []),
     ]
     return "\n".join(lines) + "\n"
+
+
+def history_of(models: Iterable[str]) -> History:
+    """Return the phases that these models have come through here. An earlier release's are found in its run."""
+
+    def of(model: str) -> History:
+        if file := model_file(model, HISTORY_FILE):
+            return load_history(Path(file))
+        folder = Path(model).expanduser()
+        run = next((each for each in (folder, folder.parent) if (each / PLAN_FILE).exists()), None)
+        return RunFolder(run).history(Cursor.load(folder)) if run and (folder / CURSOR_FILE).exists() else ()
+
+    return joined(map(of, models))
+
+
+def note_derivation(model: Path, name: str, how: str, parents: Sequence[str]) -> None:
+    """Give the model in a folder, which a tool has made and which will have this name, its parents' history."""
+    save_history(model, (*history_of(parents), Phase(name, how, tuple(map(public_name, parents)))))
+
+
+def _history(history: History) -> Iterator[str]:
+    """Yield a table of the phases, and one of the tokens that each trained by language and source."""
+    if not history:
+        return
+    yield "\n## History\n\n| Phase | How | From | Steps | Context | Tokens |\n|---|---|---|---:|---:|---:|"
+    for phase in history:
+        names = phase.name, phase.how, ", ".join(phase.parents) or "-"
+        tokens = sum(count for by_source in phase.tokens.values() for count in by_source.values())
+        figures = (
+            ("{:,} to {:,}".format(*phase.steps), f"{phase.seq_length:,}", f"{tokens:,}") if phase.steps else "---"
+        )
+        yield f"| {' | '.join([*map(_escaped, names), *figures])} |"
+    trained = [phase for phase in history if phase.tokens]
+    sources: dict[str, dict[str, None]] = {}
+    for language, by_source in (each for phase in trained for each in phase.tokens.items()):
+        sources.setdefault(language, {}).update(dict.fromkeys(by_source))
+    if not (lines := [(name, source) for name, own in sources.items() for source in (*[None] * (len(own) > 1), *own)]):
+        return
+    yield "\n<details><summary>Tokens by language and source</summary>\n" if len(lines) > MANY else ""
+    headings = " | ".join(_escaped(each.name) for each in trained)
+    yield f"| Language | Source | {headings} |\n|---|---|{'---:|' * len(trained)}"
+    for language, source in lines:
+        own = [phase.tokens.get(language, {}) for phase in trained]
+        counts = (f"{each.get(source, 0) if source else sum(each.values()):,}" for each in own)
+        yield f"| {_escaped(language)} | {_escaped(source or 'all')} | {' | '.join(counts)} |"
+    yield "\n</details>\n" if len(lines) > MANY else ""
 
 
 def trained_start(source: str, tokenizer: "PreTrainedTokenizerBase") -> DocumentStart | None:
@@ -122,9 +174,9 @@ def _has_chat_template(model: Path) -> bool:
     return (model / "chat_template.jinja").exists()
 
 
-def _descent(how: str, origin: Origin, chats: bool) -> list[str]:
+def _descent(how: str, origin: Origin, chats: bool, ours: bool = False) -> list[str]:
     """Return the sentences on where a model comes from, and under which licences."""
-    names = ", ".join(map(_escaped, origin.models)) or "an existing model"
+    names = ", ".join(map(_escaped, origin.models)) or ("the runs below" if ours else "an existing model")
     licences = [_escaped(each.get("license_name") or each.get("license", "")) for each in origin.licences]
     return [
         f"It was {how} with open_llama, and descends from {names}.",
@@ -160,7 +212,10 @@ def _model_index(name: str, config: Config, scores: Values) -> list[object]:
     for metric in sorted(TASK_METRICS, key=lambda each: not each.better):
         if "model-index" not in metric.hidden_in:
             labels |= {metric.name: metric.label} | ({metric.name + ERROR: "standard error"} if metric.is_main else {})
-    for task in (task for task in task_names(scores) if math.isfinite(scores[ACCURACY.key(task)])):
+    kinds = {"multiple-choice": ACCURACY, "translation": CHRF}
+    for task, (kind_of_task, main) in itertools.product(task_names(scores), kinds.items()):
+        if not math.isfinite(scores.get(main.key(task), math.nan)):
+            continue
         given = tasks[task].lm_eval if task in tasks else None
         identifier = re.sub(r"[^\w.-]", "_", Path(given).stem if given else task, flags=re.ASCII)
         metrics = [
@@ -169,13 +224,13 @@ def _model_index(name: str, config: Config, scores: Values) -> list[object]:
             if math.isfinite(value := scores.get(f"{ACCURACY.prefix}{task}_{kind}", math.nan))
         ]
         dataset = {"name": task, "type": identifier}
-        results.append({"task": {"type": "multiple-choice"}, "dataset": dataset, "metrics": metrics})
+        results.append({"task": {"type": kind_of_task}, "dataset": dataset, "metrics": metrics})
     return [{"name": name, "results": results}] if results else []
 
 
 def _task_table(scores: Values) -> Iterator[str]:
     if names := task_names(scores):
-        shown = (metric for metric in TASK_METRICS if "card" not in metric.hidden_in)
+        shown = (metric for metric in task_metrics_in(scores) if "card" not in metric.hidden_in)
         columns = [Column(each.heading or each.label, scores, each.key, each.style, shows_error=True) for each in shown]
         yield from (
             "## Tasks\n",
@@ -190,41 +245,29 @@ def _language_table(plan: DataPlan, counts: Values, scores: Values, best: Values
     Of many languages it shows those with the most and the fewest tokens, and all in a section that is folded.
     """
     shown, languages = [each for each in language_scores() if "card" not in each.hidden_in], list(plan.epoch_tokens)
-    epochs = {
-        name: counts[key] / size for name, size in plan.epoch_tokens.items() if (key := f"tokens_seen_{name}") in counts
-    }
+    sizes = plan.epoch_tokens | {SOURCE + each.name: each.size.epoch_tokens for each in plan.sources_with_company}
+    epochs = {name: counts[key] / size for name, size in sizes.items() if (key := f"tokens_seen_{name}") in counts}
     columns = token_columns("tokens trained", counts)
     columns += [Column(each.heading or each.label, scores, each.key, each.style) for each in shown]
     columns += [Column(f"best {each.heading or each.label}", best, each.key, each.style) for each in shown]
     columns += [Column("best step", best, BEST_STEP.format, ","), Column("epochs", epochs, str, ".2f")]
-    mean = rows([MACRO, *sources_apart(scores)] if "eval_loss" in scores else [], columns, _escaped)
+    mean = rows([MACRO] if "eval_loss" in scores else [], columns, _escaped)
     yield _table("language", columns, most_and_least_trained(languages, columns, counts, _escaped) + mean)
     if len(languages) > MANY:
         yield f"\n<details><summary>All {len(languages):,} languages</summary>\n"
         yield _table("language", columns, rows(languages, columns, _escaped)) + "\n\n</details>"
+    if sources := [name for name in sizes if name not in plan.epoch_tokens]:
+        body = rows(sources, columns, lambda name: _escaped(name.removeprefix(SOURCE)))
+        folded = "\n<details><summary>By source</summary>\n\n{}\n\n</details>" if len(sources) > MANY else "\n{}"
+        yield folded.format(_table("source", columns, body))
     origins = {"Token counts": counts, "Scores": scores}
     notes = [f"{what} are those of step {line['step']:,}." for what, line in origins.items() if line]
     yield f"\n{' '.join(notes)}\n"
 
 
-def _hidden_repeats(mixture: MixturePlan) -> Iterator[str]:
-    """Yield a note on the repeated sources of a language whose epochs, taken over all its text, are fewer."""
-    whole = mixture.whole
-    repeated = [
-        f"{_escaped(name)} ({each.epochs:.1f})"
-        for name, each in whole.sources.items()
-        if each.epochs > max(1, 1.1 * whole.languages[mixture.language_of[name]].epochs)
-    ]
-    if repeated:
-        yield f"Some sources had more epochs than their language: {listed(repeated)}.\n"
-
-
 def _teacher_note(config: Config) -> Iterator[str]:
     if config.teacher and config.teacher_weights:
-        name, sources = str(config.teacher.model or config.model), listed(list(map(_escaped, config.teacher_weights)))
-        name = _escaped(
-            os.path.basename(os.path.abspath(name)) if os.path.isabs(name) or os.path.exists(name) else name
-        )
+        name, sources = _escaped(public_name(config.teacher_name)), listed(list(map(_escaped, config.teacher_weights)))
         yield f"Its teacher was {name}, with a weight of {config.teacher.weight:g} in the loss on: {sources}.\n"
 
 
@@ -264,7 +307,12 @@ def _harness_commands(
 def _adapter_note(adapter: AdapterBase) -> str:
     local = os.path.isabs(adapter.model)
     base = f"the local folder {_escaped(os.path.basename(adapter.model))}" if local else _escaped(adapter.model)
-    return f"This is a LoRA adapter, and needs its base: {base}. `open-llama export` merges the two.\n"
+    fields = (
+        f" Load the base with these fields in its config: {_escaped(json.dumps(adapter.overrides))}."
+        if adapter.overrides
+        else ""
+    )
+    return f"This is a LoRA adapter, and needs its base: {base}. `open-llama export` merges the two.{fields}\n"
 
 
 def _start(plan: DataPlan, language: str) -> str:

@@ -24,13 +24,14 @@ from open_llama.data.holdout import ONLY_COPIES
 from open_llama.data.listing import remote_splits
 from open_llama.data.records import Skipped
 from open_llama.data.sources import Scored, Source, ValidationDocuments, both_splits, source_type, validation_documents
+from open_llama.data.streams import Demand
 from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError
 from open_llama.evaluation.validation import ValidationSet
 from open_llama.fingerprint import base_difference, is_local, model_name
-from open_llama.mixture.plan import catching_up, planned_stages
-from open_llama.mixture.policies import POLICIES
-from open_llama.run_data import RunData, as_planned, planned_sources, report_copies
+from open_llama.mixture.plan import Shape, planned_stages
+from open_llama.mixture.policies import Size
+from open_llama.run_data import RunData, as_planned, planned_sources, report_copies, size_request
 from open_llama.tokenizer.encoding import Encoder
 from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
 
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
+
+_FREE_IN_A_BRANCH = ("data.seq_length", "data.global_batch_size", "config_overrides")
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,11 @@ class SavedRun:
     finished: bool = False
 
 
+def branch_step(config: Config) -> int:
+    """Return the step at which a run left its parent, or 0 if it is no branch."""
+    return int(Path(config.branch_from).name.rpartition("-")[2]) if config.branch_from else 0
+
+
 def resolve_in_run(config: Config, before: Config, plan: DataPlan) -> ResolvedConfig:
     """Return the config as it counts from here on, in the run that has this plan and was last launched with `before`.
 
@@ -61,9 +69,11 @@ def resolve_in_run(config: Config, before: Config, plan: DataPlan) -> ResolvedCo
     late = set(config.late_matches({source.name for source in plan.sources}))
     sources = {name: source for name, source in config.data.sources.items() if name not in late}
     config = with_data(config, sources=sources)
-    steps = config.training.in_steps(plan.global_batch_size * config.data.seq_length).max_steps
+    batch_size, first = config.data.global_batch_size or plan.global_batch_size, branch_step(before)
+    done = first, plan.places_before(first)
+    steps = config.training.in_steps(batch_size * config.data.seq_length, done).max_steps
     fixed = plan.fixed_fractions if steps in (0, before.training.max_steps) else None
-    return resolve(config, batch_size=plan.global_batch_size, fixed=fixed)
+    return resolve(config, batch_size=batch_size, fixed=fixed, done=done)
 
 
 def stored_form(config: Config, plan: DataPlan) -> dict[str, Any]:
@@ -96,22 +106,26 @@ def differences(before: Config, now: ResolvedConfig, plan: DataPlan, step: int) 
         yield f"data.languages: is {listed}, and began with {list(plan.languages)}"
     old, new = (dict(leaves(_past(each, before, now, plan, step))) for each in (before, now))
     for key in new | old:
-        if old.get(key) != new.get(key) and not has_credentials(old.get(key)):
+        is_free = key.startswith(_FREE_IN_A_BRANCH) and step == branch_step(before)
+        if old.get(key) != new.get(key) and not (is_free or has_credentials(old.get(key))):
             hint = f" (only steps from {step} on can change)" if key.startswith(("data.stages", "data.mixture")) else ""
+            hint = " (only a new branch can change that)" if key.startswith(_FREE_IN_A_BRANCH) else hint
             yield f"{key}: is {new.get(key, 'not set')}{hint}, and was {old.get(key, 'not set')}"
     if difference := base_difference(before, now, plan.base or unrecorded_base(before, now)):
         yield difference
 
 
 def future_differs(saved: SavedRun) -> bool:
-    """Return whether the steps to come have other stages or sources, or a larger budget for a policy that has one."""
+    """Return whether the steps to come have other stages, sources or rows, or a larger budget where that counts."""
     known, before, now = saved.plan.sources_before(saved.cursor.step), saved.config, saved.now
     grows = now.training.max_steps > before.training.max_steps
-    if grows and any(POLICIES[stage.policy].needs_budget for stage in now.data.configured_stages):
+    if grows and any(stage.needs_budget for stage in now.data.configured_stages):
+        return True
+    if saved.plan.shape != (now.batch_size, now.data.seq_length):
         return True
     old, new = (
         (
-            [(stage.start_step, stage.mixture) for stage in data.configured_stages[1:]],
+            [(stage.start_step, stage.mixture, stage.source_weights) for stage in data.configured_stages[1:]],
             {name: source for name, source in data.sources.items() if name not in known},
         )
         for data in (before.data, now.data)
@@ -180,11 +194,23 @@ def resumed_run_data(saved: SavedRun) -> RunData:
     plan = replace(plan, fixed_fractions=plan.fixed_fractions | config.fixed_fractions)
     tokenizer = _saved_tokenizer(saved, languages)
     plan = replace(plan, start=tokenizer.document_start(plan.sources[0].language))
+    if plan.shape != (shape := Shape(config.batch_size, data.seq_length)):
+        sized = (replace(each, size=_size_in(config, plan, each, tokenizer)) for each in plan.sources)
+        plan = replace(plan.reshaped(shape), sources=tuple(sized))
     plan, documents = _with_new_sources(config, plan, tokenizer)
     if replanned:
         plan = _with_future_stages(config, plan, step)
     validation = ValidationSet.build(data, documents, languages, tokenizer, plan.scored_apart)
     return RunData(plan, tokenizer, validation, config.steps, cursor=saved.cursor)
+
+
+def _size_in(config: ResolvedConfig, plan: DataPlan, source: PlannedSource, tokenizer: RunTokenizer) -> Size:
+    """Return the size of a source under the config's length of row, which may not be the plan's."""
+    size, length = source.size, config.data.seq_length
+    if plan.packing_of(source) == "concat" or length == plan.seq_length:
+        return replace(size, epoch_rows=size.epoch_rows * (plan.seq_length / length))
+    request = size_request(config, tokenizer, Demand(source.lanes, plan.global_batch_size, len(plan.streams)))
+    return plan.training_of(source).measured(request).size.scaled_to(config.data.sources[source.name].size)
 
 
 def check_same_corpus(saved: SavedRun) -> None:
@@ -323,14 +349,11 @@ def _with_future_stages(config: ResolvedConfig, plan: DataPlan, step: int) -> Da
     data, past = config.data, [stage for stage in plan.stages if stage.start_step < step]
     measured = {source.name: source.size for source in plan.sources}
     sizes = {name: measured[name] for name in data.sources}
-    stages, so_far, steps = data.configured_stages, past[-1].shares, config.steps
-    stages = stages[sum(stage.start_step <= step for stage in stages) - 1 :]
-    current, *future = planned_stages(stages, sizes, plan.global_batch_size, steps)
-    if steps and POLICIES[stages[0].policy].needs_budget and sizes.keys() <= so_far.keys():  # which keeps its cap
-        current = catching_up(current, min([steps, *(stage.start_step for stage in future)]), past, step)
+    stages, so_far = data.configured_stages, past[-1].shares
+    current, *future = planned_stages(stages, sizes, plan.global_batch_size, config.steps, past, step)
     same = all(name in so_far and math.isclose(share, so_far[name]) for name, share in current.shares.items())
-    if current.start_step == step or not same:  # or else the stage under way goes on, as in an unbroken run
-        future.insert(0, replace(current, start_step=step))
+    if any(stage.start_step == step for stage in stages) or past[-1].shape or not same:
+        future.insert(0, current)  # or else the stage under way goes on, as in an unbroken run
     for name in sizes.keys() - so_far.keys():
         if not any(stage.shares[name] for stage in future):
             logger.warning("data.sources.%s: is new, but no weights give it a share", name)

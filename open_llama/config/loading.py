@@ -19,7 +19,7 @@ from open_llama.config.training_fields import Training, training_field_types, un
 from open_llama.console import listed
 from open_llama.credentials import keys_with_credentials, masked
 from open_llama.errors import UserError, near_matches, unknown_key
-from open_llama.sections import UnknownKey
+from open_llama.sections import UnknownKey, merged_fields
 from open_llama.storage import read_text
 
 SMOKE_RECIPE = Path(__file__).with_name("smoke.yaml")
@@ -42,8 +42,14 @@ _YAML_HINTS = {
     "<block": "check the indentation",
     "mapping values are not allowed": "check the indentation, and that each key above has a colon and a space",
 }
-_EXAMPLES = {"mixture": "{policy: alpha, alpha: 0.3}", "validation": "{holdout: 0.01}", "lora": "{r: 16}"}
-_EXAMPLES |= {"teacher": "{model: NAME_OR_FOLDER, weight: 0.9}"}
+_EXAMPLES = {
+    "mixture": "{policy: alpha, alpha: 0.3}",
+    "validation": "{holdout: 0.01}",
+    "lora": "{r: 16}",
+    "teacher": "{model: NAME_OR_FOLDER, weight: 0.9}",
+    "repeat": "{field: minhash_cluster_size, times: {1: 1, 2: 2}}",
+    "config_overrides": "{rope_parameters: {rope_theta: 1e6}}",
+}
 # What a key is called here, and the names that it has in other tools or had in transformers.
 _USUAL_GUESSES = {
     "model": "base_model model_name model_name_or_path pretrained_model_name_or_path",
@@ -57,7 +63,9 @@ _USUAL_GUESSES = {
     "data.seq_length": "max_length max_len max_seq_length max_seq_len seq_len block_size context_length",
     "data.global_batch_size or training.per_device_train_batch_size": "batch_size train_batch_size",
     "data.validation": "val valid eval_dataset validation_file validation_split test_size",
-    "data.mixture.alpha, which is 1 / temperature": "temperature",
+    "data.mixture.alpha, which is 1 / temperature": "data.temperature data.mixture.temperature",
+    "data.sources.NAME.filters": "filter where",
+    "data.sources.NAME.train_on": "assistant_only_loss completion_only_loss train_on_inputs roles_to_train",
     "training": "train trainer training_args",
     "training.per_device_train_batch_size": "micro_batch_size",
     "training.learning_rate": "lr",
@@ -123,9 +131,21 @@ def _source_names(tree: Mapping[str, Any]) -> set[str]:
     return set(map(str, sources)) if isinstance(sources, Mapping) else set()
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    """Return the mapping in a YAML file."""
-    return _mapping(read_text(path), path)
+def read_yaml(path: Path, extended_by: Sequence[Path] = ()) -> dict[str, Any]:
+    """Return the mapping in a YAML file, laid over that of any file which it `extends`. A null removes an entry."""
+    if path.resolve() in extended_by:
+        raise UserError(f"extends: {path} extends itself")
+    tree = _mapping(read_text(path), path)
+    if (parent := tree.pop("extends", None)) is None:
+        return tree
+    if not isinstance(parent, str):
+        raise UserError(f"{path}: extends: expected the path of one YAML file")
+    tree = merged_fields(read_yaml(path.parent / os.path.expanduser(parent), [*extended_by, path.resolve()]), tree)
+    for *sections, key in (each.split(".") for each in _NAMED_ENTRIES):
+        holder = tree.get(sections[0]) if sections else tree
+        if isinstance(holder, dict) and isinstance(holder.get(key), dict):
+            holder[key] = {name: entry for name, entry in holder[key].items() if entry is not None}
+    return tree
 
 
 def _mapping(text: str, path: Path) -> dict[str, Any]:
@@ -268,7 +288,7 @@ def _describe(schema: type[BaseModel], tree: Any, problem: Mapping[str, Any]) ->
         message = "expected a list, as in [a, b]"
     if tree is None:
         message = f"has no value; {message}"
-    return len(keys), message if message.startswith(("data.", "corpus.")) else f"{path}: {message}"
+    return len(keys), message if message.startswith(("data.", "corpus.", "teacher.")) else f"{path}: {message}"
 
 
 def _explain_unknown_key(path: str, key: str, known: list[str]) -> str:
@@ -281,7 +301,7 @@ def _explain_unknown_key(path: str, key: str, known: list[str]) -> str:
     if path == "model" and key not in Config.model_fields and not near_matches(key, known):
         return f"{dotted}: unknown key; write model: NAME_OR_FOLDER, or model: {{config: {{hidden_size: 512, ...}}}}"
     for meant, guesses in _USUAL_GUESSES.items():
-        if {key, dotted} & set(guesses.split()) and path != "teacher":  # its temperature is not that of a mixture
+        if {key, dotted} & set(guesses.split()):
             return f"{dotted}: unknown key; use {meant}"
     if "." in key:
         return f"{dotted}: unknown key; dots are for overrides, so nest the keys here"

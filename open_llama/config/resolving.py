@@ -7,7 +7,6 @@ from pydantic import Field
 
 from open_llama.config.schema import Config, global_batch_size
 from open_llama.config.training_fields import NO_EPOCHS, Training
-from open_llama.console import listed
 from open_llama.errors import UserError
 
 
@@ -25,21 +24,30 @@ class ResolvedConfig(Config):
 
 
 def resolve(
-    config: Config, ranks: int = 1, batch_size: int | None = None, fixed: Mapping[float, int] | None = None
+    config: Config,
+    ranks: int = 1,
+    batch_size: int | None = None,
+    fixed: Mapping[float, int] | None = None,
+    done: tuple[int, int] = (0, 0),
 ) -> ResolvedConfig:
     """Return the config as it counts in a new run on so many ranks. One that is resolved already stays as it is.
 
     Args:
         batch_size: the rows in a step, if an earlier launch has decided them.
         fixed: the steps that an earlier launch has made of fractions, which then keep them.
+        done: a step, and the tokens before it. Those steps may have had another size, if this is a branch.
     """
     if isinstance(config, ResolvedConfig):
         return config
     batch_size = batch_size or global_batch_size(config, ranks)
-    training = config.training.in_steps(batch_size * config.data.seq_length)
-    fractions = {}
+    step_tokens, given, fractions = batch_size * config.data.seq_length, config.training, {}
+    training = given.in_steps(step_tokens, done)
+    lead = done[0] - done[1] / step_tokens if given.max_tokens else 0  # so that a fraction is of the tokens
     for fraction in (stage.start_step for stage in config.data.stages if isinstance(stage.start_step, float)):
-        fractions[fraction] = (fixed or {}).get(fraction) or math.ceil(round(fraction * training.max_steps, 6))
+        step = math.ceil(round(lead + fraction * (training.max_steps - lead), 6))
+        if lead and step < done[0]:
+            step = math.ceil(done[0] * fraction * given.max_tokens / done[1])
+        fractions[fraction] = (fixed or {}).get(fraction) or step
         if not (training.max_steps or fractions[fraction]):
             raise UserError(f"training.max_steps: required, because a stage starts at {fraction} of the run")
     starts = [fractions.get(stage.start_step, stage.start_step) for stage in config.data.stages]
@@ -58,11 +66,8 @@ def check_trainable(config: Config) -> None:
         raise UserError("model: required, as a name, a folder or {config: {model_type: llama, ...}}")
     if config.lora and not isinstance(config.model, str):
         raise UserError("lora: needs weights to adapt; give model as a name or a folder")
-    if teacher := config.teacher:
-        if not (teacher.model or isinstance(config.model, str)):
-            raise UserError("teacher.model: required, because a model from scratch has nothing to teach")
-        for name in (name for name in teacher.sources or () if not config.data.sources_called(name)):
-            raise UserError(f"teacher.sources: there is no source {name}, only {listed(list(config.data.sources))}")
+    if config.teacher and not (config.teacher.model or isinstance(config.model, str)):
+        raise UserError("teacher.model: required, because a model from scratch has nothing to teach")
     if not (config.training.max_steps or config.training.max_tokens):
         raise UserError(f"training.max_steps: required, or max_tokens, because {NO_EPOCHS}")
 

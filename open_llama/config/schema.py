@@ -2,18 +2,22 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from open_llama.config.source_keys import SourceConfig, SourceKeys, Validation
+from open_llama.config.source_keys import SourceConfig, SourceKeys, Templates, Validation
 from open_llama.config.training_fields import Training
-from open_llama.errors import UserError
+from open_llama.console import listed
+from open_llama.errors import UserError, unknown_key
 from open_llama.mixture.policies import POLICIES, ConfiguredStage, Mixture
 from open_llama.mixture.schedule import largest_divisor
 from open_llama.sections import Count, Duration, Globs, Name, Packing, Section, Step, StepOrFraction, Weight
+
+SOURCE = "source_"  # stands before the name of a source where a key of the metrics has that of a language
 
 
 class Stage(Section):
@@ -22,10 +26,14 @@ class Stage(Section):
     start_step: StepOrFraction
     weights: dict[Name, Weight] | None = None  # by language
     mixture: Mixture | None = None
+    sources: dict[Name, Weight] | None = None  # new weights, by source or by the entry that has `{lang}`
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self.require_one_of("weights", "mixture")
+        if self.weights is not None and self.mixture:
+            raise ValueError("give weights or mixture, not both")
+        if self.weights is None and not (self.mixture or self.sources):
+            raise ValueError("give weights, mixture or sources")
         return self
 
 
@@ -75,6 +83,12 @@ class Data(Section):
         return list(dict.fromkeys(map(self.language_of, self.sources)))
 
     @property
+    def sources_with_company(self) -> list[str]:
+        """The sources whose language has others too. Each has scores and a token count of its own."""
+        counts = Counter(map(self.language_of, self.sources))
+        return [name for name in self.sources if counts[self.language_of(name)] > 1]
+
+    @property
     def configured_stages(self) -> list[ConfiguredStage]:
         """Every stage of the run. The first one is `data.mixture`, unless one of `data.stages` starts at step 0.
 
@@ -82,14 +96,21 @@ class Data(Section):
         """
         languages = {name: self.language_of(name) for name in self.sources}
         weights = {name: source.weight for name, source in self.sources.items()}
-        stages = []
-        if not (self.stages and self.stages[0].start_step == 0):
-            stages.append(ConfiguredStage("data.mixture", 0, self.mixture, languages, weights))
+        mixture, weighted = self.mixture, any(weights.values())
+        stages = [ConfiguredStage("data.mixture", 0, mixture, languages, weights, weighted, mixture.max_epochs)]
         for index, stage in enumerate(self.stages):
-            key = f"data.stages.{index}{'.mixture' if stage.mixture else ''}"
-            mixture = stage.mixture or Mixture(weights=stage.weights)
-            stages.append(ConfiguredStage(key, math.ceil(stage.start_step), mixture, languages, weights))
-        return stages
+            now = replace(stages[-1], start_step=math.ceil(stage.start_step))
+            if stage.mixture or stage.weights is not None:
+                key, mixture = (
+                    f"data.stages.{index}{'.mixture' if stage.mixture else ''}",
+                    stage.mixture or Mixture(weights=stage.weights),
+                )
+                now = replace(now, key=key, mixture=mixture, cap=mixture.max_epochs or now.cap)
+            # The weight of one source holds over that of its entry.
+            given = sorted((stage.sources or {}).items(), key=lambda item: item[0] in self.sources)
+            weights = weights | {source: weight for name, weight in given for source in self.sources_called(name)}
+            stages.append(replace(now, source_weights=weights))
+        return stages[bool(self.stages and self.stages[0].start_step == 0) :]
 
     def policy_of(self, mixture: Mixture) -> str:
         return replace(self.configured_stages[0], mixture=mixture).policy
@@ -104,6 +125,8 @@ class Data(Section):
                 raise ValueError("data.languages: a language is listed twice")
             if missing := [lang for lang in present if lang not in self.languages]:
                 raise ValueError(f"data.languages: lacks {', '.join(missing)}")
+        for name in (name for name in self.sources if SOURCE + name in present):
+            raise ValueError(f"data.sources: a language named {SOURCE}{name} would collide with the scores of {name}")
         for name, source in self.sources.items():
             if self.source(name).validation.split and source.path is None:
                 raise ValueError(
@@ -116,6 +139,12 @@ class Data(Section):
         starts = itertools.pairwise(stage.start_step for stage in self.stages)
         if any(type(one) is type(following) and one >= following for one, following in starts):
             raise ValueError("data.stages: each start_step must be above the one before")
+        for index, name in ((index, name) for index, each in enumerate(self.stages) for name in each.sources or ()):
+            if not self.sources_called(name):
+                entries = (each.removesuffix(f".{self.language_of(each)}") for each in self.sources)
+                raise ValueError(
+                    unknown_key(f"data.stages.{index}.sources", name, [*dict.fromkeys(entries), *self.sources])
+                )
         for stage in self.configured_stages:
             POLICIES[stage.policy].check(stage)
         return self
@@ -160,10 +189,14 @@ class Task(Section):
     files: Globs | None = None
     lang: Name
     max_items: Count | None = None
+    context: Templates | None = None  # with the next, it makes items to translate of any records
+    reference: Templates | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.require_one_of("lm_eval", "files")
+        if bool(self.context) != bool(self.reference) or (self.context and self.lm_eval):
+            raise ValueError("context and reference need each other, and files")
         return self
 
 
@@ -174,6 +207,7 @@ class Config(Section):
     """A validated run config, as `load_config` returns it. Its attributes are the keys in docs/config.md."""
 
     model: Name | FromScratch | None = None
+    config_overrides: dict[str, Any] | None = None  # fields of the model's config
     tokenizer: Name | TrainedTokenizer | None = None
     trust_remote_code: bool = False
     attn_implementation: Name | None = None  # as transformers names it
@@ -188,6 +222,13 @@ class Config(Section):
     # For each source that `{lang}` has found by itself, which is without `languages`, the entry that it came from.
     matched_by: dict[str, str] = Field(default_factory=dict, exclude=True)
 
+    @model_validator(mode="after")
+    def _check_teacher(self) -> Self:
+        for name in (self.teacher and self.teacher.sources) or ():
+            if not self.data.sources_called(name):
+                raise ValueError(f"teacher.sources: there is no source {name}, only {listed(list(self.data.sources))}")
+        return self
+
     @property
     def seed(self) -> int:
         return self.training.seed
@@ -195,6 +236,10 @@ class Config(Section):
     @property
     def output_dir(self) -> str:
         return self.training.output_dir
+
+    @property
+    def teacher_name(self) -> str:
+        return str((self.teacher and self.teacher.model) or self.model)
 
     @property
     def teacher_weights(self) -> dict[str, float]:

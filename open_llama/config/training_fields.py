@@ -93,10 +93,13 @@ class Training(Mapping[str, Any]):
     def without(self, *keys: str) -> "Training":
         return Training({key: value for key, value in self.items() if key not in keys})
 
-    def in_steps(self, step_tokens: int) -> "Training":
-        """Return the section with `max_steps` in place of `max_tokens`, for steps of so many tokens."""
-        steps = -(-self.max_tokens // step_tokens)
-        return self.without("max_tokens") | {"max_steps": steps} if steps else self
+    def in_steps(self, step_tokens: int, done: tuple[int, int] = (0, 0)) -> "Training":
+        """Return the section with `max_steps` in place of `max_tokens`, for steps of so many tokens.
+
+        `done` is a step and the tokens before it, since a branch's steps may have another size than its parent's.
+        """
+        steps = done[0] - (done[1] - self.max_tokens) // step_tokens
+        return self.without("max_tokens") | {"max_steps": max(1, steps)} if self.max_tokens else self
 
     @property
     def schedule_options(self) -> dict[str, Any]:

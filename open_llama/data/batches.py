@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from open_llama.data.cursor import Cursor, Positions
 from open_llama.data.data_plan import DataPlan, PlannedSource
-from open_llama.data.packing import Lane, Packer, Position, Row, past_whole_epochs
+from open_llama.data.packing import Lane, Packer, Position, Row, past_whole_epochs, runs
 from open_llama.data.shards import confirmed_stamp
 from open_llama.data.store import StoreLane
 from open_llama.data.text_source import TextSource
@@ -59,17 +59,23 @@ class Batches:
         sources, starts = self.plan.sources, [stage.start_step for stage in self.plan.stages]
         readers: dict[int, _SourceRows] = {}
         schedules, cursor = self._schedules(), Cursor(cursor.step, dict(cursor.positions))
+        shaped = self
         for step in itertools.count(cursor.step):
-            part = BatchPart(step, [], {})
-            for index, slots in schedules[bisect_right(starts, step) - 1].spans(step):
+            part, stage = BatchPart(step, [], {}), bisect_right(starts, step) - 1
+            if (shape := self.plan.stages[stage].shape or self.plan.shape) != shaped.plan.shape:
+                shaped, readers = self._in_stage(stage), {}
+            # Under a batch that the lanes do not divide, as in a branch, the slots move on from lane to lane.
+            turn = shape.rows * sum(divmod(step, shape.rows))
+            for index, slots in schedules[stage].spans(step):
                 if index not in readers:
                     # The workers take turns, or the first would get every stream that has a single lane.
                     process = _Process(rank, ranks, (worker + index) % workers, workers)
-                    readers[index] = _SourceRows(self, sources[index], cursor, process)
-                for lane, position, rows in readers[index].read(slots):
+                    readers[index] = _SourceRows(shaped, sources[index], cursor, process)
+                for lane, position, rows in readers[index].read(slots, turn):
                     part.positions[sources[index].name, lane] = position
                     part.rows.extend(PlacedRow(slot, index, row) for slot, row in rows)
             part.rows.sort(key=lambda row: row.slot)
+            cursor.positions |= part.positions
             yield part
 
     def cursor_at(self, step: int, known: Cursor | None = None) -> Cursor:
@@ -83,15 +89,19 @@ class Batches:
                 cursor.positions |= part.positions
             return Cursor(step, cursor.positions)
         starts = [min(max(stage.start_step, cursor.step), step) for stage in self.plan.stages]
-        by_stage = map(Schedule.rows, self._schedules(), starts, [*starts[1:], step])
-        for source, rows in zip(self.plan.sources, map(sum, zip(*by_stage, strict=True)), strict=True):
-            if rows:
-                [lane], start = self.lanes(source, [0]), cursor.positions.get((source.name, 0))
-                if start is None and not source.training.is_streamed:
-                    start, rows = past_whole_epochs(lane, self.plan.packing_of(source), self.plan.seq_length, rows)
-                packer = self.packer(source, lane, start)
-                packer.take(rows, wanted=())
-                cursor.positions[source.name, 0] = packer.position
+        by_stage = list(map(Schedule.rows, self._schedules(), starts, [*starts[1:], step]))
+        for _, alike in runs(stage.shape for stage in self.plan.stages):
+            shaped = self._in_stage(alike.start)
+            for source, rows in zip(self.plan.sources, map(sum, zip(*by_stage[alike], strict=True)), strict=True):
+                if rows:
+                    [lane], start = self.lanes(source, [0]), cursor.positions.get((source.name, 0))
+                    if start is None and not source.training.is_streamed:
+                        start, rows = past_whole_epochs(
+                            lane, self.plan.packing_of(source), shaped.plan.seq_length, rows
+                        )
+                    packer = shaped.packer(source, lane, start)
+                    packer.take(rows, wanted=())
+                    cursor.positions[source.name, 0] = packer.position
         return Cursor(step, cursor.positions)
 
     def lanes(self, source: PlannedSource, indices: Sequence[int]) -> list[Lane]:
@@ -111,7 +121,12 @@ class Batches:
         )
 
     def _schedules(self) -> list[Schedule]:
-        return [Schedule(list(stage.shares.values()), self.plan.global_batch_size) for stage in self.plan.full_stages]
+        plan = self.plan
+        return [Schedule(list(each.shares.values()), (each.shape or plan.shape).rows) for each in plan.full_stages]
+
+    def _in_stage(self, number: int) -> "Batches":
+        shape = self.plan.stages[number].shape
+        return replace(self, plan=self.plan.reshaped(shape)) if shape else self
 
 
 class _SourceRows:
@@ -137,14 +152,14 @@ class _SourceRows:
         cached = isinstance(training, TextSource) and training.is_read_whole
         self._unchecked = deque(shard for shard in training.shards if cached and "://" not in shard.url)
 
-    def read(self, slots: range) -> Iterator[tuple[int, Position, Iterator[tuple[int, Row]]]]:
+    def read(self, slots: range, turn: int) -> Iterator[tuple[int, Position, Iterator[tuple[int, Row]]]]:
         """Fill these slots. Yield each lane that moves, with its new position and this process's slots and rows."""
         for _ in range(min(len(self._unchecked), _SHARDS_CHECKED_EACH_STEP)):
             confirmed_stamp(self._unchecked[0])
             self._unchecked.rotate(-1)
         remainder, period = self._own
         for first in slots[: self._lanes]:
-            if packer := self._packers.get(lane := first % self._lanes):
+            if packer := self._packers.get(lane := (first + turn) % self._lanes):
                 of_lane = range(first, slots.stop, self._lanes)
                 own = [number for number, slot in enumerate(of_lane) if slot % period == remainder]
                 rows = packer.take(len(of_lane), own)

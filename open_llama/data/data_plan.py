@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,11 +13,12 @@ import xxhash
 
 from open_llama.config.schema import Config
 from open_llama.credentials import masked
+from open_llama.data.cursor import Cursor
 from open_llama.data.packing import Position
 from open_llama.data.sources import Source
 from open_llama.data.text_source import TextSource
 from open_llama.fingerprint import Fingerprint
-from open_llama.mixture.plan import MixturePlan, PlannedStage
+from open_llama.mixture.plan import MixturePlan, PlannedStage, Shape, stage_lengths
 from open_llama.mixture.policies import Size
 from open_llama.sections import HashSet, Packing, type_adapter
 from open_llama.storage import write_versioned
@@ -69,6 +71,19 @@ class PlannedSource:
 
 
 @dataclass(frozen=True)
+class Phase:
+    """One part of a model's history: a run, a branch, or what a tool did."""
+
+    name: str  # of the folder that it wrote
+    how: str  # a verb, such as "pretrained", "branched" or "merged"
+    parents: tuple[str, ...] = ()
+    steps: tuple[int, int] | None = None  # the first and the last, counted as its checkpoints are
+    seq_length: int | None = None
+    tokens: dict[str, dict[str, int]] = field(default_factory=dict)  # by language and source
+    identity: str | None = None  # the run's id, since folders of several runs may have one name
+
+
+@dataclass(frozen=True)
 class DataPlan:
     seed: int
     seq_length: int
@@ -90,6 +105,7 @@ class DataPlan:
     base: Fingerprint | None = None  # of the model that the run began with
     balances_experts: bool = True  # even if the model's config does not ask for that loss
     regularises_repeats: bool = True  # if the config is silent
+    earlier: tuple[Phase, ...] = ()  # what the model went through before this run, for its card
 
     @property
     def streams(self) -> list[PlannedSource]:
@@ -142,6 +158,19 @@ class DataPlan:
             tokens[source.language] = tokens.get(source.language, 0) + source.size.epoch_tokens
         return tokens
 
+    def tokens_seen(self, cursor: Cursor) -> dict[str, int]:
+        """Return the tokens that each source has given by then."""
+        tokens = dict.fromkeys((source.name for source in self.sources), 0)
+        for (name, _), position in cursor.positions.items():
+            tokens[name] += position.tokens
+        return tokens
+
+    @cached_property
+    def sources_with_company(self) -> list[PlannedSource]:
+        """The sources whose language has others too."""
+        counts = Counter(source.language for source in self.sources)
+        return [source for source in self.sources if counts[source.language] > 1]
+
     def sources_before(self, step: int) -> list[str]:
         """Return the names of the sources that the run had in the last step before `step`."""
         return list([stage for stage in self.stages if stage.start_step < max(1, step)][-1].shares)
@@ -150,9 +179,32 @@ class DataPlan:
     def full_stages(self) -> list[PlannedStage]:
         """The stages with a share for every source, in the order of the sources."""
         return [
-            PlannedStage(stage.start_step, {source.name: stage.shares.get(source.name, 0) for source in self.sources})
+            replace(stage, shares={source.name: stage.shares.get(source.name, 0) for source in self.sources})
             for stage in self.stages
         ]
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.global_batch_size, self.seq_length)
+
+    def places_before(self, step: int) -> int:
+        """Return the room for tokens in so many steps, padding included."""
+        lengths = stage_lengths([stage.start_step for stage in self.stages], step)
+        return sum(
+            steps * math.prod(each.shape or self.shape) for each, steps in zip(self.stages, lengths, strict=True)
+        )
+
+    def reshaped(self, shape: Shape) -> "DataPlan":
+        """Return the plan for steps of another shape, in which the stages so far keep their own. Sizes stay as is."""
+
+        def kept(stage: PlannedStage) -> PlannedStage:
+            own = stage.shape or self.shape
+            scale = own.rows / shape.rows if self.packing == "pad" else math.prod(own) / math.prod(shape)
+            return replace(stage, shape=None if own == shape else own, scale=scale)
+
+        return replace(
+            self, global_batch_size=shape.rows, seq_length=shape.length, stages=tuple(map(kept, self.stages))
+        )
 
     def mixture_plan(self, steps: int | None, config: Config | None = None) -> MixturePlan:
         """Return the plan of a run of so many steps. Only with its config is it known what is regularised."""

@@ -5,13 +5,15 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from open_llama.config.source_keys import Reading
+from open_llama.data.fields import Marked
+from open_llama.tokenizer.chat import Conversation, Trained
 from open_llama.tokenizer.encoding import Encoder, Ids
 from open_llama.tokenizer.run_tokenizer import RunTokenizer
 
@@ -56,18 +58,33 @@ class DocumentMaker:
 
     encoder: Encoder
     end: int
-    reading: Reading  # the source's keys, which a rule for its targets can go by
+    reading: Reading  # the source's keys, for its `train_on`
 
     @classmethod
     def of(cls, tokenizer: RunTokenizer, reading: Reading) -> Self:
         return cls(tokenizer.encode, tokenizer.plain.eos, reading)
 
     def __call__(self, texts: Sequence[str]) -> list[Document]:
+        if self.reading.train_on:
+            return list(map(self._with_targets, texts))
         end = np.array([self.end], dtype=np.int32)
         return [  # a conversation that its template refuses has no ids, so none of its bytes is scored
             Document(np.concatenate((ids, end)), None, len(text.encode()) if len(ids) else 0)
             for text, ids in zip(texts, self.encoder(texts), strict=True)
         ]
+
+    def _with_targets(self, text: str) -> Document:
+        """Return a document whose targets are the tokens that reach into what is trained. Only that counts as bytes."""
+        if isinstance(text, Marked):
+            trained = Trained(text, text.spans, text.spans, text.closes)
+        else:
+            trained = self.encoder.chat.with_turns(cast(Conversation, text), self.reading.train_on or ())
+        ids, places = self.encoder.with_places(trained.text)
+        targets = np.append(np.zeros(len(ids), bool), trained.closes)
+        for start, stop in trained.targets:
+            targets[places[:, 1].searchsorted(start, "right") : places[:, 0].searchsorted(stop)] = True
+        size = sum(len(trained.text[start:stop].encode()) for start, stop in trained.spans)
+        return Document(np.append(ids, np.int32(self.end)), targets, size)
 
     def each(self, texts: Iterable[str], threads: int = 1) -> Iterator[Document]:
         """Yield the documents of any amount of text, in bounded memory.

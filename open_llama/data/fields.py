@@ -4,14 +4,50 @@ import hashlib
 import json
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 from open_llama.config.source_keys import TEMPLATE_SLOT, Reading
 from open_llama.data.records import MAX_DOCUMENT_CHARACTERS, NOT_UTF_8, TOO_LONG, Malformed
 from open_llama.tokenizer.chat import Conversation
 
-_MISSING = object()
+MISSING = object()
 _MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
+_MARKS = "open_llama_targets"  # in the records that `prepare` writes
+
+
+class Marked(str):
+    """A filled template, of which only some fields are targets."""
+
+    spans: list[list[int]]  # where each of those begins and ends
+    closes: bool  # whether the last field is one, and so the end of the document too
+
+    @classmethod
+    def of(cls, text: str, spans: list[list[int]], closes: bool) -> Self:
+        marked = cls(text)
+        marked.spans, marked.closes = spans, closes
+        return marked
+
+
+def as_record(text: str) -> dict[str, Any]:
+    """Return a record that gives this document again, under no other rule than its source's `train_on`."""
+    if isinstance(text, Conversation):
+        return {"text": text.messages} | ({"tools": text.tools} if text.tools else {})
+    return {"text": text} | ({_MARKS: vars(text)} if isinstance(text, Marked) else {})
+
+
+def packed(text: str) -> bytes:
+    """Return a document as bytes. Its messages or marks follow its text, after a byte that UTF-8 never has."""
+    more = text.record if isinstance(text, Conversation) else vars(text) if isinstance(text, Marked) else None
+    return text.encode() + (b"" if more is None else b"\xff" + json.dumps(more).encode())
+
+
+def unpacked(stored: bytes) -> str:
+    text, _, more = stored.partition(b"\xff")
+    if not more:
+        return text.decode()
+    if isinstance(record := json.loads(more), list):
+        return Conversation.of(record)
+    return Marked.of(text.decode(), **record) if "spans" in record else Conversation.of(**record)
 
 
 class Fields:
@@ -19,6 +55,7 @@ class Fields:
 
     def __init__(self, reading: Reading, whole_chats: bool = True) -> None:
         self._replacements, self._whole_chats = reading.replace or {}, whole_chats
+        self._trained = reading.train_on or ()
         field, templates = self._field, self._templates = reading.text_field, reading.template or []
         in_templates = sorted({name for template in templates for name in TEMPLATE_SLOT.findall(template) if name})
         self.names = tuple(in_templates or (("text", "title", "content") if field == "text" else (field,)))
@@ -30,13 +67,18 @@ class Fields:
             text = self._filled(record if isinstance(record, dict) else {"text": record})
         else:
             text = self._whole_field(record) if isinstance(record, dict) else record
-        if isinstance(record, dict) and self._whole_chats and self._field != "text":
+        may_chat = self._field != "text" or (self._trained and not self._templates)
+        if isinstance(record, dict) and self._whole_chats and may_chat and _MARKS not in record:
             text = _messages_in(text)
         if isinstance(text, list):
             tools = _from_json(record.get("tools")) if self.extras else None
             text = _conversation([self._message(each) for each in text], tools, self._field)
-        elif isinstance(text, str):
+        elif isinstance(text, str) and not self._trained:
             text = self._replaced(text)
+        elif isinstance(text, str) and text.strip() and not isinstance(text, Marked):
+            if not (isinstance(record, dict) and _MARKS in record):
+                return Malformed("train_on needs a list of messages or a template, and this is plain text")
+            text = Marked.of(text, **record[_MARKS])
         if text is None or isinstance(text, Malformed):
             return text
         if not isinstance(text, str):
@@ -73,15 +115,15 @@ class Fields:
             if not all(isinstance(part, str) for part in parts):
                 return Malformed("title and content must be strings")
             return "\n".join(parts)
-        value = _value(record, self._field)
-        return _lacking(record, self._field, "text_field") if value is _MISSING else value
+        value = field_value(record, self._field)
+        return lacking(record, self._field, "text_field") if value is MISSING else value
 
     def _filled(self, record: dict[str, Any]) -> str | Malformed | None:
         """Return one of the templates with the record's fields in it. Half of a translation is no document."""
         values = {}
         for name in self.names:
-            if (value := _value(record, name)) is _MISSING:
-                return _lacking(record, name, "template")
+            if (value := field_value(record, name)) is MISSING:
+                return lacking(record, name, "template")
             if type(value) not in (str, int, float, type(None)):
                 return Malformed(f"{name} holds {type(value).__name__}, not a string")
             values[name] = "" if value is None else str(value)
@@ -90,20 +132,32 @@ class Fields:
         template = self._templates[int.from_bytes(choice, "big") % len(self._templates)]
         if not all(values[name].strip() for name in TEMPLATE_SLOT.findall(template) if name):
             return None
-        return TEMPLATE_SLOT.sub(lambda slot: values[slot[1]] if slot[1] else slot[0][0], template)
+        if not self._trained:
+            return _with_values(template, values)
+        spans, text, done, closes = [], "", 0, False
+        for slot in (slot for slot in TEMPLATE_SLOT.finditer(template) if slot[1]):
+            text += self._replaced(_with_values(template[done : slot.start()], values))
+            start, text, done = len(text), text + self._replaced(values[slot[1]]), slot.end()
+            if closes := slot[1] in self._trained:
+                spans.append([start, len(text)])
+        return Marked.of(text + self._replaced(_with_values(template[done:], values)), spans, closes)
 
 
-def _value(record: Any, name: str) -> Any:
+def _with_values(template: str, values: dict[str, str]) -> str:
+    return TEMPLATE_SLOT.sub(lambda slot: values[slot[1]] if slot[1] else slot[0][0], template)
+
+
+def field_value(record: Any, name: str) -> Any:
     """Return a field, in whose name a dot leads into a nested one unless a field has that dot in its own name."""
     if not isinstance(record, dict):
-        return None if record is None else _MISSING
+        return None if record is None else MISSING
     if name in record:
         value = record[name]
         return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value  # a binary column
     for dot in reversed([dot.start() for dot in re.finditer(r"\.", name)]):
-        if name[:dot] in record and (value := _value(record[name[:dot]], name[dot + 1 :])) is not _MISSING:
+        if name[:dot] in record and (value := field_value(record[name[:dot]], name[dot + 1 :])) is not MISSING:
             return value
-    return _MISSING
+    return MISSING
 
 
 def _from_json(value: Any) -> Any:
@@ -126,7 +180,7 @@ def _messages_in(value: Any) -> Any:
     return value
 
 
-def _lacking(record: dict[str, Any], name: str, key: str) -> Malformed:
+def lacking(record: dict[str, Any], name: str, key: str) -> Malformed:
     found = []
     for field, value in record.items():
         found += [f"{field}.{inner}" for inner in value] if value and isinstance(value, dict) else [field]

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from open_llama.console import progress_bar
 from open_llama.data.cache import cached_bytes
 from open_llama.data.documents import ids_hash
+from open_llama.data.fields import Marked
 from open_llama.data.hub_files import HubPath
 from open_llama.data.packing import Longs, runs
 from open_llama.data.records import Skipped
@@ -105,12 +106,14 @@ def held_out_texts(source: "TextSource", count: int | None) -> list[str]:
     """Return the distinct texts of a holdout that are scored. The cache keeps them, so a resume need not search."""
 
     def drawn() -> bytes:
-        texts = _drawn(source, count)
-        return json.dumps([vars(text) if isinstance(text, Conversation) else text for text in texts]).encode()
+        return json.dumps([[text, getattr(text, "__dict__", None)] for text in _drawn(source, count)]).encode()
 
     rules = replace(source, shards=(), stream=source.stream and source.stream.undealt)
     items = json.loads(_remembered(source.shards, [repr(rules), count], drawn))
-    return [item if isinstance(item, str) else Conversation.of(**item) for item in items]
+    return [
+        text if not more else Marked.of(text, **more) if "spans" in more else Conversation.of(**more)
+        for text, more in items
+    ]
 
 
 def _remembered(shards: Sequence[StoredFile], key: object, search: Callable[[], bytes]) -> bytes:

@@ -82,4 +82,4 @@ def _has(source: "TextSource", shard: Shard, sound: SoundPart) -> bool:
 def _hashes(source: "TextSource", shard: Shard, skipped: Skipped) -> Iterator[tuple[int, int]]:
     """Yield the index of each record that is a document, with a hash of both."""
     whole = replace(source, skip_bad_rows=True, holdout=0, held_out=False, withheld=frozenset())
-    return ((index, xxhash.xxh3_64_intdigest(text.encode(), index)) for index, text in whole.read(shard, skipped))
+    return ((index, xxhash.xxh3_64_intdigest(text.encode(), index)) for index, text, _ in whole.read(shard, skipped))

@@ -61,7 +61,9 @@ def mixture_tokenizer(
     """
     data, shares, parity = config.data, rough_shares(config, sources), choice.train.parity
     trained = {name: data.language_of(name) for name in shares if shares[name]}
-    by_language = {language: [name for name in trained if trained[name] == language] for language in trained.values()}
+    by_language: dict[str, list[str]] = {}
+    for name, language in trained.items():
+        by_language.setdefault(language, []).append(name)
     parallel = parallel_text(parity, by_language, "parity") if parity else None
     logger.info("training a tokenizer of %d entries on the mixture", choice.train.vocab_size)
     total = min(choice.train.max_bytes, sum(source.measurement.text_bytes for source in sources.values()))
@@ -130,11 +132,11 @@ def rough_shares(config: ResolvedConfig, sources: Mapping[str, TextSource]) -> d
     for name, source in sources.items():
         tokens = data.sources[name].size or source.measurement.text_bytes / _BYTES_PER_TOKEN
         sizes[name] = Size(tokens, tokens, tokens / data.seq_length, len(source.measurement.shards))
-    steps, epoch_rows = config.steps or 1, sum(size.epoch_rows for size in sizes.values())
-    shares = dict.fromkeys(sizes, 0.0)
+    steps, shares = config.steps or 1, dict.fromkeys(sizes, 0.0)
     for stage, length in zip(stages, stage_lengths([stage.start_step for stage in stages], steps), strict=True):
         # These sizes are too rough to refuse a UniMax budget by, so the budget is lowered to what they allow.
-        rows = min(length * config.batch_size, (stage.mixture.max_epochs or DEFAULT_MAX_EPOCHS) * epoch_rows)
+        epoch_rows = sum(size.epoch_rows for name, size in sizes.items() if stage.source_weights[name] != 0)
+        rows = min(length * config.batch_size, (stage.cap or DEFAULT_MAX_EPOCHS) * epoch_rows)
         for name, share in stage.shares(sizes, rows).items():
             shares[name] += share * length / steps
     return shares

@@ -311,7 +311,8 @@ class _Window:
     def rest(self, tokens: int, length: int) -> "_Window":
         """Return what is left after so many tokens, cut by another length. What fills no last row is passed over."""
         starts = sorted(map(self.row_start, range(tokens // self.length, self.rows)))
-        line = _Line.joined([self.line.between(start, start + self.length) for start in starts])
+        stretches = runs(start - number * self.length for number, start in enumerate(starts))  # of neighbouring rows
+        line = _Line.joined([self.line.between(starts[own][0], starts[own][-1] + self.length) for _, own in stretches])
         start = self.start._replace(taken=(*self.start.taken, (self.length, tokens)))
         return _Window(line.between(0, line.length // length * length), length, start, self.end, self.seed)
 

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -37,6 +38,7 @@ _NOT_TEXT = {
     rb"version https://git-lfs\S+\r?\noid ": "this is a Git LFS pointer to a file never fetched; run `git lfs pull`",
 }
 _COUNTED_BYTES = 100_000_000_000  # take a minute or two
+SAMPLED_BYTES = 256_000  # that a sample takes up as stored, at least, since a file's start compresses worse
 _HEAD = 512  # bytes, which hold all of that, and the whole of a pointer
 
 # A record is its index in the shard; its place for a message, as a word and a number such as "line" and 7; and its
@@ -58,6 +60,7 @@ class Skipped:
     blank: int = 0
     bad: int = 0
     copies: int = 0  # of validation documents. They are documents, and so no part of the total.
+    filtered: int = 0  # by the source's `filters` or `repeat`, and no part of the total either
     quiet: bool = False  # for a second reading, whose bad records have been reported already
 
     @property
@@ -65,7 +68,10 @@ class Skipped:
         return self.blank + self.bad
 
     def __str__(self) -> str:
-        return f"skipped {self.total} rows ({self.blank} blank, {self.bad} bad)"
+        return (
+            f"skipped {self.total} rows ({self.blank} blank, {self.bad} bad)"
+            + f", and filtered out {self.filtered:,}" * bool(self.filtered)
+        )
 
 
 class RowGroup(NamedTuple):
@@ -117,6 +123,8 @@ class ShardReader:
     ) -> None:
         self.shard, self._read, self.layout, self.start, self.part = shard, read, layout, start, part
         self.count = shard.limit  # the number of records, which a format sets if it knows
+        self.most_records = math.inf  # of a sample, which ends soon after so many
+        self.ended_at: float | None = None  # the `fraction_read` by then
         self._raw: IO[bytes] | None = None
         self._index = -1
         self._groups: list[RowGroup] = []
@@ -140,7 +148,13 @@ class ShardReader:
 
     def _records(self) -> Iterator[Record]:
         with self.reporting_faults():
-            for record in self._read(self):
+            fraction = None
+            for count, record in enumerate(self._read(self)):
+                if count >= self.most_records:  # a file is fetched ahead, so go on until it is fetched again
+                    if fraction and fraction * self.shard.size > SAMPLED_BYTES and self.fraction_read() != fraction:
+                        self.ended_at = fraction
+                        return
+                    fraction = self.fraction_read()
                 self._index = record[0]
                 yield record
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,8 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 import numpy as np
 import xxhash
 
-from open_llama.data.records import Part, RowGroup, Skipped
+from open_llama.data.fields import Marked, packed
+from open_llama.data.records import SAMPLED_BYTES, Part, RowGroup, ShardReader, Skipped
 from open_llama.data.shards import Shard
 from open_llama.data.store import Store
 from open_llama.data.streams import Demand, TextLane, has_a_record_on_each_line, has_row_groups
@@ -39,8 +41,8 @@ _SAMPLED_LANES = 32
 # Text that is read at one place. A compressed file needs more, since its start compresses worse than the rest.
 _PLACE_BYTES = 1_000_000
 _COMPRESSED_PLACE_BYTES = 4_000_000
-_COMPRESSED_STORED_BYTES = 256_000  # for the same reason. Only text that repeats itself takes up less than this.
 _MOST_PLACE_BYTES = 32_000_000
+_PLACE_RECORDS = 1 << 13
 _COUNTED_DOCUMENTS = 1 << 20  # of a store, whose lengths are read to see what a packing cuts
 _STORE_PLACES = 256
 
@@ -76,7 +78,10 @@ class TextDigest:
     def add(self, text: str) -> bytes:
         """Take in a document, and return it as UTF-8."""
         content = text.encode()
-        self._hash.update(json.dumps(text.record).encode() + b"\xfe" if isinstance(text, Conversation) else content)
+        if isinstance(text, Conversation):
+            self._hash.update(json.dumps(text.record).encode() + b"\xfe")
+        else:
+            self._hash.update(packed(text) if isinstance(text, Marked) else content)
         self._hash.update(b"\xff")  # which UTF-8 never has
         return content
 
@@ -121,13 +126,14 @@ class Tally:
     def excerpts(self) -> list[str]:
         return [text for text, _ in self._excerpts]
 
-    def add(self, text: str) -> None:
-        content = self.digest.add(text)
-        self.lengths[len(content)] += 1
-        self.sample(text, content, self.text_bytes)
-        self.text_bytes += len(content)
-        if self.text_bytes <= self.opening_bytes:
-            self.opening.append(text)
+    def add(self, text: str, times: int) -> None:
+        for _ in range(times):
+            content = self.digest.add(text)
+            self.lengths[len(content)] += 1
+            self.sample(text, content, self.text_bytes)
+            self.text_bytes += len(content)
+            if self.text_bytes <= self.opening_bytes:
+                self.opening.append(text)
 
     def sample(self, text: str, content: bytes, first: int) -> None:
         """Take the excerpts that fall into a document, which begins at the byte `first` of the source."""
@@ -258,7 +264,7 @@ def measure(
     if not (found and found.documents):
         found = _estimated(source, spread_places(source, count), skipped, sampled_bytes)
     for place in () if found.documents else other_shards(source, ()):
-        if (tally := _read_at(source, place, skipped, sampled_bytes, place.shard.weight)).text_bytes:
+        if (tally := read_at(source, place, skipped, Tally(sampled_bytes), place.shard.weight)).text_bytes:
             return replace(found, tallies=[tally])
     return found
 
@@ -268,8 +274,8 @@ def _counted(source: "TextSource", skipped: Skipped, sampled_bytes: float) -> Me
     tally, shards = Tally(sampled_bytes), []
     for shard in source.shards:
         before = tally.text_bytes
-        for _, text in source.documents(source.reader(shard), skipped):
-            tally.add(text)
+        for _, text, times in source.read(shard, skipped):
+            tally.add(text, times)
         if tally.text_bytes > before:
             shards.append(shard)
     return Measurement(tuple(shards), [tally], counted=True)
@@ -299,7 +305,13 @@ class Place(NamedTuple):
     weight: float = 1  # for how much of the source it stands, beside the other places
 
     def documents(self, source: "TextSource", skipped: Skipped) -> Iterator[str]:
-        return (text for _, text in source.documents(source.reader(self.shard, 0, self.part), skipped))
+        return (text for _, text, _ in source.documents(source.reader(self.shard, 0, self.part), skipped))
+
+    def reader(self, source: "TextSource") -> ShardReader:
+        """Return a reader for a sample, which also ends if the source's filters keep next to nothing."""
+        reader = source.reader(self.shard, 0, self.part)
+        reader.most_records = _PLACE_RECORDS if source.selection.names else math.inf
+        return reader
 
 
 @dataclass(frozen=True)
@@ -350,7 +362,8 @@ def _estimated(source: "TextSource", places: Sequence[Place], skipped: Skipped, 
     """Read some text at each place, and scale up what a stored byte holds there."""
     weight, size = sum(place.weight for place in places), sum(shard.weight for shard in source.shards)
     tallies = [
-        _read_at(source, each, skipped, sampled_bytes / len(places), size * each.weight / weight) for each in places
+        read_at(source, each, skipped, Tally(sampled_bytes / len(places)), size * each.weight / weight)
+        for each in places
     ]
     # A lane's piece of a file may be too short for a row group, and then says nothing.
     read = [place.weight for place, tally in zip(places, tallies, strict=True) if tally.scale]
@@ -359,25 +372,28 @@ def _estimated(source: "TextSource", places: Sequence[Place], skipped: Skipped, 
     return Measurement(tuple(source.shards), tallies, counted=False)
 
 
-def _read_at(source: "TextSource", place: Place, skipped: Skipped, sampled_bytes: float, stands_for: float) -> Tally:
-    """Return the tally of the first documents at a place, scaled to so many stored bytes.
+def read_at(
+    source: "TextSource", place: Place, skipped: Skipped, tally: Tally, stands_for: float, enough: float = 0
+) -> Tally:
+    """Return the tally with the first documents at a place, about `enough` bytes, scaled to so many stored bytes.
 
     A reader fetches ahead of its documents. So the sample ends just before it fetches again, when it has caught up.
     """
-    tally, reader = Tally(sampled_bytes), source.reader(place.shard, 0, place.part)
-    enough = _COMPRESSED_PLACE_BYTES if place.shard.compression else _PLACE_BYTES
-    stored = _COMPRESSED_STORED_BYTES if place.shard.compression else 0
+    reader = place.reader(source)
+    enough = enough or (_COMPRESSED_PLACE_BYTES if place.shard.compression else _PLACE_BYTES)
+    stored = min(SAMPLED_BYTES, enough) if place.shard.compression else 0
     low, high = (place.part or Part).span
     fraction = None
-    for _, text in source.documents(reader, skipped):
+    for _, text, times in source.documents(reader, skipped):
         if fraction and fraction * place.shard.weight >= stored and reader.fraction_read() != fraction:
             break
-        tally.add(text)
+        tally.add(text, times)
         fraction = reader.fraction_read() if tally.text_bytes >= enough or reader.ends_block else None
-        if fraction and (reader.ends_block or tally.text_bytes >= _MOST_PLACE_BYTES):
+        if fraction and (reader.ends_block or tally.text_bytes >= max(enough, _MOST_PLACE_BYTES)):
             break
     else:
         fraction = reader.fraction_read() if place.part and has_row_groups(place.shard) else high - low
+        fraction = reader.ended_at or fraction
     tally.stands_for, tally.url = stands_for or 1, place.shard.url
     tally.scale = stands_for / (fraction * place.shard.weight) if fraction else 0
     return tally

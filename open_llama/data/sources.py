@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import cast
 
-from open_llama.config.schema import Data
+from open_llama.config.schema import SOURCE, Data
 from open_llama.config.source_keys import SourceConfig, Split
 from open_llama.console import listed, with_progress
 from open_llama.data.documents import Document, ids_hash
@@ -94,7 +94,7 @@ def text_sources(sources: Mapping[str, Source | None]) -> dict[str, TextSource]:
 
 def series_of(data: Data, name: str, apart: Collection[str]) -> str:
     """Return the name under which a source's documents are scored: its language's, unless it is scored `apart`."""
-    return f"source_{name}" if name in apart else data.language_of(name)
+    return SOURCE + name if name in apart else data.language_of(name)
 
 
 def validation_documents(

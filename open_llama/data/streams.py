@@ -16,6 +16,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
+import xxhash
 
 from open_llama.data.documents import CHUNK_CHARACTERS, Document, DocumentMaker, ids_hash, read_ahead
 from open_llama.data.packing import BlockStart, Chunk
@@ -290,33 +291,41 @@ class TextLane:
     def _stream(self) -> Stream:
         return self.source.stream or Stream(remote=False, stretches=_MOST_STRETCHES)
 
-    def pieces(self, epoch: int) -> list[Piece]:
-        return self._stream.pieces(self.source.shards, self.index, self.count, self._hash("pass", epoch))
+    def pieces(self, epoch: int, turn: int = 0) -> list[Piece]:
+        """Under `repeat` an epoch reads the files in several rounds, so that the copies of a record lie apart."""
+        seed = self._hash("pass", epoch, *filter(None, [turn]))
+        return self._stream.pieces(self.source.shards, self.index, self.count, seed)
 
     def _rest_of_epoch(self, start: BlockStart, skipped: Skipped) -> Iterator[tuple[BlockStart, list[str]]]:
         """Yield the start and the shuffled texts of each block, to which each of the lane's readers gives a part."""
-        pieces, width = self.pieces(start.epoch), max(1, self._stream.readers // self.count)
+        selection, width = self.source.selection, max(1, self._stream.readers // self.count)
+        rounds = [self.pieces(start.epoch, turn) for turn in range(selection.rounds)]
+        pieces = [(*piece, turn) for turn, own in enumerate(rounds) for piece in own]
+        width = width if selection.rounds == 1 else min(width, len(rounds[0]))
 
-        def read(first: int, record: int) -> Iterator[tuple[int, int, str, bool]]:
-            """Yield each document's piece, record and text, and whether it must end the reader's part of a block."""
+        def read(first: int, record: int) -> Iterator[tuple[int, int, list[str], bool]]:
+            """Yield each document's piece, record and copies, and whether it must end the reader's part of a block."""
             for piece in range(first, len(pieces), width):
-                reader = self.source.reader(pieces[piece][0], record if piece == first else 0, pieces[piece][1])
-                for index, text in self.source.documents(reader, skipped):
-                    yield piece, index, text, reader.ends_block
+                shard, part, turn = pieces[piece]
+                reader = self.source.reader(shard, record if piece == first else 0, part)
+                for index, text, times in self.source.documents(reader, skipped):
+                    if selection.rounds > 1:
+                        times = selection.in_round(times, turn, xxhash.xxh3_64_intdigest(text.encode()))
+                    yield piece, index, [text] * times, reader.ends_block
 
         begun = [(start.piece, start.record), *start.others]
         places = {read(*place): place for place in (begun if start.number else [(n, 0) for n in range(width)])}
         # A remote row group is fetched whole, so its readers join one by one, and a short run fetches little in vain.
-        gradual = self._stream.remote and start.epoch == 0 and all(has_row_groups(shard) for shard, _ in pieces)
+        gradual = self._stream.remote and start.epoch == 0 and all(has_row_groups(shard) for shard, *_ in pieces)
         while places:
             block: list[str] = []
             readers = list(places)[: 1 + start.number // _BLOCKS_FOR_EACH_READER if gradual else None]
             for reader in readers:
                 room, end = _BLOCK_CHARACTERS / len(readers), len(block) + _BLOCK_DOCUMENTS / len(readers)
-                for piece, record, text, last in reader:
-                    block.append(text)
-                    places[reader], room = (piece, record + 1), room - len(text)
-                    if last or room <= 0 or len(block) >= end:
+                for piece, record, texts, last in reader:
+                    block += texts
+                    places[reader], room = (piece, record + 1), room - sum(map(len, texts))
+                    if (last and block) or room <= 0 or len(block) >= end:
                         break
                 else:
                     del places[reader]

@@ -11,12 +11,12 @@ import os
 import struct
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import xxhash
@@ -25,9 +25,11 @@ from numpy.typing import NDArray
 from open_llama.console import progress_bar
 from open_llama.data.cache import IN_USE_SECONDS, cached, note_use
 from open_llama.data.documents import CHUNK_CHARACTERS
+from open_llama.data.fields import Marked, packed, unpacked
 from open_llama.data.holdout import Filter, content_hash
 from open_llama.data.packing import BlockStart
 from open_llama.data.records import Skipped
+from open_llama.data.selection import with_copies
 from open_llama.data.shards import file_stamp, unchanged_meanwhile, versions
 from open_llama.data.shuffling import PagedOrder, hash64, permutation
 from open_llama.data.sizes import TextDigest
@@ -58,6 +60,7 @@ class Summary(NamedTuple):
     bad: int
     digest: str  # of the documents, in order
     index_checksum: str
+    filtered: int = 0
 
 
 class TextCopy:
@@ -80,7 +83,27 @@ class TextCopy:
 
     def _write(self, folder: Path, files: list[object]) -> None:
         source, skipped = replace(self._source, holdout=0, held_out=False, withheld=frozenset()), Skipped()
-        digest, documents, text_bytes, start, done = TextDigest(), 0, 0, 0, 0
+        digest = TextDigest()
+
+        def written(texts: IO[bytes], show: Callable[[float], object]) -> Iterator[tuple[tuple[int, ...], int]]:
+            """Write each text once, and yield its entry and its copies."""
+            start = done = 0
+            for shard in source.shards:
+                shown = start
+                for _, text, times in source.documents(reader := source.reader(shard), skipped):
+                    for _ in range(times):
+                        content = digest.add(text)
+                    stored = packed(text) if isinstance(text, Marked) else content
+                    if isinstance(text, Conversation):
+                        stored = _CONVERSATION + json.dumps([text.messages, text.tools, text.origin]).encode()
+                    texts.write(stored)
+                    yield (start, len(stored), zlib.crc32(stored), len(content), content_hash(text)), times
+                    if (start := start + len(stored)) > shown + 16 * CHUNK_CHARACTERS:
+                        shown = start
+                        show(done + shard.weight * (reader.fraction_read() or 0))
+                show(done := done + shard.weight)
+
+        documents = text_bytes = 0
         folder.mkdir()
         with (
             unchanged_meanwhile(source.shards, files),
@@ -88,27 +111,17 @@ class TextCopy:
             (folder / _INDEX).open("wb") as index,
             progress_bar(f"{source.name}: reading it once", sum(shard.weight for shard in source.shards)) as show,
         ):
-            for shard in source.shards:
-                shown = start
-                for _, text in source.documents(reader := source.reader(shard), skipped):
-                    stored = content = digest.add(text)
-                    if isinstance(text, Conversation):
-                        stored = _CONVERSATION + json.dumps([text.messages, text.tools, text.origin]).encode()
-                    texts.write(stored)
-                    entry = start, len(stored), zlib.crc32(stored), len(content), content_hash(text)
-                    index.write(_PACKED_ENTRY.pack(*entry))
-                    documents, text_bytes, start = documents + 1, text_bytes + len(content), start + len(stored)
-                    if start > shown + 16 * CHUNK_CHARACTERS:
-                        shown = start
-                        show(done + shard.weight * (reader.fraction_read() or 0))
-                show(done := done + shard.weight)
+            for entry in with_copies(written(texts, show), folder):
+                index.write(_PACKED_ENTRY.pack(*entry))
+                documents, text_bytes = documents + 1, text_bytes + entry[3]
         counts = documents, text_bytes, skipped.blank, skipped.bad
-        summary = Summary(*counts, digest.value, _checksum(folder / _INDEX))
+        summary = Summary(*counts, digest.value, _checksum(folder / _INDEX), skipped.filtered)
         (folder / _SUMMARY).write_text(json.dumps([summary, xxhash.xxh3_64_hexdigest(repr(summary).encode())]))
 
     def kept(self, kept: Filter, skipped: Skipped) -> Iterator[Entries]:
         """Yield the entries of the documents that the filter keeps, in their order."""
         skipped.blank, skipped.bad = skipped.blank + self.summary.blank, skipped.bad + self.summary.bad
+        skipped.filtered += self.summary.filtered
         for first in range(0, self.summary.documents, _SCANNED):
             entries = self.entries(np.arange(first, min(first + _SCANNED, self.summary.documents)))
             yield entries[kept.of_all(entries["hash"], skipped)]
@@ -125,7 +138,7 @@ class TextCopy:
         return [
             Conversation.of(*json.loads(stored[1:]), may_be_skipped=self._source.skip_bad_rows)  # type: ignore[misc]
             if stored.startswith(_CONVERSATION)
-            else stored.decode()
+            else unpacked(stored)
             for stored in self._read(_TEXT, entries[["start", "size", "check"]].tolist())
         ]
 

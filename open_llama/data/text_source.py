@@ -2,12 +2,13 @@
 
 import logging
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import ClassVar, Self
 
 from open_llama.config.source_keys import Reading, SourceConfig, Split
+from open_llama.console import listed
 from open_llama.credentials import has_credentials
 from open_llama.data.documents import DocumentMaker
 from open_llama.data.fields import Fields
@@ -16,9 +17,10 @@ from open_llama.data.holdout import ONLY_COPIES, Filter, held_out_texts
 from open_llama.data.listing import cached_copies, listed_shards
 from open_llama.data.mending import as_mended, with_sound_part
 from open_llama.data.records import Layout, Malformed, Part, ShardReader, Skipped
+from open_llama.data.selection import Selection
 from open_llama.data.shards import Shard, as_they_are, at_present_paths, report_new_file, with_checksums
 from open_llama.data.shuffling import hash64
-from open_llama.data.sizes import Measured, Measurement, SizeRequest, measure, stored_size
+from open_llama.data.sizes import Measured, Measurement, SizeRequest, measure, spread_places, stored_size
 from open_llama.data.store import Store, StoreLane
 from open_llama.data.streams import LANE_DOCUMENTS, Stream, TextLane, TokenizedLane, has_row_groups
 from open_llama.data.text_copy import CopyLane, TextCopy
@@ -33,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_WARNINGS = 3
 _ESCAPED_SHARE = 0.2
+_TRIED_PLACES = 32
 # The defaults of `data.max_cached_bytes`. Remote Parquet streams a row group at a time, and needs no whole download.
 _CACHED_BYTES = {"local": 256_000_000, "remote": 16_000_000, "remote Parquet": 1_000_000}
 
@@ -63,12 +66,13 @@ class TextSource:
         if split == "train" and field != "text" and {shard.format for shard in shards} == {"text"}:
             key = f"{config.key(split)}.text_field"
             logger.warning("%s is ignored, because the files are read as plain text; if they are not, set format", key)
-        return cls.of(config, shards)
+        (source := cls.of(config, shards, split)).check_selection()
+        return source
 
     @classmethod
-    def of(cls, config: SourceConfig, shards: Sequence[Shard]) -> Self:
+    def of(cls, config: SourceConfig, shards: Sequence[Shard], split: Split = "train") -> Self:
         """Return these shards as a source that is read by the config's rules."""
-        source = cls(config.name, tuple(shards), config.keys.reading, config.skip_bad_rows)
+        source = cls(config.name, tuple(shards), config.reading(split), config.skip_bad_rows)
         return source.cached_if_small(config.max_cached_bytes, config.sources)
 
     def cached_if_small(self, most_bytes: int | None, sources: int = 1) -> Self:
@@ -107,16 +111,28 @@ class TextSource:
     def _fields(self) -> Fields:
         return Fields(self.reading, self.whole_chats)
 
+    @cached_property
+    def selection(self) -> Selection:
+        return Selection(self.reading)
+
     def reader(self, shard: Shard, start: int = 0, part: Part | None = None) -> ShardReader:
-        layout = Layout(
-            self._fields.names + self._fields.extras, self.reading.text_unit, self.newline, self.reading.column_names
-        )
+        names = self._fields.names + self._fields.extras + self.selection.names
+        layout = Layout(names, self.reading.text_unit, self.newline, self.reading.column_names)
         return ShardReader(shard, reading_function(shard), layout, start, part)
 
-    def documents(self, reader: ShardReader, skipped: Skipped) -> Iterator[tuple[int, str]]:
-        """Yield the record's index and the text of each document that `reader` finds."""
+    def documents(self, reader: ShardReader, skipped: Skipped) -> Iterator[tuple[int, str, int]]:
+        """Yield the record's index, the text and the copies in an epoch of each document that `reader` finds."""
+        selects = self.selection.times if self.selection.names else None
         for index, unit, number, record in reader:
-            text = self._fields.text(record)
+            text, times = self._fields.text(record), 1
+            if selects and not isinstance(record, Malformed):
+                if not (chosen := selects(record)):
+                    skipped.filtered += 1
+                    continue
+                if isinstance(chosen, int):
+                    times = chosen
+                elif text and not isinstance(text, Malformed) and not text.isspace():
+                    text = chosen
             if isinstance(text, Malformed):
                 self._skip_or_refuse(f"{reader.place(unit, number, not self.skip_bad_rows)}: {text.reason}", skipped)
             elif not text or text.isspace():
@@ -124,28 +140,43 @@ class TextSource:
             elif self.filter.keeps(text, skipped):
                 if isinstance(text, Conversation):  # its template may still refuse it
                     text.origin, text.may_be_skipped = reader.place(unit, number), self.skip_bad_rows
-                yield index, text
+                yield index, text, times
 
-    def read(self, shard: Shard, skipped: Skipped) -> Iterator[tuple[int, str]]:
+    def read(self, shard: Shard, skipped: Skipped) -> Iterator[tuple[int, str, int]]:
         return self.documents(self.reader(shard), skipped)
 
+    def counted_texts(self, skipped: Skipped) -> Iterator[tuple[str, int]]:
+        """Yield every document with its copies in an epoch, in the order of the files."""
+        return (found[1:] for shard in self.shards for found in self.read(shard, skipped))
+
     def in_order(self, skipped: Skipped) -> Iterator[str]:
-        """Yield every document, in the order of the files."""
-        return (text for shard in self.shards for _, text in self.read(shard, skipped))
+        """Yield every document once, in the order of the files."""
+        return (text for text, _ in self.counted_texts(skipped))
+
+    def check_selection(self) -> None:
+        """Refuse filters that keep nothing of a sample, since the search for a document could take days."""
+        if self.selection.names and not self.is_read_whole:
+            whole, skipped = replace(self, holdout=0), Skipped(quiet=True)
+            if not any(
+                any(whole.documents(each.reader(whole), skipped)) for each in spread_places(self, _TRIED_PLACES)
+            ):
+                raise UserError(
+                    f"data.sources.{self.name}: its filters keep nothing of a sample from all over it; {skipped}"
+                )
 
     def first(self, count: int) -> Self:
         """Return the source cut to its first `count` documents."""
         shards: list[Shard] = []
         for shard in self.shards:
             text_bytes = 0
-            for index, text in self.read(shard, Skipped()):
-                text_bytes += len(text.encode())
+            for index, text, times in self.read(shard, Skipped()):
+                text_bytes += len(text.encode()) * times
                 count -= 1
                 if count == 0:
                     return replace(self, shards=(*shards, replace(shard, limit=index + 1, text_bytes=text_bytes)))
             if text_bytes:
                 shards.append(replace(shard, text_bytes=text_bytes))
-        return replace(self, shards=tuple(shards))
+        return replace(self, shards=tuple(shards or self.shards[:1]))  # with none, measuring it finds out why
 
     def withholding(self, hashes: frozenset[int]) -> Self:
         """Return the source without the documents that have these content hashes."""
@@ -164,6 +195,7 @@ class TextSource:
         found = measure(self, skipped, sampled_bytes, lanes)
         if not found.documents:
             reason = ONLY_COPIES if skipped.copies else " outside the holdout" if self.holdout else ""
+            reason += " that its filters keep" * bool(skipped.filtered)
             raise UserError(f"data.sources.{self.name}: the source has no documents{reason}; {skipped}")
         if skipped.total and not skipped.quiet:
             logger.warning("%s: %s%s", self.name, skipped, "" if found.counted else " in the part that was sampled")
@@ -178,6 +210,7 @@ class TextSource:
         found = source._measurement(skipped, request.tokenized_bytes, starts)
         request.check(self.name, found.sample)
         self._warn_of_escapes(found.sample)
+        self.check_roles(found.sample)
         copies = skipped.copies if found.counted else 0
         if not stream:
             counted = Counted(found.tallies[0].digest.value, encoder.cache_key, round(found.text_bytes), skipped.total)
@@ -265,6 +298,12 @@ class TextSource:
         named = (not self.is_read_whole and shard.url in message for shard in self.shards)
         pairs = zip(self.shards, named, strict=True)
         return replace(self, shards=tuple(with_sound_part(self, shard) if faulty else shard for shard, faulty in pairs))
+
+    def check_roles(self, sample: Iterable[str]) -> None:
+        """Refuse a `train_on` under which none of these conversations has a target."""
+        roles = {each["role"] for text in sample if isinstance(text, Conversation) for each in text.messages}
+        if roles and self.reading.train_on and roles.isdisjoint(self.reading.train_on):
+            raise UserError(f"data.sources.{self.name}.train_on: the roles of its messages are {listed(sorted(roles))}")
 
     def _warn_of_escapes(self, sample: Sequence[str]) -> None:
         """Warn if many texts spell out their line breaks, and none has a real one."""

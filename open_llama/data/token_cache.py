@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from open_llama.data.cache import IN_USE_SECONDS, cached, note_use
 from open_llama.data.documents import DocumentMaker, thread_count
 from open_llama.data.records import Skipped
+from open_llama.data.selection import with_copies
 from open_llama.data.shards import confirmed_stamp
 from open_llama.data.sizes import TextDigest
 from open_llama.data.store import Store, open_files
@@ -65,17 +66,20 @@ class CachedStore(Store):
         if self._counted.text_bytes >= _ANNOUNCED_BYTES:
             logger.info("%s: tokenizing %.0f MB of text, once", self._source.name, self._counted.text_bytes / 1e6)
         folder.mkdir()
-        documents = DocumentMaker.of(self._tokenizer, self._source.reading).each(self._texts(), thread_count())
+        documents = DocumentMaker.of(self._tokenizer, self._source.reading).each(
+            with_copies(self._texts(), folder), thread_count()
+        )
         written = write_documents(folder / "00000.ds", documents, self._tokenizer.size)
         files = {path.name: FileRecord.of(path) for path in sorted(folder.iterdir())}
         Manifest(**written._asdict(), files=files).save(folder)
 
-    def _texts(self) -> Iterator[str]:
+    def _texts(self) -> Iterator[tuple[str, int]]:
         """Yield the source's text, and at its end refuse it unless it is the text that the entry is named after."""
         digest = TextDigest()
-        for text in self._source.in_order(Skipped(quiet=True)):
-            digest.add(text)
-            yield text
+        for text, times in self._source.counted_texts(Skipped(quiet=True)):
+            for _ in range(times):
+                digest.add(text)
+            yield text, times
         if digest.value != self._counted.digest:
             raise self._source.changed()
 

@@ -8,10 +8,13 @@ import math
 import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
+import xxhash
 from numpy.typing import ArrayLike, NDArray
+
+from open_llama.config.schema import SOURCE
 
 Floats = NDArray[np.float64]
 Scored = TypeVar("Scored")
@@ -42,6 +45,14 @@ class ScoredItem(NamedTuple):
     sizes: Floats  # the bytes that `acc_bytes` divides by, which the harness counts without a leading space
     answers: list[int]  # the choices that are right
     first_wins_ties: bool  # as in the harness
+    truncated: bool  # its context has lost its beginning
+
+
+class Translation(NamedTuple):
+    """One item of a translation task, with what the model made of it."""
+
+    text: str
+    reference: str
     truncated: bool  # its context has lost its beginning
 
 
@@ -103,9 +114,10 @@ class LanguageMetric(Metric[Documents]):
 
 
 @dataclass(frozen=True)
-class TaskMetric(Metric[Sequence[ScoredItem]]):
+class TaskMetric(Metric[Sequence[Any]]):
     """A metric with the keys `eval_task_TASK_NAME`."""
 
+    of: tuple[type, ...] = (ScoredItem,)  # the items of the tasks that have it
     prefix: ClassVar[str] = f"{SCORES}task_"
 
 
@@ -135,7 +147,13 @@ def _chance(items: Sequence[ScoredItem]) -> float:
     return float(np.mean([len(item.answers) / len(item.likelihoods) for item in items]))
 
 
-def _truncated(items: Sequence[ScoredItem]) -> int:
+def _chrf(items: Sequence[Translation]) -> float:
+    from sacrebleu.metrics import CHRF
+
+    return CHRF(word_order=2).corpus_score([each.text for each in items], [[each.reference for each in items]]).score
+
+
+def _truncated(items: Sequence[ScoredItem | Translation]) -> int:
     return sum(item.truncated for item in items)
 
 
@@ -153,15 +171,19 @@ LANGUAGE_METRICS = [
     LOSS := LanguageMetric("loss", "validation loss", _loss, "lower", is_pooled=True),
     BPB := LanguageMetric("bpb", "bits per byte", _bits_per_byte, "lower", is_main=True, needs_bytes=True),
 ]
+_ANY_ITEM = (ScoredItem, Translation)
 TASK_METRICS = [
-    ITEMS := TaskMetric("items", "items", len, None, ",", hidden_in=("model-index",)),
-    TaskMetric("truncated", "cut short", _truncated, None, ",", hidden_in=("terminal", "card", "model-index")),
+    ITEMS := TaskMetric("items", "items", len, None, ",", hidden_in=("model-index",), of=_ANY_ITEM),
+    TaskMetric(
+        "truncated", "cut short", _truncated, None, ",", hidden_in=("terminal", "card", "model-index"), of=_ANY_ITEM
+    ),
     CHANCE := TaskMetric("chance", "chance", _chance, None, ".1%"),
     ACCURACY := TaskMetric("acc", "accuracy", _accuracy, "higher", ".1%", is_main=True),
     TaskMetric(
         "acc_bytes", "accuracy by bytes", _accuracy_by_bytes, "higher", ".1%", "by bytes", hidden_in=("terminal",)
     ),
     TaskMetric("answer_bits", "answer's bits per byte", _answer_bits, "lower", hidden_in=("model-index",)),
+    CHRF := TaskMetric("chrf", "chrF++", _chrf, "higher", ".2f", is_main=True, of=(Translation,)),
 ]
 
 
@@ -171,15 +193,22 @@ class Scores:
 
     values: dict[str, float] = field(default_factory=dict)  # by their keys in `metrics.jsonl`
     by_item: dict[str, ItemScores] = field(default_factory=dict)  # of the main metrics, by the same keys
+    texts: dict[str, str] = field(default_factory=dict)  # what `texts_of` gives, for the same keys
 
     def add(self, metric: Metric[Scored], subject: str, scored: Scored, checksum: str | None) -> None:
         """Compute a metric for one language or task. `checksum` is that of its texts."""
         key, found = metric.key(subject), metric.compute(scored)
         self.values[key] = found if isinstance(found, int) else float(found)
+        if metric.is_main:
+            self.texts[key] = texts_of(found.sizes if isinstance(found, ItemScores) else [], checksum)
         if isinstance(found, ItemScores):
             self.values[key + ERROR] = found.error
             if metric.is_main:
                 self.by_item[key] = ItemScores(found.amounts, found.sizes, checksum)
+
+    def add_task(self, name: str, items: Sequence[ScoredItem | Translation], checksum: str) -> None:
+        for metric in (metric for metric in TASK_METRICS if isinstance(items[0], metric.of)):
+            self.add(metric, name, items, checksum)
 
     @classmethod
     def of_series(
@@ -201,7 +230,16 @@ class Scores:
                 scores.values[metric.key(MACRO)] = float(np.mean([scores.values[metric.key(name)] for name in pooled]))
                 scores.values[metric.key(MACRO) + ERROR] = float(np.linalg.norm(errors) / len(errors))
         known = {key: value for key, value in scores.values.items() if not (key.endswith(ERROR) and math.isnan(value))}
-        return cls(known, scores.by_item)
+        return cls(known, scores.by_item, scores.texts)
+
+
+def texts_of(sizes: Sequence[int], checksum: str | None) -> str:
+    """Return what tells the documents or items of a score from others: their sizes and, if known, their text."""
+    return f"{xxhash.xxh3_64_hexdigest(repr(list(sizes)).encode())}-{checksum or ''}"
+
+
+def same_texts(one: str | None, other: str | None) -> bool:
+    return bool(one and other and (one.startswith(other) or other.startswith(one)))
 
 
 def language_scores() -> list[LanguageMetric]:
@@ -209,14 +247,18 @@ def language_scores() -> list[LanguageMetric]:
     return [metric for metric in LANGUAGE_METRICS if metric.better]
 
 
-def score_keys(text_bytes: Mapping[str, int | None], tasks: Iterable[str]) -> list[str]:
-    """Return the keys of the scores that a validation will have, given the bytes of each language's documents."""
+def score_keys(text_bytes: Mapping[str, int | None], tasks: Mapping[str, bool]) -> list[str]:
+    """Return the keys of the scores that a validation will have, given the bytes of each language's documents.
+
+    `tasks` says of each whether it is one of translation.
+    """
     scored, keys = [name for name, size in text_bytes.items() if size != 0], []
     for metric in language_scores() if scored else ():
         able = [name for name in scored if text_bytes[name] or not metric.needs_bytes]
         overall = [SCORES + metric.name] * metric.is_pooled + [metric.key(MACRO)]
         keys += [*(overall if able == scored else ()), *map(metric.key, able)]
-    return keys + [metric.key(task) for task in tasks for metric in TASK_METRICS if metric.better]
+    kinds = {task: Translation if translates else ScoredItem for task, translates in tasks.items()}
+    return keys + [each.key(task) for task in tasks for each in TASK_METRICS if each.better and kinds[task] in each.of]
 
 
 def parsed_key(key: str) -> tuple[LanguageMetric | TaskMetric, str] | None:
@@ -241,9 +283,15 @@ def task_names(*lines: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(found[1] for line in lines for key in line if (found := pattern.fullmatch(key))))
 
 
-def sources_apart(line: Iterable[str]) -> list[str]:
+def task_metrics_in(*lines: Mapping[str, object]) -> list[TaskMetric]:
+    """Return the metrics that any task has in these lines of the metrics."""
+    names = task_names(*lines)
+    return [each for each in TASK_METRICS if any(each.key(name) in line for name in names for line in lines)]
+
+
+def source_series(line: Iterable[str]) -> list[str]:
     """Return the series in a line of the metrics that are of one source, and not of a language."""
-    pattern = re.compile(LOSS.key("(source_.+)"), re.DOTALL)
+    pattern = re.compile(LOSS.key(f"({SOURCE}.+)"), re.DOTALL)
     return [found[1] for key in line if (found := pattern.fullmatch(key))]
 
 

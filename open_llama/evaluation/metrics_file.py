@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from open_llama.config.schema import SOURCE
 from open_llama.errors import UserError, as_user_error
 from open_llama.evaluation.metrics import LOSS, MACRO, SCORES, language_scores
 from open_llama.storage import finite, write_whole
@@ -108,7 +109,7 @@ def best_scores(folder: Path, step: float = math.inf) -> Line:
 
 
 def note_best(best: Line, validation: Line) -> None:
-    for language, loss in by_language(validation, LOSS.key("{}")).items():
+    for language, loss in by_language(validation, LOSS.key("{}"), sources=True).items():
         if isinstance(loss, int | float) and loss < best.get(LOSS.key(language), math.inf):
             best |= {key: validation[key] for each in language_scores() if (key := each.key(language)) in validation}
             best[BEST_STEP.format(language)] = validation["step"]
@@ -131,8 +132,12 @@ def append_line(folder: Path, step: int, values: Mapping[str, float]) -> None:
         file.write(json.dumps(finite({"step": step, **values, "format_version": FORMAT_VERSION})) + "\n")
 
 
-def by_language(line: Line, pattern: str) -> Line:
-    """Return by language the values of the keys of a pattern such as `eval_{}_loss`, without the macro average."""
+def by_language(line: Line, pattern: str, sources: bool = False) -> Line:
+    """Return by language the values of the keys of a pattern such as `eval_{}_loss`, without the macro average.
+
+    With `sources`, those of single sources come too.
+    """
     prefix, suffix = pattern.split("{}")
     keys = (key for key in line if key.startswith(prefix) and key[len(prefix) :].endswith(suffix))
-    return {name: line[key] for key in keys if (name := key[len(prefix) :].removesuffix(suffix)) != MACRO}
+    found = {key[len(prefix) :].removesuffix(suffix): line[key] for key in keys}
+    return {name: each for name, each in found.items() if name != MACRO and (sources or not name.startswith(SOURCE))}

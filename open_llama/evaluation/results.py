@@ -14,7 +14,7 @@ import xxhash
 
 from open_llama.data.data_plan import PLAN_FILE
 from open_llama.errors import UserError, as_user_error
-from open_llama.evaluation.metrics import ItemScores
+from open_llama.evaluation.metrics import ItemScores, Scores, texts_of
 from open_llama.evaluation.metrics_file import FORMAT_VERSION
 from open_llama.storage import read_text, read_versioned, write_versioned, write_whole
 
@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 SAMPLES_FILE = "samples.jsonl"
 ITEM_SCORES_FILE = "item_scores.json"
 RESULTS_FILE = "eval_results.json"
+TEXTS = "texts"  # in both of those, the key of what each score was taken on
 _OTHER_MODELS = "other_models"
 
 
@@ -77,18 +78,31 @@ def samples_up_to(folder: Path, step: int) -> list[Sample]:
     return [each for each in read_samples(folder) if each.step is None or each.step <= step]
 
 
-def save_item_scores(run: Path, step: int, scores: dict[str, ItemScores]) -> None:
+def save_item_scores(run: Path, step: int, scores: Scores) -> None:
     """Keep the scores of each document and item of the run's last validation, so that runs can be paired."""
-    content = {"step": step, "scores": {key: asdict(each) for key, each in scores.items()}}
+    content = {"step": step, "scores": {key: asdict(each) for key, each in scores.by_item.items()}, TEXTS: scores.texts}
     write_versioned(run / ITEM_SCORES_FILE, FORMAT_VERSION, content, compact=True)
 
 
-def load_item_scores(run: Path, step: int) -> dict[str, ItemScores]:
+def load_item_scores(run: Path, step: int | None) -> dict[str, ItemScores]:
     """Return the scores if they are those of the validation at `step`, and otherwise none."""
     path = run / ITEM_SCORES_FILE
     saved = read_versioned(path, FORMAT_VERSION) if path.exists() else {}
     with as_user_error(f"{path} is damaged"):
         return {key: ItemScores(**each) for key, each in saved["scores"].items()} if saved.get("step") == step else {}
+
+
+def load_texts(run: Path, step: int | None) -> dict[str, str]:
+    """Return what the scores of the validation at `step` were taken on, as far as that is known."""
+    scores, path = load_item_scores(run, step), run / ITEM_SCORES_FILE
+    saved = read_versioned(path, FORMAT_VERSION) if path.exists() else {}
+    found = {key: texts_of(each.sizes, each.checksum) for key, each in scores.items()}
+    return found | (saved.get(TEXTS, {}) if saved.get("step") == step else {})
+
+
+def results_in(folder: Path) -> list[Path]:
+    """Return the files of scores that `evaluate.py` has written into a folder."""
+    return [*folder.glob(RESULTS_FILE), *sorted(folder.glob(f"{_OTHER_MODELS}/*/{RESULTS_FILE}"))]
 
 
 class ScoredModel(NamedTuple):
@@ -103,7 +117,7 @@ class ScoredModel(NamedTuple):
 
 
 def save_results(
-    output: Path, model: ScoredModel, scores: Mapping[str, float], samples: Sequence[Sample], trained_here: bool
+    output: Path, model: ScoredModel, scores: Mapping[str, object], samples: Sequence[Sample], trained_here: bool
 ) -> Path:
     """Write a model's results so that they replace no other model's, and return their folder.
 

@@ -12,9 +12,9 @@ from open_llama.evaluation.metrics import (
     LOSS,
     MACRO,
     SCORES,
-    TASK_METRICS,
     language_scores,
-    sources_apart,
+    source_series,
+    task_metrics_in,
     task_names,
 )
 from open_llama.evaluation.metrics_file import first_and_last, last_with
@@ -65,7 +65,7 @@ def most_and_least_trained(
 
 def score_table(languages: Sequence[str], scores: Values) -> str:
     """Return the tables of one validation: that of the languages, and that of any tasks."""
-    scored, columns = [name for name in (*languages, MACRO, *sources_apart(scores)) if LOSS.key(name) in scores], []
+    scored, columns = [name for name in (*languages, MACRO, *source_series(scores)) if LOSS.key(name) in scores], []
     for metric in (metric for metric in LANGUAGE_METRICS if "terminal" not in metric.hidden_in):
         columns.append(Column(metric.name, scores, metric.key, metric.style))
         if any(metric.key(name) + ERROR in scores for name in scored):
@@ -87,7 +87,7 @@ def run_table(languages: Sequence[str], run: Path, base: Values) -> str:
     # A mean over other languages, after one has joined the run, would not compare.
     if len({tuple(LOSS.key(name) in line for name in languages) for line in ends.values()}) == 1:
         body += rows([MACRO], columns)
-    body += rows(sources_apart([{}, *ends.values()][-1]), columns)
+    body += most_and_least_trained(source_series([{}, *ends.values()][-1]), columns, counts)
     note = f"\n`open-llama report` shows all {len(languages):,} languages" if len(languages) > MANY else ""
     return "\n\n".join(filter(None, [_text("language", columns, body) + note, _task_table(with_base)]))
 
@@ -97,7 +97,7 @@ def _task_table(validations: Mapping[str, Values]) -> str:
     last = [{}, *validations.values()][-1]
     columns = [
         Column(f"{metric.name.replace('_', ' ')} {when}".strip(), values, metric.key, metric.style, shows_error=True)
-        for metric in TASK_METRICS
+        for metric in task_metrics_in(last)
         if "terminal" not in metric.hidden_in
         for when, values in (validations if metric.better else {"": last}).items()
     ]

@@ -1,4 +1,4 @@
-"""Multiple-choice tasks and the prompts of samples: their items, and the batches of tokens in which they are scored."""
+"""Tasks and the prompts of samples: their items, and the batches of tokens in which they are scored or continued."""
 
 import itertools
 import logging
@@ -12,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from open_llama.config.schema import Config, Task
+from open_llama.config.source_keys import Reading
 from open_llama.data.data_plan import checksum
 from open_llama.data.documents import IGNORED
+from open_llama.data.fields import Fields
 from open_llama.data.formats import reading_function
 from open_llama.data.listing import file_shards
 from open_llama.data.records import Layout, Malformed, ShardReader
@@ -28,9 +30,11 @@ logger = logging.getLogger(__name__)
 SAMPLE_TOKENS = 48
 # Batches follow from the config's tasks alone. So a score is the same to the last bit at any batch or world size.
 _BATCH_TOKENS = 2048
+_TRANSLATED_TOKENS = 8192
+_SPARE_TOKENS = 16  # a translation may have twice the tokens of its reference, and so many more
 _LIKE_CONTEXT = {"context", "ctx", "passage", "premise", "prompt", "query", "question"}
 _WITHOUT_SPACES = ("CJK", "HIRAGANA", "KATAKANA", "KHMER", "LAO", "MYANMAR", "THAI", "TIBETAN")  # as Unicode names them
-_FIELDS = Layout(("context", "choices", "answer"), "line", "\n")
+_FIELDS = Layout(("context", "choices", "answer", "reference"), "line", "\n")
 
 Longs = NDArray[np.int64]
 
@@ -44,9 +48,20 @@ def task_items(config: Config, examples: bool = True) -> dict[str, list[Item]]:
             items[name] = list(itertools.islice(found, task.max_items))
             if not items[name]:
                 raise UserError("the task has no items")
-        if task.files and 2 * sum(map(_lacks_its_space, items[name])) > len(items[name]):
+            for item in (item for item in items[name] if translates(item) != translates(items[name][0])):
+                raise UserError(f"{item.origin}: either all items have a reference, or all have choices")
+        if (
+            task.files
+            and not translates(items[name][0])
+            and 2 * sum(map(_lacks_its_space, items[name])) > len(items[name])
+        ):
             logger.warning("tasks.%s: the choices are joined to the context's last word; begin each with a space", name)
     return items
+
+
+def translates(item: Item) -> bool:
+    """Return whether an item is one to translate. It then has its reference as its only choice."""
+    return len(item.choices) == 1 and not item.as_harness
 
 
 def _lacks_its_space(item: Item) -> bool:
@@ -61,22 +76,38 @@ def _lacks_its_space(item: Item) -> bool:
 
 
 def _items_in_files(task: Task) -> Iterator[Item]:
+    templates = {
+        key: Fields(Reading(template=given)) for key in ("context", "reference") if (given := getattr(task, key))
+    }
+    names = tuple(name for each in templates.values() for name in each.names)
     for shard in file_shards(task.files or (), "files"):
-        reader = ShardReader(shard, reading_function(shard), _FIELDS)
+        reader = ShardReader(shard, reading_function(shard), _FIELDS._replace(fields=names or _FIELDS.fields))
         for _, unit, number, record in reader:
+            if templates:
+                made = {key: each.text(record) for key, each in templates.items()}
+                if not all(made.values()):  # half of a translation, as in a source
+                    continue
+                record = next((each for each in made.values() if isinstance(each, Malformed)), made)
             if fault := _fault(record):
                 raise UserError(f"{reader.place(unit, number)}: {fault}")
-            choices, context = record["choices"], record.get("context") or ""
-            sizes, answer = [len(choice.encode()) for choice in choices], int(record["answer"])
+            choices, context = record.get("choices") or [record["reference"]], record.get("context") or ""
+            sizes, answer = (
+                [len(choice.encode()) for choice in choices],
+                int(record["answer"]) if len(choices) > 1 else 0,
+            )
             yield Item([(context, choice) for choice in choices], sizes, [answer], reader.place(unit, number))
 
 
 def _fault(record: object) -> str | None:
     if not isinstance(record, dict):
         return record.reason if isinstance(record, Malformed) else "expected JSON Lines, with choices and an answer"
-    context, choices, answer = map(record.get, _FIELDS.fields)
+    context, choices, answer, reference = map(record.get, _FIELDS.fields)
+    if choices is None and "reference" in record:
+        if not all(isinstance(each, str) and each.strip() for each in (context, reference)):
+            return "context and reference must be strings that are not empty"
+        choices, answer = [reference, reference], 0
     if not (isinstance(choices, list) and len(choices) > 1 and all(isinstance(each, str) and each for each in choices)):
-        return "choices must be a list of two or more strings that are not empty"
+        return "choices must be a list of two or more strings that are not empty; a translation has a reference"
     if not isinstance(context, str | None):
         return "context must be a string"
     if "context" not in record and (meant := [key for key in record if key.strip().lower() in _LIKE_CONTEXT]):
@@ -103,6 +134,22 @@ class Prompt(NamedTuple):
     code: int
     ids: Ids  # with the start token
     eos: int
+    room: int  # for new tokens
+    is_line: bool = False  # whether a line break ends it
+
+
+class TranslationTask(NamedTuple):
+    name: str
+    references: list[str]
+    prompts: list[Prompt]
+    truncated: list[bool]  # for each, whether it has lost its beginning
+    checksum: str
+    start: int
+
+    @property
+    def batches(self) -> list[list[int]]:
+        """The numbers of the prompts that are continued together."""
+        return list(_in_batches([len(each.ids) + each.room for each in self.prompts], _TRANSLATED_TOKENS))
 
 
 class _EncodedChoice(NamedTuple):
@@ -142,19 +189,34 @@ class TaskSet:
     tasks: tuple[EncodedTask, ...] = ()
     batches: tuple[ChoiceBatch, ...] = ()
     prompts: tuple[tuple[Prompt, ...], ...] = ()  # in batches
-    new_tokens: int = SAMPLE_TOKENS
+    translations: tuple[TranslationTask, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.tasks or self.prompts)
+        return bool(self.tasks or self.prompts or self.translations)
+
+    @property
+    def of_both_kinds(self) -> list[EncodedTask | TranslationTask]:
+        return [*self.tasks, *self.translations]
+
+    @property
+    def translates(self) -> dict[str, bool]:
+        """For each task, whether it is one of translation."""
+        return {each.name: isinstance(each, TranslationTask) for each in self.of_both_kinds}
 
     @classmethod
     def build(
         cls, config: Config, items: Mapping[str, list[Item]], languages: Sequence[str], tokenizer: RunTokenizer
     ) -> "TaskSet":
-        length, tasks, choice = config.data.seq_length, [], 0
+        length, tasks, translations, choice = config.data.seq_length, [], [], 0
         rows: dict[tuple[int, bytes], list[tuple[int, int, int]]] = {}  # by language and inputs: place, target, choice
         for name, task in (config.tasks or {}).items():
             code, delimiters = _language(f"tasks.{name}.lang", task.lang, languages, tokenizer)
+            if translates(items[name][0]):
+                translations.append(
+                    _translation(name, task.lang, items[name], code, delimiters, tokenizer.encode, length)
+                )
+                _warn_of_truncation(name, translations[-1].truncated)
+                continue
             first, context_bytes, truncated = choice, [], []
             for item, encoded in zip(items[name], _encoded(items[name], tokenizer.encode), strict=True):
                 truncated.append(any(len(each.ids) > length for each in encoded))
@@ -168,15 +230,33 @@ class TaskSet:
                         targets = enumerate(scored.tolist(), len(inputs) - len(scored))
                         rows.setdefault((code, inputs.tobytes()), []).extend((*target, choice) for target in targets)
                     choice += 1
-            if any(truncated):
-                message = "tasks.%s: %d of %d items are longer than data.seq_length, and lose context"
-                logger.warning(message, name, sum(truncated), len(items[name]))
+            _warn_of_truncation(name, truncated)
             tasks.append(EncodedTask(name, items[name], first, context_bytes, truncated, delimiters.start))
         lines = [(np.frombuffer(inputs, np.int32), code, targets) for (code, inputs), targets in rows.items()]
         groups = _in_batches([len(inputs) for inputs, _, _ in lines])
         batches = tuple(_choice_batch([lines[index] for index in group]) for group in groups)
         new_tokens = min(SAMPLE_TOKENS, length // 2)
-        return cls(tuple(tasks), batches, _prompts(config, languages, tokenizer, new_tokens), new_tokens)
+        return cls(tuple(tasks), batches, _prompts(config, languages, tokenizer, new_tokens), tuple(translations))
+
+
+def _warn_of_truncation(name: str, truncated: Sequence[bool]) -> None:
+    if any(truncated):
+        message = "tasks.%s: %d of %d items are longer than data.seq_length, and lose context"
+        logger.warning(message, name, sum(truncated), len(truncated))
+
+
+def _translation(
+    name: str, language: str, items: Sequence[Item], code: int, delimiters: Delimiters, encoder: Encoder, length: int
+) -> TranslationTask:
+    """A context loses its beginning only if it leaves less room than its reference takes, or than half of a row."""
+    contexts, references = map(list, zip(*(item.choices[0] for item in items), strict=True))
+    prompts, truncated = [], []
+    for text, ids, wanted in zip(contexts, encoder.each(contexts), map(len, encoder.each(references)), strict=True):
+        inputs = _last_inputs(ids, delimiters, length + 1 - min(wanted + 1, length // 2))
+        room = min(2 * wanted + _SPARE_TOKENS, length + 1 - len(inputs))
+        prompts.append(Prompt(language, text, code, inputs, delimiters.eos, room, is_line=True))
+        truncated.append(len(inputs) <= len(ids))
+    return TranslationTask(name, references, prompts, truncated, checksum([contexts, references]), delimiters.start)
 
 
 def _language(key: str, language: str, languages: Sequence[str], tokenizer: RunTokenizer) -> tuple[int, Delimiters]:
@@ -223,11 +303,11 @@ def _last_inputs(ids: Ids, delimiters: Delimiters, length: int) -> Ids:
     return inputs
 
 
-def _in_batches(lengths: Sequence[int]) -> Iterator[list[int]]:
+def _in_batches(lengths: Sequence[int], tokens: int = _BATCH_TOKENS) -> Iterator[list[int]]:
     """Yield the indices of rows of like length, the longest first, so that a batch needs little padding."""
     order, first = sorted(range(len(lengths)), key=lambda index: -lengths[index]), 0
     while first < len(order):
-        count = max(1, _BATCH_TOKENS // lengths[order[first]])
+        count = max(1, tokens // lengths[order[first]])
         yield order[first : first + count]
         first += count
 
@@ -255,6 +335,6 @@ def _prompts(
         code, delimiters = _language(f"samples.{language}", language, languages, tokenizer)
         for text, ids in zip(texts, tokenizer.encode(texts), strict=True):
             inputs = _last_inputs(ids, delimiters, config.data.seq_length - new_tokens + 1)
-            prompts.append(Prompt(language, text, code, inputs, delimiters.eos))
+            prompts.append(Prompt(language, text, code, inputs, delimiters.eos, new_tokens))
     size = max(1, _BATCH_TOKENS // (new_tokens + max((len(prompt.ids) for prompt in prompts), default=0)))
     return tuple(tuple(prompts[first : first + size]) for first in range(0, len(prompts), size))

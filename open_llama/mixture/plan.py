@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,39 +23,76 @@ def repeat_strength(epochs: float) -> float:
     return 0.56 * (1 - 1 / max(1, epochs)) ** 5
 
 
+class Shape(NamedTuple):
+    """What a step holds."""
+
+    rows: int
+    length: int
+
+
 @dataclass(frozen=True)
 class PlannedStage:
     start_step: int
     shares: dict[str, float]  # by source
+    shape: Shape | None = None  # of its steps, if a branch has since gone on with another
+    scale: float = 1  # what one of its steps takes of an epoch, over what one takes now
 
 
 def planned_stages(
-    stages: Sequence[ConfiguredStage], sizes: Sizes, batch_size: int, steps: int | None
+    stages: Sequence[ConfiguredStage],
+    sizes: Sizes,
+    batch_size: int,
+    steps: int | None,
+    past: Sequence[PlannedStage] = (),
+    step: int = 0,
 ) -> tuple[PlannedStage, ...]:
-    """Return the shares of each stage, in a run of so many steps. The printed plan and the run both come from here."""
-    planned, lengths = [], stage_lengths([stage.start_step for stage in stages], steps or 0)
-    for stage, length in zip(stages, lengths, strict=True):
-        policy = POLICIES[stage.policy]
-        if steps is None and policy.needs_budget:
+    """Return the shares of each stage from `step` on, in a run of so many steps that has had the `past`.
+
+    The printed plan and the run both come from here.
+    """
+    stages = stages[sum(stage.start_step <= step for stage in stages) - 1 :]
+    starts, asked = [max(stage.start_step, step) for stage in stages], []
+    rows = [length * batch_size for length in stage_lengths(starts, steps or 0)]
+    for stage, to_come in zip(stages, rows, strict=True):
+        policy, done = POLICIES[stage.policy], rows_by_source(past, batch_size, stage.start_step, step)
+        if steps is None and stage.needs_budget:
             raise UserError(
-                f"training.max_steps: required, because it sets the budget of {stage.policy} in {stage.key}"
+                f"training.max_steps: required, because it sets the budget of max_epochs or unimax in {stage.key}"
             )
         try:
-            planned.append(PlannedStage(stage.start_step, stage.shares(sizes, length * batch_size)))
+            shares = stage.shares(sizes, budget := sum(done.values()) + to_come)
         except UserError as error:
             key = f"{stage.key}.{policy.key}" if policy.key else stage.key
             hint = " (the budget follows from training.max_steps)" if policy.needs_budget else ""
             raise UserError(f"{key}: {error}{hint}") from None
-    return tuple(planned)
+        if policy.needs_budget and done and to_come and sizes.keys() <= done.keys():
+            # The rest of the stage makes up for its past, so that as a whole it has its own shares.
+            shares = normalised({name: max(0, share * budget - done[name]) for name, share in shares.items()})
+        asked.append(shares)
+    had = Counter(rows_by_source(past, batch_size, 0, step))
+    for cap, numbers in itertools.groupby(range(len(stages)), lambda number: stages[number].cap):
+        own = [number for number in numbers if rows[number]]
+        if cap and own:
+            from open_llama.mixture.caps import capped  # NumPy would slow `--help` down
+
+            allowed = {name: max(0, cap * size.epoch_rows - had[name]) for name, size in sizes.items()}
+            try:
+                found = capped([asked[n] for n in own], [rows[n] for n in own], allowed, stages[0].languages)
+            except UserError as error:
+                raise UserError(f"data.mixture.max_epochs: {error}; raise it, or lower training.max_steps") from None
+            asked[own[0] : own[-1] + 1] = found
+        for number in own:
+            had.update({name: share * rows[number] for name, share in asked[number].items()})
+    return tuple(map(PlannedStage, starts, asked))
 
 
-def catching_up(stage: PlannedStage, end: int, past: Sequence[PlannedStage], step: int) -> PlannedStage:
-    """Return the shares from `step` to `end` that make up for the `past`, so that the stage as a whole has its own."""
-    owed = {name: share * (end - stage.start_step) for name, share in stage.shares.items()}
-    starts = [max(each.start_step, stage.start_step) for each in past]
-    for each, length in zip(past, stage_lengths(starts, step), strict=True):
-        owed = {name: max(0, rows - each.shares.get(name, 0) * length) for name, rows in owed.items()}
-    return PlannedStage(stage.start_step, normalised(owed)) if end > step else stage
+def rows_by_source(stages: Sequence[PlannedStage], batch_size: int, start: int, stop: int) -> dict[str, float]:
+    """Return the rows that the stages give each source in these steps, as rows of today's length."""
+    rows: dict[str, float] = {}
+    for stage, steps in zip(stages, stage_lengths([max(each.start_step, start) for each in stages], stop), strict=True):
+        for name, share in stage.shares.items() if steps else ():
+            rows[name] = rows.get(name, 0) + share * steps * stage.scale * batch_size
+    return rows
 
 
 def stage_lengths(starts: Sequence[int], steps: int) -> list[int]:
@@ -94,15 +132,17 @@ class MixturePlan:
     def periods(self) -> list[Period]:
         """The period of each stage."""
         lengths = stage_lengths([stage.start_step for stage in self.stages], self.steps or 0)
-        return [self._period(stage.start_step, n, stage.shares) for stage, n in zip(self.stages, lengths, strict=True)]
+        return [
+            self._period(each.start_step, n, each.shares, n * each.scale * self.batch_size)
+            for each, n in zip(self.stages, lengths, strict=True)
+        ]
 
     @cached_property
     def whole(self) -> Period:
-        periods, steps = self.periods, self.steps
-        if not steps:
-            return periods[0]
-        shares = {name: sum(part.sources[name].share * (part.steps / steps) for part in periods) for name in self.sizes}
-        return self._period(0, steps, shares)
+        if not self.steps:
+            return self.periods[0]
+        rows = rows_by_source(self.stages, self.batch_size, 0, self.steps)
+        return self._period(0, self.steps, dict.fromkeys(self.sizes, 0.0) | normalised(rows), sum(rows.values()))
 
     @cached_property
     def regularised(self) -> dict[str, float]:
@@ -189,9 +229,9 @@ class MixturePlan:
             if abs(share - amounts[name].share) > _NOTABLE_SKEW * amounts[name].share
         ]
 
-    def _period(self, start: int, steps: int, shares: Mapping[str, float]) -> Period:
+    def _period(self, start: int, steps: int, shares: Mapping[str, float], rows: float) -> Period:
         def amount(names: Sequence[str]) -> Amount:
-            share, rows = sum(shares[name] for name in names), steps * self.batch_size
+            share = sum(shares[name] for name in names)
             tokens = sum(
                 rows * shares[name] * self.sizes[name].epoch_tokens / self.sizes[name].epoch_rows for name in names
             )

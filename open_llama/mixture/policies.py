@@ -1,4 +1,4 @@
-"""Mixture policies, which turn the sizes of the sources into each source's share of the rows.
+"""Mixture policies, which turn the sizes of the sources into each language's share, and divide it among its sources.
 
 To add a policy, write its function, list it in `POLICIES`, and give `Mixture` any key that it needs.
 """
@@ -65,38 +65,71 @@ class ConfiguredStage:
     start_step: int
     mixture: Mixture
     languages: Mapping[str, str]  # of each source
-    source_weights: Mapping[str, float | None]
+    source_weights: Mapping[str, float | None]  # as they are in this stage
+    weighted: bool  # whether the sources' own keys have any weight above 0
+    cap: float | None  # the `max_epochs` that was given last
 
     @property
     def policy(self) -> str:
         """The name of the policy: the one that is given, or else the first whose own key is set."""
         implied = (name for name, each in POLICIES.items() if each.key and getattr(self.mixture, each.key) is not None)
-        weighted = any(weight is not None for weight in self.source_weights.values())
-        return self.mixture.policy or next(implied, "weights" if weighted else "proportional")
+        return self.mixture.policy or next(implied, "weights" if self.weighted else "proportional")
+
+    @property
+    def needs_budget(self) -> bool:
+        """Whether the shares depend on the number of rows to train."""
+        return POLICIES[self.policy].needs_budget or self.cap is not None
+
+    def check_weights(self) -> None:
+        """Refuse source weights that cannot divide their language's share."""
+        kept = {name: weight for name, weight in self.source_weights.items() if weight != 0}
+        weighted = {self.languages[name]: name for name, weight in kept.items() if weight}
+        for name in (name for name, weight in kept.items() if weight is None and self.languages[name] in weighted):
+            raise UserError(
+                f"data.sources.{name}.weight: required{f' from step {self.start_step} on' * bool(self.start_step)}, "
+                f"because {weighted[self.languages[name]]} has one. Give all sources of a language one, or none"
+            )
 
     def shares(self, sizes: Sizes, rows: float) -> Shares:
-        """Return each source's share, for a stage that trains on so many rows."""
-        return POLICIES[self.policy].shares(self, sizes, rows)
+        """Return each source's share, for a stage that trains on so many rows. The cap on epochs comes later.
+
+        A language gains nothing by being cut into several sources.
+        """
+        self.check_weights()
+        policy, kept = POLICIES[self.policy], [name for name in sizes if self.source_weights[name] != 0]
+        amounts = {name: policy.measure(sizes[name]) for name in kept}
+        largest = max(self.source_weights[name] or 0 for name in self.source_weights) or 1  # so that no sum overflows
+        parts = {name: (self.source_weights[name] or 0) / largest or amounts[name] for name in kept}
+        totals, whole = self.by_language(amounts), self.by_language(parts)
+        shares = policy.shares(self, totals, rows) if kept else {}
+        if not any(shares.values()):
+            raise UserError("every source has a weight of zero")
+        languages = {name: self.languages[name] for name in kept}
+        divided = {name: shares.get(each, 0) * (parts[name] / whole[each]) for name, each in languages.items()}
+        return dict.fromkeys(sizes, 0.0) | divided
+
+    def by_language(self, amounts: Mapping[str, float]) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        for name, amount in amounts.items():
+            totals[self.languages[name]] += amount
+        return totals
 
 
 @dataclass(frozen=True)
 class Policy:
-    shares: Callable[[ConfiguredStage, Sizes, float], Shares]
-    key: str | None = None  # of `Mixture`, which only this policy reads. Setting it chooses the policy.
+    shares: Callable[[ConfiguredStage, Mapping[str, float], float], Shares]  # from the languages' sizes, and the rows
+    key: str | None = None  # of `Mixture`. Setting it chooses the policy.
     check: Callable[[ConfiguredStage], None] = lambda stage: None  # raises ValueError while the config is loaded
     needs_budget: bool = False  # whether the shares depend on the number of rows to train
+    measure: Callable[[Size], float] = lambda size: size.tokens
 
 
-def _proportional(stage: ConfiguredStage, sizes: Sizes, rows: float) -> Shares:
-    return normalised(_tokens(sizes))
+def _proportional(stage: ConfiguredStage, sizes: Mapping[str, float], rows: float) -> Shares:
+    return normalised(sizes)
 
 
-def _by_shards(stage: ConfiguredStage, sizes: Sizes, rows: float) -> Shares:
-    return normalised({name: size.shards or 0 for name, size in sizes.items()})
-
-
-def _alpha(stage: ConfiguredStage, sizes: Sizes, rows: float) -> Shares:
-    return _by_language(stage, _tokens(sizes), lambda totals: alpha_shares(totals, stage.mixture.alpha or 0))
+def _alpha(stage: ConfiguredStage, sizes: Mapping[str, float], rows: float) -> Shares:
+    return alpha_shares(sizes, stage.mixture.alpha or 0)
 
 
 def _check_alpha(stage: ConfiguredStage) -> None:
@@ -104,18 +137,14 @@ def _check_alpha(stage: ConfiguredStage) -> None:
         raise ValueError(f"{stage.key}.alpha: required by the alpha policy (0.3 is a common choice)")
 
 
-def _unimax(stage: ConfiguredStage, sizes: Sizes, rows: float) -> Shares:
-    """UniMax limits epochs, so it measures a source by the rows that one epoch yields."""
-    amounts, epochs = {name: size.epoch_rows for name, size in sizes.items()}, stage.mixture.max_epochs
-    return _by_language(
-        stage, amounts, lambda totals: unimax_shares(totals, rows, epochs or DEFAULT_MAX_EPOCHS, " rows")
-    )
+def _unimax(stage: ConfiguredStage, sizes: Mapping[str, float], rows: float) -> Shares:
+    return unimax_shares(sizes, rows, stage.cap or DEFAULT_MAX_EPOCHS, " rows")
 
 
-def _weighted(stage: ConfiguredStage, sizes: Sizes, rows: float) -> Shares:
-    if (weights := stage.mixture.weights) is None:
-        return normalised({name: weight or 0 for name, weight in stage.source_weights.items()})
-    return _by_language(stage, _tokens(sizes), lambda _: normalised(weights))
+def _weighted(stage: ConfiguredStage, sizes: Mapping[str, float], rows: float) -> Shares:
+    given = stage.mixture.weights or stage.by_language(normalised({n: w or 0 for n, w in stage.source_weights.items()}))
+    weights = {language: given.get(language, 0) for language in sizes}
+    return normalised(weights) if any(weights.values()) else weights
 
 
 def _check_weights(stage: ConfiguredStage) -> None:
@@ -125,32 +154,34 @@ def _check_weights(stage: ConfiguredStage) -> None:
             raise ValueError(unknown_key(key, language, dict.fromkeys(languages)))
     for name, weight in stage.source_weights.items():
         if weights is None and weight is None:
-            raise ValueError(f"data.sources.{name}.weight: the weights policy needs one for every source")
+            raise ValueError(
+                f"data.sources.{name}.weight: the weights policy needs one for every source. To weigh only the sources "
+                "within a language, give data.mixture another policy"
+            )
     if not any((stage.source_weights if weights is None else weights).values()):
         raise ValueError(f"{'data.sources.*.weight' if weights is None else key}: every weight is zero")
 
 
 POLICIES = {
     "alpha": Policy(_alpha, "alpha", _check_alpha),
-    "unimax": Policy(_unimax, "max_epochs", needs_budget=True),
     "weights": Policy(_weighted, "weights", _check_weights),
+    # UniMax limits epochs, so it measures a source by the rows that one epoch yields.
+    "unimax": Policy(_unimax, "max_epochs", needs_budget=True, measure=lambda size: size.epoch_rows),
     "proportional": Policy(_proportional),
-    "shards": Policy(_by_shards),
+    "shards": Policy(_proportional, measure=lambda size: size.shards or 0),
 }
 
 
 def ignored_keys(stages: Sequence[ConfiguredStage]) -> list[str]:
     """Return the keys that are set but that no stage's policy reads."""
-    ignored = [
+    ignored = (
         f"{stage.key}.{policy.key}"
         for stage in stages
         for name, policy in POLICIES.items()
-        if policy.key and getattr(stage.mixture, policy.key) is not None and stage.policy != name
-    ]
-    by_source = any(stage.policy == "weights" and stage.mixture.weights is None for stage in stages)
-    if not by_source and any(weight is not None for weight in stages[0].source_weights.values()):
-        ignored.append("data.sources.*.weight")
-    return ignored
+        if policy.key not in (None, "max_epochs") and getattr(stage.mixture, policy.key or "") is not None
+        if stage.policy != name
+    )
+    return list(dict.fromkeys(ignored))
 
 
 def alpha_shares(sizes: Mapping[str, float], alpha: float) -> Shares:
@@ -179,24 +210,3 @@ def normalised(weights: Mapping[str, float]) -> Shares:
     largest = max(weights.values())
     total = sum(weight / largest for weight in weights.values())
     return {name: weight / largest / total for name, weight in weights.items()}
-
-
-def _tokens(sizes: Sizes) -> dict[str, float]:
-    return {name: size.tokens for name, size in sizes.items()}
-
-
-def _by_language(
-    stage: ConfiguredStage, amounts: Mapping[str, float], rule: Callable[[Mapping[str, float]], Shares]
-) -> Shares:
-    """Apply `rule` to whole languages, and divide each one's share among its sources by their amounts.
-
-    So a language gains nothing by being cut into several sources.
-    """
-    totals: dict[str, float] = defaultdict(float)
-    for name, amount in amounts.items():
-        totals[stage.languages[name]] += amount
-    shares = rule(totals)
-    return {
-        name: shares.get(stage.languages[name], 0) * amount / totals[stage.languages[name]]
-        for name, amount in amounts.items()
-    }

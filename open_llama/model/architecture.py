@@ -12,10 +12,13 @@ from open_llama.config.schema import Config, FromScratch
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub, unknown_key
 from open_llama.model.frozen import check_quantizer
 from open_llama.model.lora import lora_config
+from open_llama.model.overrides import Fields, with_fields
 from open_llama.model.saved import auto_class
 from open_llama.model.vocabulary import set_vocabulary_size
+from open_llama.sections import merged_fields
 from open_llama.tokenizer.run_tokenizer import RunTokenizer
 
+_POSITIONS = "max_position_embeddings"
 # The config classes of transformers accept these fields without listing them.
 _UNLISTED_FIELDS = {
     *("rope_theta", "rope_scaling", "partial_rotary_factor", "head_dim", "torch_dtype", "attn_implementation"),
@@ -64,9 +67,35 @@ def check_fit(architecture: PreTrainedConfig, vocabulary: int, seq_length: int) 
     text = architecture.get_text_config()
     if vocabulary > text.vocab_size:
         raise UserError(f"tokenizer: it has {vocabulary} entries, and the model's embeddings only {text.vocab_size}")
-    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-    if limit and 0 < limit < seq_length:
+    if 0 < (limit := getattr(text, _positions_key(text), None) or 0) < seq_length:
         raise UserError(f"data.seq_length: {seq_length} is above the model's limit of {limit} positions")
+
+
+def _positions_key(text: PreTrainedConfig) -> str:
+    return "max_seq_len" if hasattr(text, "max_seq_len") else text.attribute_map.get(_POSITIONS, _POSITIONS)
+
+
+def changed_fields(config: Config, architecture: PreTrainedConfig, trains: bool, has_weights: bool = True) -> Fields:
+    """Return the fields that the run changes in a model's config. Refuse any that change the shape of loaded weights.
+
+    If it `trains` on longer rows than the model's limit, that is raised too, unless positions are learnt weights.
+    """
+
+    def shapes(changes: Fields) -> dict[str, torch.Size]:
+        with as_user_error("config_overrides"), torch.device("meta"):
+            changed = with_fields(architecture, changes)
+            model = auto_class(changed, whole=False).from_config(changed, trust_remote_code=config.trust_remote_code)
+        return {name: each.shape for name, each in model.named_parameters()}
+
+    changes, text = config.config_overrides or {}, architecture.get_text_config()
+    if changes and has_weights and (before := shapes({})) != (after := shapes(changes)):
+        name = next(name for name in before | after if before.get(name) != after.get(name))
+        raise UserError(f"config_overrides: would change the shape of the model's weights, such as {name}")
+    key = _positions_key(text)
+    if trains and 0 < (getattr(text, key, None) or 0) < config.data.seq_length and not {key, _POSITIONS} & {*changes}:
+        raised = changes | {key: config.data.seq_length}
+        return raised if not has_weights or shapes(raised) == shapes({}) else changes
+    return changes
 
 
 def new_model(config: Config, architecture: PreTrainedConfig) -> PreTrainedModel:
@@ -83,7 +112,8 @@ def _given_architecture(config: Config, given: str | dict[str, Any]) -> PreTrain
     named = named_config(config, given)
     # A vision tower would take some ids of another vocabulary for its images.
     text_alone = config.tokenizer is not None and type(named.get_text_config()) in MODEL_FOR_CAUSAL_LM_MAPPING
-    return named.get_text_config() if text_alone else named
+    named = named.get_text_config() if text_alone else named
+    return with_fields(named, changed_fields(config, named, trains=True, has_weights=False))
 
 
 def architecture_for(config: Config, given: str | dict[str, Any], tokenizer: RunTokenizer) -> PreTrainedConfig:
@@ -115,8 +145,9 @@ def named_config(config: Config, name: str, key: str = "model.config") -> PreTra
 
 
 def _inline_config(config: Config, given: dict[str, Any]) -> PreTrainedConfig:
-    """Return the model config with these fields. Unless they set a limit, it gets enough positions for a row."""
-    fields = dict(given)
+    """Return the model config with these fields. Unless they set a higher limit, it gets the positions of a row."""
+    overrides = config.config_overrides or {}
+    fields = merged_fields(given, {key: value for key, value in overrides.items() if not key.startswith("rope_")})
     model_type = str(fields.pop("model_type", "llama"))
     if model_type not in CONFIG_MAPPING:
         raise UserError(f"model.config.model_type: transformers has no model type {model_type}")
@@ -125,8 +156,8 @@ def _inline_config(config: Config, given: dict[str, Any]) -> PreTrainedConfig:
         default = config_class()
         known = {*default.to_dict(), *default.attribute_map, *inspect.signature(config_class).parameters}
         for key in fields.keys() - known - _UNLISTED_FIELDS:
-            raise UserError(unknown_key("model.config", key, known))
-        positions = default.attribute_map.get("max_position_embeddings", "max_position_embeddings")
-        if "max_position_embeddings" not in fields and 0 < getattr(default, positions, 0) < config.data.seq_length:
+            raise UserError(unknown_key("config_overrides" if key in overrides else "model.config", key, known))
+        if (getattr(default, positions := _positions_key(default), None) or 0) > 0 and _POSITIONS not in fields:
             fields.setdefault(positions, config.data.seq_length)
-        return config_class(**fields)
+        built = config_class(**fields)
+    return with_fields(built, changed_fields(config, built, trains=True, has_weights=False))

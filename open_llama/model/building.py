@@ -24,7 +24,7 @@ from open_llama.config.schema import Config, FromScratch, Lora
 from open_llama.errors import UserError, as_user_error
 from open_llama.fingerprint import is_local
 from open_llama.model import Model
-from open_llama.model.architecture import architecture_for, check_fit, named_config, new_model
+from open_llama.model.architecture import architecture_for, changed_fields, check_fit, named_config, new_model
 from open_llama.model.frozen import load_as_saved, widen_on_use
 from open_llama.model.lora import (
     grow_base,
@@ -33,6 +33,7 @@ from open_llama.model.lora import (
     with_saved_adapter,
 )
 from open_llama.model.merging import merged
+from open_llama.model.overrides import Fields, with_fields
 from open_llama.model.plain_adapters import PlainAdapter
 from open_llama.model.saved import SavedModel, add_stop_tokens, auto_class, generation_settings
 from open_llama.model.vocabulary import (
@@ -44,6 +45,7 @@ from open_llama.model.vocabulary import (
     vocabulary_size,
 )
 from open_llama.run_data import RunData
+from open_llama.sections import merged_fields
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -67,10 +69,11 @@ def initial_model(config: Config, data: RunData, device: torch.device | None = N
             add_rows(model, known, [()] * data.new_tokens)
     else:
         name = str(config.model)
-        first = _first_untrained(config, data, _fitting_architecture(config, name, 0))
+        architecture, changes = _fitting_architecture(config, name, 0)
+        first = _first_untrained(config, data, architecture)
         if config.lora:
-            return _stopping(_with_new_adapter(config, config.lora, data, first, device), data)
-        model = _trainable_model(name, config.trust_remote_code)
+            return _stopping(_with_new_adapter(config, config.lora, data, first, device, changes), data)
+        model = _trainable_model(name, config.trust_remote_code, changes)
         add_rows(model, first, _new_tokens(config, data, first))
     vars(model.config).pop(EXTENSION_FIELD, None)  # its new tokens are about to be trained
     setattr(model.config, LANGUAGES_FIELD, languages)
@@ -86,9 +89,9 @@ def _stopping(model: Model, data: RunData) -> Model:
 
 
 def _with_new_adapter(
-    config: Config, lora: Lora, data: RunData, first: int, device: torch.device | None
+    config: Config, lora: Lora, data: RunData, first: int, device: torch.device | None, changes: Fields
 ) -> "PeftModel":
-    saved = SavedModel.open(str(config.model), config.trust_remote_code)
+    saved = SavedModel.open(str(config.model), config.trust_remote_code).with_fields(changes)
     model = _frozen_model(saved, device, bool(lora.quantize))
     originals = saved.originals(model)
     checksum = model_checksum(model, originals)
@@ -97,7 +100,9 @@ def _with_new_adapter(
     new_ids = {*range(extension.get("first_row", 0), extension.get("end_row", 0)), *range(first, data.tokenizer.size)}
     new_ids |= {ids.start for ids in data.tokenizer.delimiters.values() if ids.start_opens_rows}
     size, languages = vocabulary_size(model), list(data.plan.languages)
-    base = AdapterBase(base_location(saved.name), None, checksum, size, languages, config_text(saved.name))
+    base = AdapterBase(
+        base_location(saved.name), None, checksum, size, languages, config_text(saved.name), changes or None
+    )
     return with_new_adapter(model, lora, base, new_ids, data.tokenizer.added_words)
 
 
@@ -123,24 +128,31 @@ def resumed_model(config: Config, checkpoint: Path, data: RunData, device: torch
     languages, base = list(data.plan.languages), AdapterBase.load(checkpoint)
     if base:
         saved = saved_base(str(checkpoint), base, config.trust_remote_code, str(config.model))
+        saved, base = _overridden(saved, base, changed_fields(config, saved.config, trains=True))
+        check_fit(saved.config, 0, config.data.seq_length)
         quantize = bool(config.lora and config.lora.quantize)
         known = data.plan.base is not None and is_local(config)  # rank 0 has compared it with that fingerprint
         model = _with_adapter(saved, str(checkpoint), replace(base, languages=languages), device, quantize, known)
         return _stopping(model, data)
-    _fitting_architecture(config, str(checkpoint), data.tokenizer.used_size)
-    model = _trainable_model(str(checkpoint), config.trust_remote_code)
+    _, changes = _fitting_architecture(config, str(checkpoint), data.tokenizer.used_size)
+    model = _trainable_model(str(checkpoint), config.trust_remote_code, changes)
     setattr(model.config, LANGUAGES_FIELD, languages)
     return _stopping(model, data)
 
 
 def scored_model(name: str, config: Config, vocabulary: int, device: torch.device, quantize: bool) -> Model:
     """Return the model or adapter at `name`, frozen and in its own precision. It must fit the data."""
-    _fitting_architecture(config, name, vocabulary)
+    _, changes = _fitting_architecture(config, name, vocabulary, trains=False)
     if base := adapter_base(name):
-        return _with_adapter(saved_base(name, base, config.trust_remote_code), name, base, device, quantize)
-    model = _frozen_model(SavedModel.open(name, config.trust_remote_code), device, quantize)
+        saved, base = _overridden(saved_base(name, base, config.trust_remote_code), base, changes)
+        return _with_adapter(saved, name, base, device, quantize)
+    model = _frozen_model(SavedModel.open(name, config.trust_remote_code).with_fields(changes), device, quantize)
     widen_on_use(model)
     return model
+
+
+def _overridden(saved: SavedModel, base: AdapterBase, changes: Fields) -> tuple[SavedModel, AdapterBase]:
+    return saved.with_fields(changes), replace(base, overrides=merged_fields(base.overrides or {}, changes) or None)
 
 
 def plain_model(name: str, trust_remote_code: bool, base_name: str | None = None, key: str = "model") -> SavedModel:
@@ -161,12 +173,14 @@ def plain_model(name: str, trust_remote_code: bool, base_name: str | None = None
 def saved_base(adapter: str, base: AdapterBase, trust_remote_code: bool, moved: str | None = None) -> SavedModel:
     """Return the files of an adapter's base, which are at `moved` if that is given."""
     if moved is not None:
-        return SavedModel.open(moved, trust_remote_code, base.revision if moved == base.model else None)
+        return SavedModel.open(moved, trust_remote_code, base.revision if moved == base.model else None).with_fields(
+            base.overrides
+        )
     if not base.model or (os.path.isabs(base.model) and not os.path.isdir(base.model)):
         fate = f"was {base.model}, which has gone" if base.model else "is not named in it"
         raise UserError(f"model: the base of {adapter} {fate}; `open-llama export` takes --base")
     key = f"model: the base of {adapter} (`open-llama export` takes --base)"
-    return SavedModel.open(base.model, trust_remote_code, base.revision, key)
+    return SavedModel.open(base.model, trust_remote_code, base.revision, key).with_fields(base.overrides)
 
 
 def _with_adapter(
@@ -209,11 +223,13 @@ def _frozen_model(
     return load(dtype=torch.float32) if device is None else load_as_saved(load, saved, device, quantize)
 
 
-def _trainable_model(name: str, trust_remote_code: bool) -> PreTrainedModel:
+def _trainable_model(name: str, trust_remote_code: bool, changes: Fields) -> PreTrainedModel:
     """Return a whole model in fp32, whatever it was saved in, because small updates vanish in bf16 weights."""
     if not adapter_base(name):
-        return _from_files(SavedModel.open(name, trust_remote_code), whole=True, dtype=torch.float32)
-    plain = plain_model(name, trust_remote_code)
+        return _from_files(
+            SavedModel.open(name, trust_remote_code).with_fields(changes), whole=True, dtype=torch.float32
+        )
+    plain = plain_model(name, trust_remote_code).with_fields(changes)
     weights = {key: weight.to(torch.float32).whole() for key, weight in plain.weights.items()}
     settings = {"config": plain.config, "generation_config": plain.generation_config, "dtype": torch.float32}
     return type(plain.skeleton).from_pretrained(None, state_dict=weights, **settings)
@@ -226,20 +242,34 @@ def _from_files(saved: SavedModel, whole: bool, **options: object) -> PreTrained
             revision=saved.revision or "main",
             trust_remote_code=saved.trust_remote_code,
             output_loading_info=True,
-            **options,
+            **options | ({"config": saved.config} if saved.is_overridden else {}),
         )
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"model: {saved.name} lacks weights that would be left random: {', '.join(missing[:3])}")
     return model
 
 
-def _fitting_architecture(config: Config, name: str, vocabulary: int) -> PreTrainedConfig:
-    """Return the config of the model or adapter at `name`. A misfit is refused before any weights are downloaded."""
+def _fitting_architecture(
+    config: Config, name: str, vocabulary: int, trains: bool = True
+) -> tuple[PreTrainedConfig, Fields]:
+    """Return the config of the model or adapter at `name`, and the fields that the run changes in it.
+
+    A misfit is refused before any weights are downloaded.
+    """
     if base := adapter_base(name):
         saved = saved_base(name, base, config.trust_remote_code)
         architecture = saved.config
         set_vocabulary_size(architecture, base.vocab_size or PlainAdapter.open(name).vocabulary_size(saved))
     else:
         architecture = named_config(config, name, "model")
-    check_fit(architecture, vocabulary, config.data.seq_length)
-    return architecture
+    changed = with_fields(architecture, changes := changed_fields(config, architecture, trains))
+    check_fit(changed, vocabulary, config.data.seq_length)
+    if not trains and changed != architecture:
+        logger.warning("config_overrides: %s is not used as it was saved; for that, set config_overrides=null", name)
+    return changed, changes
+
+
+def check_overrides(config: Config, name: str) -> None:
+    """Refuse `config_overrides` that the model at `name` cannot take, before the data is measured."""
+    if config.config_overrides and not adapter_base(name):
+        _fitting_architecture(config, name, 0)

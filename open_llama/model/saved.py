@@ -26,6 +26,7 @@ from open_llama import compat
 from open_llama.base_model import model_file, tensors_in, weight_files
 from open_llama.checkpoints.damage import verify_model
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub
+from open_llama.model.overrides import with_fields
 
 PART_SIZE = 1 << 20  # the entries of a weight that are handled at once
 _DTYPES = {
@@ -114,6 +115,7 @@ class SavedModel:
     weights: dict[str, Weight]
     trust_remote_code: bool
     revision: str | None
+    is_overridden: bool = False  # whether its config is no longer that in its files
 
     @classmethod
     def open(cls, name: str, trust_remote_code: bool, revision: str | None = None, key: str = "model") -> Self:
@@ -173,6 +175,9 @@ class SavedModel:
         state, names = model.state_dict(keep_vars=True), compat.names_in_model(model, self.weights)
         plain = {name: key for name, (key, converted) in names.items() if not (converted or self.is_quantized)}
         return {state[key]: self.weights[name] for name, key in reversed(plain.items())}
+
+    def with_fields(self, changes: Mapping[str, Any] | None) -> Self:
+        return replace(self, config=with_fields(self.config, changes), is_overridden=True) if changes else self
 
     def with_weights(self, weights: Mapping[str, Weight], config: PreTrainedConfig | None = None) -> Self:
         return replace(self, weights=self.weights | dict(weights), config=config or self.config)

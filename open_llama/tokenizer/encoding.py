@@ -59,7 +59,7 @@ class Encoder:
         self.symbols = sorted(set(tokenizer.all_special_tokens) - self._control)  # listed as special, and yet text
         self._spec, renamed = _without_control_tokens(backend, self._control) if backend else ("", {})
         self._listed = {token for token in tokenizer.all_special_tokens if len(token) > 1}
-        self._chat = ChatTemplate.of(tokenizer, renamed, document_tokens)
+        self.chat = ChatTemplate.of(tokenizer, renamed, document_tokens)
         self._python_tokenizer: Any = None if backend else tokenizer
 
     @cached_property
@@ -68,12 +68,12 @@ class Encoder:
         return Tokenizer.from_str(self._spec)
 
     def __call__(self, texts: Sequence[str]) -> list[Ids]:
-        texts = [self._chat.rendered(text) if isinstance(text, Conversation) else text for text in texts]
+        texts = [self.chat.rendered(text) if isinstance(text, Conversation) else text for text in texts]
         if self._python_tokenizer is not None:
             return list(map(self._in_python, texts))
         short = iter(self._backend.encode_batch_fast([text for text in texts if len(text) <= _PIECE]))
         return [
-            np.array(next(short).ids, dtype=np.int32) if len(text) <= _PIECE else self._in_pieces(text)
+            np.array(next(short).ids, dtype=np.int32) if len(text) <= _PIECE else self.with_places(text)[0]
             for text in texts
         ]
 
@@ -100,7 +100,7 @@ class Encoder:
     @cached_property
     def cache_key(self) -> str:
         """A value that differs for any two encoders that could give other ids, and may for two that do not."""
-        content = json.dumps([tokenizers.__version__, self._spec or self.checksum(0), repr(self._chat)])
+        content = json.dumps([tokenizers.__version__, self._spec or self.checksum(0), repr(self.chat)])
         return hashlib.sha256(content.encode()).hexdigest()
 
     @cached_property
@@ -135,11 +135,14 @@ class Encoder:
         encoded = self._python_tokenizer(text, add_special_tokens=False, split_special_tokens=spelt_out)
         return np.array(encoded["input_ids"], dtype=np.int32)
 
-    def _in_pieces(self, text: str) -> Ids:
-        """Encode a long text in overlapping pieces, joined at a token that both place alike, far from either's edge.
+    def with_places(self, text: str) -> tuple[Ids, NDArray[np.int64]]:
+        """Return the ids of a text, and the characters at which each token begins and ends.
 
+        A long one is encoded in overlapping pieces, joined at a token that both place alike, far from either's edge.
         The ids equal those of the whole text, unless a run of thousands of characters has no such token.
         """
+        if self._python_tokenizer is not None:
+            raise UserError("train_on: needs a fast tokenizer, which tells where its tokens lie")
         parts = []
         start = 0
         ids, spans = self._piece(text, start)
@@ -150,9 +153,10 @@ class Encoder:
             if joint is None:
                 following, joint = start + _PIECE, (len(ids), 0)
                 next_ids, next_spans = self._piece(text, following)
-            parts.append(ids[: joint[0]])
+            parts.append((ids[: joint[0]], spans[: joint[0]]))
             start, ids, spans = following, next_ids[joint[1] :], next_spans[joint[1] :]
-        return np.concatenate([*parts, ids])
+        all_ids, all_spans = zip(*parts, (ids, spans), strict=True)
+        return np.concatenate(all_ids), np.concatenate(all_spans)
 
     def _piece(self, text: str, start: int) -> tuple[Ids, NDArray[np.int64]]:
         encoding = self._backend.encode(text[start : start + _PIECE])

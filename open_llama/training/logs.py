@@ -22,6 +22,7 @@ from transformers.integrations import WandbCallback
 
 from open_llama.checkpoints import migrate
 from open_llama.checkpoints.folder import WANDB_FILE
+from open_llama.config.schema import SOURCE
 from open_llama.console import MANY, listed
 from open_llama.data.cursor import Cursor
 from open_llama.data.data_plan import DataPlan
@@ -96,8 +97,9 @@ class Progress(TrainerCallback):
             logger.info("%s  validation loss %.4f%s", step, logs["eval_loss"], shown)
         if state.max_steps and (names := task_names(logs)):
             for metric in (metric for metric in TASK_METRICS if metric.is_main):
-                scores = [f"{name} {with_error(logs, metric.key(name), metric.style)}" for name in names]
-                logger.info("%s  %s: %s", step, metric.label, listed(scores))
+                if own := [name for name in names if metric.key(name) in logs]:
+                    scores = [f"{name} {with_error(logs, metric.key(name), metric.style)}" for name in own]
+                    logger.info("%s  %s: %s", step, metric.label, listed(scores))
 
     def on_prediction_step(
         self, args: TrainingArguments, state: TrainerState, *_: object, eval_dataloader: Sized | None, **__: object
@@ -116,10 +118,12 @@ def token_counts(plan: DataPlan, cursor: Cursor) -> dict[str, float]:
     for (name, _), position in cursor.positions.items():
         lanes[name].append(position)
     seen, copies = Counter[str](), sum(source.copies for source in plan.sources)
+    of_sources = plan.tokens_seen(cursor)
     for source in plan.sources:
-        seen[source.language] += sum(position.tokens for position in lanes[source.name])
+        seen[source.language] += of_sources[source.name]
         copies += sum(position.block.copies for position in lanes[source.name])
     total = seen.total()
+    seen.update({SOURCE + source.name: of_sources[source.name] for source in plan.sources_with_company})
     return {
         "tokens_seen": total,
         "skipped_rows": sum(source.skipped_records(lanes[source.name]) for source in plan.sources),
@@ -193,9 +197,13 @@ class Throughput(TrainerCallback):
         return f"{more}, or {prepare}"
 
 
-def tokens_and_pairs(batch: dict[str, Tensor]) -> tuple[int, int]:
-    """Return the batch's targets, and its pairs of a token and one that it attends to, ignoring sliding windows."""
-    real = batch["shift_labels"].numpy() != IGNORED
+def tokens_and_pairs(batch: dict[str, Tensor], padded: bool) -> tuple[int, int]:
+    """Return the batch's tokens, and its pairs of a token and one that it attends to, ignoring sliding windows.
+
+    Context counts too. A `padded` row is taken to end with its last target.
+    """
+    targets = batch["shift_labels"].numpy() != IGNORED
+    real = np.maximum.accumulate(targets[:, ::-1], axis=1)[:, ::-1] if padded else np.ones_like(targets)
     positions = batch["position_ids"].numpy() if "position_ids" in batch else np.arange(real.shape[1])
     return int(real.sum()), int(((positions + 1) * real).sum())
 

@@ -24,6 +24,7 @@ from open_llama.checkpoints.checkpoint import CheckpointRecord, UnloggedProgress
 from open_llama.checkpoints.folder import RunFolder
 from open_llama.checkpoints.hub.restore import check_own_repository, restore
 from open_llama.checkpoints.lock import only_launch
+from open_llama.checkpoints.model_card import history_of
 from open_llama.checkpoints.origin import files_kept_in, inherited_files
 from open_llama.checkpoints.resume import SavedRun, check_same_corpus, resumed_run_data
 from open_llama.config.resolving import ResolvedConfig, resolve, with_defaults
@@ -39,7 +40,7 @@ from open_llama.evaluation.task_languages import check_asked_languages
 from open_llama.evaluation.tasks import TaskSet, task_items
 from open_llama.fingerprint import kept_fingerprint
 from open_llama.model.architecture import check_architecture
-from open_llama.model.building import initial_model, resumed_model
+from open_llama.model.building import check_overrides, initial_model, resumed_model
 from open_llama.run_data import RunData, new_run_data
 from open_llama.training.fast_path import check_attention_name
 from open_llama.training.launch import (
@@ -223,6 +224,8 @@ def run_data(config: ResolvedConfig, args: TrainingArguments, saved: SavedRun | 
         logger.warning("lora.rows_only_steps: covers the whole run, so only new tokens are trained")
     if not saved:
         check_architecture(config)
+    if saved or isinstance(config.model, str):
+        from_first_rank(args, lambda: check_overrides(config, str(saved.folder if saved else config.model)))
     return from_first_rank(args, lambda: _data_and_tasks(config, args.world_size, saved))
 
 
@@ -232,15 +235,16 @@ def _data_and_tasks(config: ResolvedConfig, ranks: int, saved: SavedRun | None) 
     rules = migrate.rules_in(config.output_dir, config.data.max_validation_documents)
     data = resumed_run_data(saved) if saved else new_run_data(config, ranks, rules)
     if config.teacher_weights:  # before any weights are loaded
-        announce_teacher(config, data.tokenizer.load(config.trust_remote_code))
+        data = replace(data, first_untaught=announce_teacher(config, data.tokenizer.load(config.trust_remote_code)))
     if not saved and (kind := model_type(config)):
         data.tokenizer.check_stock_loading(kind, config.trust_remote_code)
     tasks = TaskSet.build(config, items, data.plan.languages, data.tokenizer)
-    identities = {task.name: f"{task.checksum}-{task.start}" for task in tasks.tasks}
+    identities = {task.name: f"{task.checksum}-{task.start}" for task in tasks.of_both_kinds}
     for name in (name for name, now in identities.items() if data.plan.tasks.get(name, now) != now):
         raise UserError(f"tasks.{name}: has other items or another lang than its earlier scores; give it a new name")
     plan = replace(data.plan, tasks=data.plan.tasks | identities, chosen_settings=config.chosen_settings)
     pretrained = [config.model] if isinstance(config.model, str) else []
+    plan = replace(plan, earlier=history_of(pretrained)) if pretrained and not saved else plan
     inherited = files_kept_in(saved.folder) if saved else inherited_files(pretrained) if pretrained else {}
     tokenizer = replace(data.tokenizer, files=inherited | data.tokenizer.files)  # so that every checkpoint has them
     return replace(data, plan=plan, tokenizer=tokenizer, validation=replace(data.validation, tasks=tasks))
@@ -298,7 +302,8 @@ def _best_compares(saved: SavedRun, config: Config, data: RunData) -> bool:
     best, known = config.training.metric_for_best_model, saved.plan.sources_before(saved.cursor.step)
     joined = any(each.validation and not each.scored_apart and each.name not in known for each in data.plan.sources)
     of_all = (parsed := best and parsed_key(best)) and parsed[1] in ("", MACRO)
-    return best == saved.config.training.metric_for_best_model and not (joined and of_all)
+    same_windows = saved.plan.seq_length == data.plan.seq_length
+    return best == saved.config.training.metric_for_best_model and same_windows and not (joined and of_all)
 
 
 def _new_model(config: Config, data: RunData, device: torch.device | None) -> PreTrainedModel:
@@ -310,10 +315,8 @@ def _new_model(config: Config, data: RunData, device: torch.device | None) -> Pr
 
 def _fit_to_validation(args: TrainingArguments, data: RunData) -> None:
     """Refuse settings that need a score which this run lacks, and turn validation off if it has nothing to do."""
-    text_bytes = dict(zip(data.validation.series, data.validation.text_bytes, strict=True))
-    names = [
-        key.removeprefix(SCORES) for key in score_keys(text_bytes, (task.name for task in data.validation.tasks.tasks))
-    ]
+    text_bytes = data.validation.text_bytes
+    names = [key.removeprefix(SCORES) for key in score_keys(text_bytes, data.validation.tasks.translates)]
     best = args.metric_for_best_model
     if best and not names:
         raise UserError("data.validation: required, because the training settings choose by a validation score")

@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch
@@ -76,7 +76,7 @@ class Saves:
 
     def add_model(self, model: PreTrainedModel, folder: Path) -> None:
         """Have a plain model written. Under FSDP2, rank 0 puts it together from the shards that all have written."""
-        live, shards = get_model_state_dict(model), folder / "model_shards"
+        live, shards = cast(dict[str, Tensor], get_model_state_dict(model)), folder / "model_shards"
         first_names = {weight: name for name, weight in model.named_parameters() if name in live}
         tied = {name: first_names.get(weight, name) for name, weight in model.named_parameters(remove_duplicate=False)}
         copies = {name: self._copied(tensor) for name, tensor in live.items() if tied.get(name, name) == name}

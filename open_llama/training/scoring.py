@@ -1,5 +1,6 @@
 """Validation: the Trainer that runs a model on the documents, the choices of tasks and the prompts of samples."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar, cast
@@ -21,7 +22,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from transformers.utils import ModelOutput
 
 from open_llama.data.documents import IGNORED
-from open_llama.evaluation.metrics import TASK_METRICS, Documents, Floats, Scores
+from open_llama.evaluation.metrics import Documents, Floats, Scores, Translation
 from open_llama.evaluation.results import Sample
 from open_llama.evaluation.tasks import ChoiceBatch, Prompt, TaskSet, padded
 from open_llama.evaluation.validation import ValidationSet
@@ -85,6 +86,7 @@ class ScoringTrainer(Trainer):
         if tasks := self.eval_dataset.tasks:
             self.callback_handler.eval_dataloader, started = None, time.perf_counter()
             self._score_tasks(tasks)
+            self._score_translations(tasks)
             self.samples = list(self._samples(tasks))
             output.metrics["eval_tasks_runtime"] = time.perf_counter() - started
         return output._replace(metrics=self.scores.values | output.metrics)
@@ -100,31 +102,47 @@ class ScoringTrainer(Trainer):
         nll = np.bincount(choices, np.concatenate(self._on_all_ranks(losses, tasks.batches))).astype(np.float64)
         for task in tasks.tasks:
             items = task.scored_items(-nll)
-            for metric in TASK_METRICS:
-                self.scores.add(metric, task.name, items, task.checksum)
+            self.scores.add_task(task.name, items, task.checksum)
+
+    def _score_translations(self, tasks: TaskSet) -> None:
+        for task in tasks.translations:
+            batches = task.batches
+            found = self._on_all_ranks(self._continued, [[task.prompts[number] for number in each] for each in batches])
+            texts = dict(zip(itertools.chain(*batches), itertools.chain(*found), strict=True))
+            items = list(map(Translation, map(texts.__getitem__, sorted(texts)), task.references, task.truncated))
+            self.scores.add_task(task.name, items, task.checksum)
 
     def _samples(self, tasks: TaskSet) -> Iterator[Sample]:
-        """Continue each prompt greedily, up to its first EOS."""
-        step, decode = self.state.global_step, self._encoder.decode
-        continued = self._on_all_ranks(lambda prompts: self._continued(prompts, tasks.new_tokens), tasks.prompts)
-        for prompts, results in zip(tasks.prompts, continued, strict=True):
-            for prompt, new in zip(prompts, results, strict=True):
-                # Decoded alone, a continuation could lose the space before its first word.
-                given, new = prompt.ids[1:].tolist(), new[: [*new, prompt.eos].index(prompt.eos)]
-                yield Sample(step, prompt.language, prompt.text, decode(given + new)[len(decode(given)) :])
+        for prompts, texts in zip(tasks.prompts, self._on_all_ranks(self._continued, tasks.prompts), strict=True):
+            for prompt, text in zip(prompts, texts, strict=True):
+                yield Sample(self.state.global_step, prompt.language, prompt.text, text)
 
-    def _continued(self, prompts: Sequence[Prompt], count: int) -> list[list[int]]:
-        """Return the `count` likeliest tokens after each prompt, one after another.
+    def _continued(self, prompts: Sequence[Prompt]) -> list[str]:
+        """Return the likeliest tokens after each prompt, one after another, as text. The end token ends that.
 
-        There is no cache of keys and values, which not every model and wrapper takes. Samples are too short to miss it.
+        There is no cache of keys and values, which not every model and wrapper takes. Every rank makes as many forward
+        passes as the one that needs the most.
         """
-        lengths = torch.tensor([len(prompt.ids) for prompt in prompts])[:, None]
-        longest, codes = int(lengths.max()), torch.tensor([prompt.code for prompt in prompts])[:, None]
-        rows = torch.from_numpy(padded([prompt.ids for prompt in prompts], 0, longest + count))
-        for done in range(count):
-            inputs = {"input_ids": rows[:, : longest + done], "lang_code": codes, "scored_places": lengths + done - 1}
-            rows.scatter_(1, lengths + done, self._forward(inputs).logits.argmax(-1).cpu())
-        return rows.gather(1, lengths + torch.arange(count)).tolist()
+        rows, decode = [prompt.ids.tolist() for prompt in prompts], self._encoder.decode
+        going = list(range(len(prompts)))
+        while self.accelerator.reduce(torch.tensor(len(going), device=self.args.device), "sum"):
+            own = [rows[number] for number in going or [0]]
+            inputs = {"input_ids": torch.from_numpy(padded(own, 0)[:, : None if going else 1])}
+            inputs["lang_code"] = torch.tensor([[prompts[number].code] for number in going or [0]])
+            inputs["scored_places"] = torch.tensor([[len(row) - 1 if going else 0] for row in own])
+            tokens = self._forward(inputs).logits.argmax(-1)[:, 0].tolist()
+            for number, token in zip(list(going), tokens, strict=False):
+                prompt, row = prompts[number], rows[number]
+                row += [token] * (token != prompt.eos)
+                if (
+                    token == prompt.eos
+                    or len(row) - len(prompt.ids) == prompt.room
+                    or (prompt.is_line and "\n" in decode([token]))
+                ):
+                    going.remove(number)
+        # Decoded alone, a continuation could lose the space before its first word.
+        texts = (decode(row[1:])[len(decode(each.ids[1:].tolist())) :] for each, row in zip(prompts, rows, strict=True))
+        return [text.partition("\n")[0] if each.is_line else text for each, text in zip(prompts, texts, strict=True)]
 
     def _on_all_ranks(self, work: Callable[[Work], Result], batches: Sequence[Work]) -> list[Result]:
         """Return the result of `work` on every batch. The ranks take them in turn.
@@ -148,11 +166,9 @@ def _document_scores(validation: ValidationSet, languages: Sequence[str], sums: 
     """Return the scores of the languages. `sums` has the loss and the targets of each window, in their order."""
     if not validation.windows:
         return Scores()
-    codes, numbers = np.array([(window.series, window.document) for window in validation.windows]).T
-    firsts = np.cumsum([0, *map(len, validation.document_bytes)])
-    by_document = np.array([np.bincount(firsts[codes] + numbers, each, firsts[-1]) for each in sums.T], dtype=float)
-    nll, tokens = (np.split(each, firsts[1:-1]) for each in by_document)
-    sizes = (np.array(each, dtype=float) for each in validation.document_bytes)  # in which None becomes NaN
-    documents = dict(zip(validation.series, map(Documents, nll, tokens, sizes), strict=True))
+    numbers, count = [window.document for window in validation.windows], len(validation.document_bytes)
+    nll, tokens = (np.bincount(numbers, each, count).astype(float) for each in sums.T)
+    sizes = np.array(validation.document_bytes, dtype=float)  # in which None becomes NaN
+    documents = {name: Documents(nll[own], tokens[own], sizes[own]) for name, own in validation.series.items()}
     scored = {name: each.with_targets() for name, each in documents.items() if each.tokens.any()}
-    return Scores.of_series(scored, dict(zip(validation.series, validation.checksums, strict=True)), set(languages))
+    return Scores.of_series(scored, validation.checksums, set(languages))

@@ -27,7 +27,7 @@ from open_llama.console import listed
 from open_llama.data.cursor import Cursor
 from open_llama.data.sources import validation_documents, validation_split
 from open_llama.errors import UserError
-from open_llama.evaluation.results import RESULTS_FILE, SAMPLES_FILE, Sample, ScoredModel, save_results
+from open_llama.evaluation.results import RESULTS_FILE, SAMPLES_FILE, TEXTS, Sample, ScoredModel, save_results
 from open_llama.evaluation.score_tables import score_table
 from open_llama.evaluation.task_languages import asked_languages, check_asked_languages
 from open_llama.evaluation.tasks import TaskSet, task_items
@@ -50,6 +50,7 @@ class _Evaluation(NamedTuple):
     languages: tuple[str, ...]
     scores: dict[str, float]
     samples: list[Sample]
+    texts: dict[str, str]
 
 
 def evaluate(config: Config, model_is_named: bool) -> None:
@@ -68,7 +69,8 @@ def evaluate(config: Config, model_is_named: bool) -> None:
         found = _evaluation(config, args, name, rules, quantize=bool(adapter_base(name)))
     if args.process_index == 0:
         print(score_table(found.languages, found.scores), flush=True)
-        saved = save_results(folder.path, found.model, found.scores, found.samples, trained_here)
+        results = {**found.scores, "seq_length": config.data.seq_length, TEXTS: found.texts}
+        saved = save_results(folder.path, found.model, results, found.samples, trained_here)
         logger.info("the scores of %s are in %s", name, saved / RESULTS_FILE)
         if found.samples:
             logger.info("the samples are in %s", saved / SAMPLES_FILE)
@@ -154,7 +156,7 @@ def _evaluation(config: Config, args: TrainingArguments, name: str, rules: Rules
     with explaining_out_of_memory(config, args):
         trainer = ScoringTrainer(model, args, validation, languages, fast, tokenizer.encode)
         trainer.evaluate()
-    return _Evaluation(identity, languages, trainer.scores.values, trainer.samples)
+    return _Evaluation(identity, languages, trainer.scores.values, trainer.samples, trainer.scores.texts)
 
 
 def _validation(config: Config, model: str, rules: Rules) -> tuple[RunTokenizer, tuple[str, ...], ValidationSet]:

@@ -28,22 +28,23 @@ from open_llama.training.weights import LoadedModel
 logger = logging.getLogger(__name__)
 
 
-def announce_teacher(config: Config, own: PreTrainedTokenizerBase) -> None:
-    """Say what the teacher teaches, and warn if it will keep the model from learning anything new."""
+def announce_teacher(config: Config, own: PreTrainedTokenizerBase) -> int | None:
+    """Say what the teacher teaches, and return the first id of the run's tokenizer that it lacks, if any."""
     taught, unknown = config.teacher_weights, _first_unknown_id(config, own)
-    logger.info("%s teaches with a weight of %g: %s", _name(config), max(taught.values()), listed(list(taught)))
+    logger.info("%s teaches with a weight of %g: %s", config.teacher_name, max(taught.values()), listed(list(taught)))
     lacks_words = unknown and not own.added_tokens_decoder.keys() >= set(range(unknown, len(own)))
-    if config.teacher and not config.teacher.sources and (lacks_words or _name(config) == config.model):
+    if config.teacher and not config.teacher.sources and (lacks_words or config.teacher_name == config.model):
         logger.warning(
             "teacher.sources: is not set, so on every source the model is held to %s. To learn a new language, list "
             "only the sources that are replayed",
             "a teacher that never predicts its new tokens" if lacks_words else "its own start",
         )
+    return unknown
 
 
 def _first_unknown_id(config: Config, own: PreTrainedTokenizerBase) -> int | None:
     """Return the first id of the run's tokenizer that the teacher's lacks, if any. Refuse two that disagree."""
-    name = _name(config)
+    name = config.teacher_name
     try:
         tokenizer = load_tokenizer(name, config.trust_remote_code, "teacher.model")
     except UserError as error:
@@ -69,15 +70,16 @@ class Teacher:
         weights, packed = config.teacher_weights, data.plan.packs_documents
         self._share = max(weights.values())
         self._teaches = torch.tensor([source.name in weights for source in data.plan.sources])
-        own = data.tokenizer.load(config.trust_remote_code)
-        unknown = _first_unknown_id(config, own)
-        is_base = config.lora is not None and _name(config) == config.model
+        unknown = data.first_untaught
+        is_base = config.lora is not None and config.teacher_name == config.model
+        own = config if config.teacher_name == config.model else config.replaced(config_overrides=None)
         quantize = is_base and bool(config.lora and config.lora.quantize)
         with _about_the_teacher(), torch.random.fork_rng(devices=[]):
-            self._model = model = scored_model(_name(config), config, 0, args.device, quantize).to(args.device)
+            self._model = model = scored_model(config.teacher_name, own, 0, args.device, quantize).to(args.device)
             first = min(vocabulary_size(model), unknown or data.tokenizer.size)
             self._known = min(vocabulary_size(student.model), vocabulary_size(model), unknown or sys.maxsize)
-            add_rows(model, first, parts_of_tokens(own, first))  # so that it can read the ids that it never predicts
+            if first < data.tokenizer.size:  # so that it can read the ids that it never predicts
+                add_rows(model, first, parts_of_tokens(data.tokenizer.load(config.trust_remote_code), first))
             self.traits = ModelTraits.of(model, config.data.seq_length, packed)
         if is_base:
             _share_frozen_weights(model, student.model.get_base_model())
@@ -131,10 +133,6 @@ def _share_frozen_weights(teacher: nn.Module, base: nn.Module) -> None:
         same = frozen.get(name, weight)
         if (same.shape, same.dtype, same.device) == (weight.shape, weight.dtype, weight.device):
             weight.data = same.data
-
-
-def _name(config: Config) -> str:
-    return str((config.teacher and config.teacher.model) or config.model)
 
 
 @contextmanager

@@ -27,9 +27,10 @@ from transformers.trainer_callback import ExportableState
 from open_llama.checkpoints.checkpoint import STAGING, STATE_FILE, UnloggedProgress, commit, rotate
 from open_llama.checkpoints.folder import RunFolder
 from open_llama.compat import TrainerHooks
-from open_llama.config.schema import Config
+from open_llama.config.schema import SOURCE, Config
 from open_llama.console import MANY
 from open_llama.data.cursor import Cursor
+from open_llama.data.documents import IGNORED
 from open_llama.errors import UserError
 from open_llama.evaluation.metrics import language_keys
 from open_llama.evaluation.metrics_file import METRICS_FILE
@@ -40,6 +41,7 @@ from open_llama.model.lora import weights_besides_embeddings
 from open_llama.model.probes import ModelFlops
 from open_llama.run_data import RunData
 from open_llama.storage import finite, sync
+from open_llama.training.alarm import RiseAlarm
 from open_llama.training.divergence import Divergence, Step
 from open_llama.training.fast_path import FastPath, NamedAttentionProbe
 from open_llama.training.launch import configure_fsdp, flattens_weights, matmul_dtype, set_wrapper_defaults
@@ -61,7 +63,7 @@ from open_llama.training.optimizer_state import (
 )
 from open_llama.training.optimizers import own_optimizer
 from open_llama.training.rank_loader import RankLoader
-from open_llama.training.repeats import RepeatRegulariser, RiseAlarm
+from open_llama.training.repeats import RepeatRegulariser
 from open_llama.training.saving import Saves
 from open_llama.training.scoring import ScoringTrainer
 from open_llama.training.spikes import GradientSpikes
@@ -113,7 +115,8 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
             logger.info("the model is sharded by FSDP")
         self.processing_class = data.tokenizer  # saved with every model
         self._run = Path(args.output_dir)
-        self._unsaved_keys = language_keys(data.plan.languages if len(data.plan.languages) > MANY else ())
+        series = [*data.plan.languages, *(SOURCE + each.name for each in data.plan.sources_with_company)]
+        self._unsaved_keys = language_keys(series if len(series) > MANY else ())
         self._adapter_base = getattr(model, "adapter_base", None)
         self._rows_only_steps = config.lora.rows_only_steps if config.lora else 0
         self._loaded, self._described, self._lacked_targets = loaded, False, False
@@ -231,21 +234,22 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         except UserError as error:
             batches, fault = [], str(error)
         waited = time.perf_counter() - start
-        tokens, pairs = map(sum, zip((0, 0), *map(tokens_and_pairs, batches), strict=True))  # on the host
+        own = sum(int((batch["shift_labels"] != IGNORED).sum()) for batch in batches)  # on the host
         # The device is idle here, since the last step has waited for it.
-        sums = self.accelerator.reduce(torch.tensor([tokens, bool(fault), *self.saves.flags()], device=device), "sum")
-        all_tokens, faults, writing, failed, save_is_due = sums.tolist()
+        sums = self.accelerator.reduce(torch.tensor([own, bool(fault), *self.saves.flags()], device=device), "sum")
+        all_targets, faults, writing, failed, save_is_due = sums.tolist()
         if faults:
             raise DataFault(next(filter(None, gather_object([fault]))))
         self.saves.go_on(writing, failed)
         if save_is_due and not (writing or self._watch.is_saved(self.state)):
             self.save_checkpoint(interim=True)
-        if not (all_tokens or self._lacked_targets):
+        if not (all_targets or self._lacked_targets):
             self._lacked_targets = True
             logger.warning("step %d has no targets, because all its tokens are masked", self.state.global_step + 1)
         targets = sums[0].clamp(min=1)
         self._loader.begin_step()
-        self._throughput.add(waited, tokens, pairs)
+        work = (tokens_and_pairs(batch, padded=self._loader.plan.packing == "pad") for batch in batches)
+        self._throughput.add(waited, *map(sum, zip(*work, strict=True)))
         if self._regulariser:
             self._regulariser.begin_step(self.state.global_step, self.optimizer.param_groups[0])
         groups = self._unpacked(batches, device) if self.fast.unpacks else [[each] for each in batches]
@@ -319,7 +323,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
             logs |= token_counts(self._loader.plan, self._loader.gather_cursor()) | self._throughput.read(self.args)
             logs |= {"skipped_steps": self._spikes.skipped} if self._spikes.enabled else {}
         elif "eval_runtime" in logs and self.args.process_index == 0:
-            save_item_scores(self._run, self.state.global_step, self.scores.by_item)
+            save_item_scores(self._run, self.state.global_step, self.scores)
             add_samples(self._run, self.samples)
         super().log(logs, start_time)
         # Each checkpoint saves the history as JSON. With many languages, only metrics.jsonl has their own figures.

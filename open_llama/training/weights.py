@@ -24,6 +24,7 @@ from transformers import (
 from open_llama.checkpoints.checkpoint import clear_staging, commit_final, copy_model, is_spoilt
 from open_llama.checkpoints.damage import damaged_model_files, verify_model
 from open_llama.checkpoints.folder import RunFolder
+from open_llama.checkpoints.history import HISTORY_FILE, save_history
 from open_llama.checkpoints.hub.repository import Repository
 from open_llama.checkpoints.hub.snapshots import checkpoint_snapshot, final_snapshot
 from open_llama.checkpoints.hub.uploads import FREE_PRIVATE_BYTES, ExpectedSize, Uploads
@@ -173,7 +174,9 @@ def save_final_model(args: TrainingArguments, cursor: Cursor, save: Callable[[st
 
 
 def write_card(folder: Path, run: Path, step: int) -> None:
-    """Write the model card for the run at this step into `folder`."""
+    """Write the model card for the run at this step into `folder`, and its history unless that is there."""
+    if not (folder / HISTORY_FILE).exists():
+        save_history(folder, RunFolder(run).history(Cursor.load(folder)))
     (folder / CARD_FILE).write_text(run_card(run, step, None, folder), encoding="utf-8")
 
 

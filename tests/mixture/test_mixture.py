@@ -35,10 +35,7 @@ def test_a_policy_gives_the_shares_of_its_definition(config, expected):
 
 
 def test_a_key_that_the_policy_does_not_read_is_reported():
-    assert ignored_keys(data({"policy": "shards", "alpha": 1}, (1, 1, 1)).configured_stages) == [
-        "data.mixture.alpha",
-        "data.sources.*.weight",
-    ]
+    assert ignored_keys(data({"policy": "shards", "alpha": 1}, (1, 1, 1)).configured_stages) == ["data.mixture.alpha"]
 
 
 @pytest.mark.parametrize("seed", range(20))

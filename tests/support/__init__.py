@@ -18,6 +18,7 @@ TINY_LLAMA = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": 2, "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}
 FSDP2 |= {"FSDP_STATE_DICT_TYPE": "SHARDED_STATE_DICT", "FSDP_RESHARD_AFTER_FORWARD": "true"}
 WHOLE_DOCUMENTS = ("data.packing=pad", "data.seq_length=256")  # one in each row
+WAYS = ["cached", "copied", "from its files", "prepared", "prepared unsampled"]  # in which a source is read
 _SYLLABLES = ("ka", "lo", "mi", "ne", "su", "ta", "ri", "é", "жа", "語", "हि")
 
 
@@ -45,6 +46,10 @@ def mostly_slow(values, quick=1, several=False):
 
 def jsonl(texts):
     return "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts).encode()
+
+
+def lines(records):
+    return "".join(json.dumps(each) + "\n" for each in records).encode()
 
 
 def zstd(content):

@@ -10,6 +10,7 @@ from open_llama.base_model import ADAPTER_BASE_FILE
 from open_llama.checkpoints import migrate
 from open_llama.checkpoints.checkpoint import RECORD_FILE, CheckpointRecord, Spared, best_step, whole_checkpoints
 from open_llama.checkpoints.folder import BASE_SCORES_FILE, CONFIG_FILE, ID_FILE, WANDB_FILE, RunFolder
+from open_llama.checkpoints.history import HISTORY_FILE
 from open_llama.checkpoints.model_card import CARD_FILE, run_card
 from open_llama.checkpoints.origin import INHERITED_FILES
 from open_llama.data.cursor import Cursor
@@ -26,7 +27,7 @@ MODEL_FILES = (
     *("model.safetensors.index.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.jinja", "tokenizer.model", "spiece.model", "sentencepiece*.model"),
     *("vocab.json", "vocab.txt", "merges.txt", "configuration_*.py", "modeling_*.py", "tokenization_*.py"),
-    *("adapter_config.json", "adapter_model.safetensors", ADAPTER_BASE_FILE, *INHERITED_FILES),
+    *("adapter_config.json", "adapter_model.safetensors", ADAPTER_BASE_FILE, HISTORY_FILE, *INHERITED_FILES),
 )
 # These travel inside a whole checkpoint.
 RUN_FILES = (PLAN_FILE, CONFIG_FILE, WANDB_FILE, METRICS_FILE, BASE_SCORES_FILE, SAMPLES_FILE, ID_FILE)

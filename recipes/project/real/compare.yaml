@@ -1,0 +1,4 @@
+# For evaluate.py, which is given a `model`: the runs' validation and task, under each model's own tokenizer.
+extends: pretrain.yaml
+tokenizer: null
+training: {output_dir: scores}
