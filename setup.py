@@ -38,6 +38,7 @@ setup(
         "backports.zstd>=1.0; python_version < '3.14'",
         "datasets>=5.2,<5.3",
         "datatrove>=0.10.1,<0.11",
+        "fastokens>=0.3.5,<0.4",
         "filelock>=4.7",
         "fsspec[http]>=2026.1",
         "gguf>=0.19",

@@ -7,6 +7,7 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.harness import (
     ROOT,
+    SMOLLM2,
     Bench,
     Line,
     Settings,
@@ -58,6 +60,41 @@ def trained_rows(config: Settings, steps: int) -> dict[str, list[tuple[list[int]
         ):
             rows[loader.languages[code]].append((inputs, [target for target in targets if target >= 0]))
     return rows
+
+
+def odd_texts(count: int, draw: random.Random) -> list[str]:
+    """Return texts of the characters that splitting patterns treat apart, and of any others."""
+    odd = " \t\n\r\x0b\x0c\x1c\x85\xa0\u180e\u2028\u3000\u200b\u200d\ufeff\x00"
+    odd += "'sStdmLrevſK1²٣a-_.é\u0301\u0323İ語ក\u17d2😀"
+
+    def character() -> str:
+        code = draw.randrange(draw.choice((0x800, 0x10000, 0x34000)))
+        return draw.choice(odd) if draw.random() < 0.7 or 0xD800 <= code < 0xE000 else chr(code)
+
+    return ["".join(character() for _ in range(draw.randint(1, 30))) for _ in range(count)]
+
+
+def encoder(bench: Bench) -> Iterator[Line]:
+    """Our ids, which come from fastokens, beside those of tokenizers: on all text, and on seeded odd Unicode."""
+    from open_llama.tokenizer.bpe import train_tokenizer
+    from open_llama.tokenizer.encoding import Encoder
+
+    more = sorted(bench.options.more_text.rglob("*.jsonl.zst")) if bench.options.more_text else []
+    real = [
+        *bench.texts(),
+        *bench.texts(split="validation"),
+        *(each["text"] for path in more for each in read_records(path)),
+    ]
+    kinds = {"real": real, "odd": odd_texts(bench.size(200_000, 500), random.Random(0))}
+    tokenizers = {"ours": train_tokenizer({"all": real[::20]}, bench.size(16_000, 400))}
+    tokenizers |= {name: bench.tokenizer(name) for name in bench.size((SMOLLM2, "EleutherAI/pythia-14m"), ("made up",))}
+    for (name, tokenizer), (kind, texts) in itertools.product(tokenizers.items(), kinds.items()):
+        ours, stock, differ = Encoder(tokenizer), tokenizer.backend_tokenizer, 0
+        for first in range(0, len(texts), 256):
+            expected = stock.encode_batch_fast(batch := texts[first : first + 256], add_special_tokens=False)
+            differ += sum(ids.tolist() != each.ids for ids, each in zip(ours(batch), expected, strict=True))
+        size = f"{sum(len(text.encode()) for text in texts) / 1e6:.1f}"
+        yield {"tokenizer": name, "text": kind, "texts": f"{len(texts):,}", "MB": size, "with other ids": str(differ)}
 
 
 def mixture(bench: Bench) -> Iterator[Line]:
@@ -294,4 +331,5 @@ def tasks(bench: Bench) -> Iterator[Line]:
 
 if __name__ == "__main__":
     scale = {"type": int, "default": 1, "help": "makes the corpora of `epochs` so many times as large"}
-    run_cases(__doc__, [mixture, epochs, scores, tasks], {"--scale": scale})
+    more = {"type": Path, "metavar": "FOLDER", "help": "of .jsonl.zst files, for `encoder`"}
+    run_cases(__doc__, [mixture, epochs, encoder, scores, tasks], {"--scale": scale, "--more-text": more})

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
+from unittest.mock import patch
 
 from benchmarks.harness import Bench, Line, Settings, command, decoder, read_records, run_cases
 
@@ -94,6 +95,12 @@ def kills(bench: Bench) -> Iterator[Line]:
     sources = bench.sources(*bench.languages[:3])
     smallest = min(sum(map(os.path.getsize, source["files"])) for source in sources.values())  # only that is cached
     yield killed_run(bench, sources, smallest, bench.size(24, 3), 1, bench.options.seed)
+
+
+def sharded_kills(bench: Bench) -> Iterator[Line]:
+    """The same on two ranks under FSDP2, each of which writes its own shards."""
+    with patch.dict(os.environ, ACCELERATE_USE_FSDP="true", FSDP_VERSION="2", FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP"):
+        yield killed_run(bench, bench.sources(*bench.languages[:3]), None, bench.size(6, 2), 2, bench.options.seed)
 
 
 def killed_run(bench: Bench, sources: Settings, cached_bytes: int | None, count: int, ranks: int, seed: int) -> Line:
@@ -191,4 +198,8 @@ def resume(bench: Bench) -> Iterator[Line]:
 
 
 if __name__ == "__main__":
-    run_cases(__doc__, [kills, resume], {"--seed": {"type": int, "default": 0, "help": "of the moments of the kills"}})
+    run_cases(
+        __doc__,
+        [kills, sharded_kills, resume],
+        {"--seed": {"type": int, "default": 0, "help": "of the moments of the kills"}},
+    )

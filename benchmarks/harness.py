@@ -217,6 +217,9 @@ def decoder(width: int, inner: int, depth: int, heads: int, **fields: object) ->
     return {"model_type": "llama", **sizes, "num_attention_heads": heads, **fields}
 
 
+LLAMA_1B = decoder(2048, 8192, 16, 32, num_key_value_heads=8, vocab_size=128_256, tie_word_embeddings=True)
+
+
 def read_records(path: str | Path) -> list[Settings]:
     """Read JSON lines without the package's readers, so that the references do not depend on them."""
     with fsspec.open(str(path), "rt", compression="infer", encoding="utf-8") as file:

@@ -131,8 +131,15 @@ def contest(
     elif not others:
         yield {"work": label, "open_llama": f"{figure(own):.3g} {unit}"}
     for name, target in dict.fromkeys(peer[:2] for peer in others):
-        best = max(figure(timings) for peer, timings in zip(others, theirs, strict=True) if peer[0] == name)
-        yield compared(label, name, figure(own), best, unit, target)
+        named = [timings for peer, timings in zip(others, theirs, strict=True) if peer[0] == name]
+        by_cpu = _per_cpu_second(own) / max(map(_per_cpu_second, named))
+        yield compared(label, name, figure(own), max(map(figure, named)), unit, target) | {
+            "by CPU time": f"{by_cpu:.2f}"
+        }
+
+
+def _per_cpu_second(timings: tuple[Timing, ...]) -> float:
+    return sum(each.tokens for each in timings) / sum(each.cpu_seconds for each in timings)
 
 
 def tokenizer_alone(bench: Bench, texts: list[str], size: int) -> Rounds:
@@ -181,7 +188,7 @@ def from_text(bench: Bench, label: str, streams: bool) -> Iterator[Line]:
     """Give every contender a quarter of the corpus in a round."""
     texts, (rows, length) = bench.texts()[::4], shape(bench)
     count = max(1, next(tokenizer_alone(bench, texts, 1000)).tokens // (rows * length))
-    peers = [(TOKENIZER_ALONE, "0.9" * streams, tokenizer_alone(bench, texts, size)) for size in (256, 2048)]
+    peers = [(TOKENIZER_ALONE, "4" * streams, tokenizer_alone(bench, texts, size)) for size in (256, 2048)]
     peers += [("interleave_datasets and map", "", interleaved(bench, count))] if streams else []
     data = {"sources": bench.sources(), "max_cached_bytes": 0 if streams else None}
     return contest(bench, label, partial(reading, bench, data, count), peers, 5 if bench.options.against else 11)

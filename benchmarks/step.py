@@ -21,6 +21,7 @@ import transformers
 from torch.nn import functional
 
 from benchmarks.harness import (
+    LLAMA_1B,
     XLM_R,
     Bench,
     Line,
@@ -37,7 +38,6 @@ from benchmarks.harness import (
 from open_llama.console import CPU_SETTINGS
 
 SMALL_LLAMA = decoder(128, 512, 4, 4, tie_word_embeddings=True)
-LLAMA_1B = decoder(2048, 8192, 16, 32, num_key_value_heads=8, vocab_size=128_256, tie_word_embeddings=True)
 STOCK = "stock Trainer"
 # Our defaults for AdamW, spelt out for both sides.
 SETTINGS: Settings = {"learning_rate": 1e-3, "lr_scheduler_type": "cosine", "warmup_steps": 0.05, "adam_beta2": 0.95}
@@ -251,6 +251,32 @@ def muon(bench: Bench) -> Iterator[Line]:
         yield compared(f"a step with Muon, width {width}", "the same with AdamW", ours, adamw, "s", "0.95")
 
 
+def noise(bench: Bench) -> Iterator[Line]:
+    """A step with and without the regularisation of repeats. They take turns, since the difference is small."""
+    from open_llama import load_config, train
+    from open_llama.training.repeats import RepeatRegulariser
+
+    begin, sources = RepeatRegulariser.begin_step, {"en": {"files": bench.files("en"), "max_documents": 3}}
+
+    def in_turn(self: RepeatRegulariser, step: int, group: Settings) -> None:
+        begin(self, step * (step % 2), group)  # at step 0 nothing has been repeated
+
+    length, steps = bench.size((128, 300), (16, 8))
+    data = {"sources": sources, "seq_length": length, "global_batch_size": 16}
+    model = {
+        "model": {"config": decoder(128, 344, 2, 2)},
+        "tokenizer": {"train": {"vocab_size": bench.size(2048, 300)}},
+    }
+    path = bench.config(
+        "run", **model, data=data, training={"max_steps": steps, "logging_steps": 1, "save_strategy": "no"}
+    )
+    with patch.object(RepeatRegulariser, "begin_step", in_turn):
+        train(load_config(path))
+    seconds = [16 * length / each["tokens_per_second"] for each in read_records(bench.folder / "run/metrics.jsonl")]
+    noisy, plain = statistics.median(seconds[5::2]), statistics.median(seconds[4::2])
+    yield compared("a step with noise and decay", "one without", noisy, plain, "s", "0.95")
+
+
 def loss(bench: Bench) -> Iterator[Line]:
     """The loss and its gradients alone, by each kernel, beside the output layer's three matrix products."""
     from open_llama.model.loss import LogitTransform, LossKernel, summed_nll
@@ -402,4 +428,4 @@ if __name__ == "__main__":
         "--bf16": {"action": "store_true", "help": "for `loss`, in place of fp32"},
         "--rows": {"type": int, "default": 8, "help": "of 2,048 tokens in a micro-batch of `gpu` (default: 8)"},
     }
-    run_cases(__doc__, [cpu, shared_cores, muon, loss, curve, gpu, fsdp_loading], flags)
+    run_cases(__doc__, [cpu, shared_cores, muon, noise, loss, curve, gpu, fsdp_loading], flags)

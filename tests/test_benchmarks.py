@@ -113,11 +113,22 @@ def test_faults_kills_a_run_in_a_save_and_resumes_each_kind():
 
 def test_step_gives_the_stock_trainer_the_same_model_and_rows():
     cases = printed("step")
-    assert_ratios_follow_from_the_figures(cases["cpu"] + cases["shared-cores"] + cases["muon"])
+    assert_ratios_follow_from_the_figures(cases["cpu"] + cases["shared-cores"] + cases["muon"] + cases["noise"])
     assert_ratios_follow_from_the_figures(cases["gpu"][2:] + cases["fsdp-loading"][1:])
     assert {"stock", "chunks", "tiles", "the products alone"} <= {line["loss"] for line in cases["loss"]}
     assert column(cases["curve"], "open_llama")[0] == pytest.approx(math.log(400), abs=0.2)  # an untrained model's
     assert max(column(cases["curve"], "largest difference")) < 1e-4
+
+
+def test_cluster_counts_muons_work_and_its_budget_adds_up():
+    cases = printed("cluster")
+    assert column(cases["muon-work"], "of an even share") == pytest.approx([1, 1, 1], abs=0.2)
+    assert column(cases["muon-work"], "collectives") == [0, 1, 2]
+    assert_ratios_follow_from_the_figures(cases["saving"])
+    for line in cases["budget"]:
+        assert numbers(line["tokens/s on each"])[0] * int(line["GPUs"]) * numbers(line["step"])[0] == pytest.approx(
+            2**20 * 1000, rel=0.01
+        )
 
 
 def test_learning_scores_each_rival_and_each_mixture():

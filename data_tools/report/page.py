@@ -99,8 +99,8 @@ def _page(runs: Sequence[History], models: Sequence[Contender], charted: Sequenc
         mixture = (charts.spread_chart if many else charts.mixture_chart)(runs, languages) if languages else ""
         parts = [
             f"<h1>{title}</h1>",
-            *_models(models),
             *_overview(runs),
+            *_models(models),
             *_comparison(runs),
             *_task_sections(runs),
             *_sample_sections(runs),

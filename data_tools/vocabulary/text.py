@@ -40,7 +40,10 @@ def restricted(config: Config, languages: Sequence[str]) -> Config:
         if source.tokens:
             raise UserError(f"data.sources.{name}: is a token folder, and this tool needs text; give its files")
     for stage in data.configured_stages:
-        if stage.policy == "weights" and not (stage.mixture.weights or any(map(stage.source_weights.get, sources))):
+        given = stage.mixture.weights
+        if stage.policy == "weights" and not any(
+            map(given.get, languages) if given else map(stage.source_weights.get, sources)
+        ):
             raise UserError(f"--languages: {stage.key} gives {', '.join(languages)} no weight")
     return with_data(config, sources=sources)
 

@@ -109,8 +109,8 @@ def differences(before: Config, now: ResolvedConfig, plan: DataPlan, step: int) 
         is_free = key.startswith(_FREE_IN_A_BRANCH) and step == branch_step(before)
         if old.get(key) != new.get(key) and not (is_free or has_credentials(old.get(key))):
             hint = f" (only steps from {step} on can change)" if key.startswith(("data.stages", "data.mixture")) else ""
-            hint = " (only a new branch can change that)" if key.startswith(_FREE_IN_A_BRANCH) else hint
-            yield f"{key}: is {new.get(key, 'not set')}{hint}, and was {old.get(key, 'not set')}"
+            kept = " (only a new branch can change that)" * key.startswith(_FREE_IN_A_BRANCH)
+            yield f"{key}: is {new.get(key, 'not set')}{hint}, and was {old.get(key, 'not set')}{kept}"
     if difference := base_difference(before, now, plan.base or unrecorded_base(before, now)):
         yield difference
 

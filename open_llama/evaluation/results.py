@@ -89,7 +89,11 @@ def load_item_scores(run: Path, step: int | None) -> dict[str, ItemScores]:
     path = run / ITEM_SCORES_FILE
     saved = read_versioned(path, FORMAT_VERSION) if path.exists() else {}
     with as_user_error(f"{path} is damaged"):
-        return {key: ItemScores(**each) for key, each in saved["scores"].items()} if saved.get("step") == step else {}
+        return (
+            {key: ItemScores(**each) for key, each in saved["scores"].items()}
+            if saved and saved.get("step") == step
+            else {}
+        )
 
 
 def load_texts(run: Path, step: int | None) -> dict[str, str]:

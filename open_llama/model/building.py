@@ -264,7 +264,7 @@ def _fitting_architecture(
         architecture = named_config(config, name, "model")
     changed = with_fields(architecture, changes := changed_fields(config, architecture, trains))
     check_fit(changed, vocabulary, config.data.seq_length)
-    if not trains and changed != architecture:
+    if not trains and changes and changed.to_json_string() != architecture.to_json_string():
         logger.warning("config_overrides: %s is not used as it was saved; for that, set config_overrides=null", name)
     return changed, changes
 

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 from open_llama.errors import UserError
 from open_llama.tokenizer.chat import ChatTemplate, Conversation
 from open_llama.tokenizer.delimiters import TWO_ROUNDS, DocumentTokens, control_tokens
+from open_llama.tokenizer.fast import FastEncoder
 
 Ids = NDArray[np.int32]
 
@@ -61,21 +62,34 @@ class Encoder:
         self._listed = {token for token in tokenizer.all_special_tokens if len(token) > 1}
         self.chat = ChatTemplate.of(tokenizer, renamed, document_tokens)
         self._python_tokenizer: Any = None if backend else tokenizer
+        self._characters = 0  # that it has been given
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_fast"}
 
     @cached_property
     def _backend(self) -> Any:
         """The copy. It is built at first use, when the memory of the original may be free again."""
         return Tokenizer.from_str(self._spec)
 
+    @cached_property
+    def _fast(self) -> FastEncoder | None:
+        return FastEncoder.of(self._spec, self._backend, PROBE)
+
     def __call__(self, texts: Sequence[str]) -> list[Ids]:
         texts = [self.chat.rendered(text) if isinstance(text, Conversation) else text for text in texts]
         if self._python_tokenizer is not None:
             return list(map(self._in_python, texts))
-        short = iter(self._backend.encode_batch_fast([text for text in texts if len(text) <= _PIECE]))
-        return [
-            np.array(next(short).ids, dtype=np.int32) if len(text) <= _PIECE else self.with_places(text)[0]
-            for text in texts
-        ]
+        self._characters += sum(map(len, texts))
+        # A few short texts are not worth its memory and its trial. The ids are the same.
+        fast = self._fast if self._characters > _PIECE else None
+        found = fast(texts) if fast else [None] * len(texts)
+        left = [text for text, ids in zip(texts, found, strict=True) if ids is None]
+        short = iter(self._backend.encode_batch_fast([text for text in left if len(text) <= _PIECE]) if left else ())
+        slow = (
+            np.array(next(short).ids, np.int32) if len(text) <= _PIECE else self.with_places(text)[0] for text in left
+        )
+        return [next(slow) if ids is None else ids for ids in found]
 
     def each(self, texts: Sequence[str]) -> Iterator[Ids]:
         """Yield the ids of each text. It encodes in batches, to bound the memory."""

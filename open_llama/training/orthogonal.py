@@ -41,18 +41,18 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 def of_whole_weights(shapes: Shapes, update: Update, ranks: int) -> Results:
     """Share the work among ranks that all hold every weight. That takes one collective."""
-    dealt, rank = _dealt(shapes, ranks), dist.get_rank() if ranks > 1 else 0
-    results = _in_batches(update(job.weight, job.part) for job in dealt[rank])
+    by_rank, rank = dealt(shapes, ranks), dist.get_rank() if ranks > 1 else 0
+    results = _in_batches(update(job.weight, job.part) for job in by_rank[rank])
     if ranks == 1:
-        yield from ((job.weight, job.part, result) for job, result in zip(dealt[0], results, strict=True))
+        yield from ((job.weight, job.part, result) for job, result in zip(by_rank[0], results, strict=True))
         return
-    sizes = [[math.prod(job.shape) for job in jobs] for jobs in dealt]
+    sizes = [[math.prod(job.shape) for job in jobs] for jobs in by_rank]
     gathered = _in_working_precision(update(0, slice(0))).new_empty(ranks, max(map(sum, sizes)))
     places = [row[: sum(own)].split(own) if own else () for row, own in zip(gathered, sizes, strict=True)]
     for place, result in zip(places[rank], results, strict=True):
         place.copy_(result.flatten())
     dist.all_gather(list(gathered), gathered[rank])
-    for job, place in zip(itertools.chain(*dealt), itertools.chain(*places), strict=True):
+    for job, place in zip(itertools.chain(*by_rank), itertools.chain(*places), strict=True):
         yield job.weight, job.part, place.view(job.shape)
 
 
@@ -61,10 +61,10 @@ def of_shards(shapes: Shapes, update: Update, group: dist.ProcessGroup) -> Resul
 
     The first brings each matrix to the rank that orthogonalises it, and the second takes the result's chunks back.
     """
-    dealt, rank = _dealt(shapes, group.size()), group.rank()
-    held, own = _held(shapes, group.size()), dealt[rank]
+    by_rank, rank = dealt(shapes, group.size()), group.rank()
+    held, own = _held(shapes, group.size()), by_rank[rank]
     sent, received = [int(each[:, rank].sum()) for each in held], held[rank].sum(0).tolist()
-    counts = zip(itertools.chain(*dealt), np.concatenate(held)[:, rank], strict=True)
+    counts = zip(itertools.chain(*by_rank), np.concatenate(held)[:, rank], strict=True)
     numbers = [job.weight for job, count in counts if count]  # of the weights that this rank has a part of
     parts = [_in_working_precision(update(number, slice(None))) for number in numbers]
     outgoing = torch.cat([_in_working_precision(update(0, slice(0))).flatten(), *map(torch.flatten, parts)])
@@ -82,7 +82,7 @@ def of_shards(shapes: Shapes, update: Update, group: dist.ProcessGroup) -> Resul
         yield number, slice(None), result.view(shape)
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
     """A matrix, or one rank's chunk of a stack of experts."""
 
     weight: int
@@ -97,30 +97,30 @@ class _Job(NamedTuple):
 
 
 @lru_cache(4)
-def _dealt(shapes: Shapes, ranks: int) -> list[list[_Job]]:
+def dealt(shapes: Shapes, ranks: int) -> list[list[Job]]:
     """Return the jobs of each rank. From the dearest down, each goes to the rank that has the least work so far."""
     jobs = []
     for number, shape in enumerate(shapes):
         bounds = _chunk_bounds(shape[0], ranks if len(shape) == 3 else 1).tolist()
-        jobs += [_Job(number, slice(a, b), (b - a, *shape[1:])) for a, b in itertools.pairwise(bounds) if a < b]
-    dealt: list[list[_Job]] = [[] for _ in range(ranks)]
+        jobs += [Job(number, slice(a, b), (b - a, *shape[1:])) for a, b in itertools.pairwise(bounds) if a < b]
+    by_rank: list[list[Job]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
     for job in sorted(jobs, key=lambda job: (-job.cost, job.shape)):
         load, rank = loads[0]
-        dealt[rank].append(job)
+        by_rank[rank].append(job)
         heapq.heapreplace(loads, (load + job.cost, rank))
-    return dealt
+    return by_rank
 
 
 @lru_cache(4)
 def _held(shapes: Shapes, ranks: int) -> list[NDArray[np.int64]]:
     """Return a table for each rank's jobs, of how many of a job's values lie on each rank."""
 
-    def values(job: _Job) -> NDArray[np.int64]:
+    def values(job: Job) -> NDArray[np.int64]:
         bounds = _chunk_bounds(shapes[job.weight][0], ranks).clip(job.part.start, job.part.stop)
         return np.diff(bounds) * math.prod(job.shape[1:])
 
-    return [np.array(list(map(values, jobs)), dtype=np.int64).reshape(-1, ranks) for jobs in _dealt(shapes, ranks)]
+    return [np.array(list(map(values, jobs)), dtype=np.int64).reshape(-1, ranks) for jobs in dealt(shapes, ranks)]
 
 
 def _chunk_bounds(length: int, count: int) -> NDArray[np.int64]:

@@ -108,7 +108,7 @@ def test_a_branch_that_cannot_be_is_refused_before_anything_is_written(parent, r
         (branch(5), "is no checkpoint-N inside the folder of its run; there are out/checkpoint-10, out/checkpoint-8"),
         (("branch_from=out", "training.output_dir=branch"), "there are out/checkpoint-10"),
         (branch(8), "optimizer.pt is missing or damaged"),
-        (branch(4, "data.seq_length=16"), "data.seq_length: is 16"),
+        (branch(4, "data.packing=pad"), "data.packing: is pad"),
         (branch(4, "training.optim=sgd"), "training.optim"),
         (branch(6, "training.max_steps=5"), "it counts from the parent's start"),
         (branch(4, folder="out"), "is no branch"),

@@ -93,7 +93,7 @@ def test_a_run_resumes_from_the_hub_on_an_empty_machine(trilingual, hub, forks):
     forks.run(trilingual.path, "time_limit=0.001")
     shutil.rmtree("out")
     assert (
-        "data.seq_length: is 16, and was 32 in the run in lab/tri"
+        "data.seq_length: is 16, and was 32 (only a new branch can change that) in the run in lab/tri"
         in forks.run(trilingual.path, "data.seq_length=16", status=2).stderr
     )
     assert not trilingual.output.exists()

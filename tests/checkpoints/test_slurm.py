@@ -167,7 +167,7 @@ def test_a_job_that_is_cancelled_once_its_time_is_up_stays_cancelled(job):
 
 
 def test_a_job_that_reaches_its_limit_during_a_save_is_requeued_at_once(job):
-    job.run_rank("training.save_steps=1", before=at_step(2, "os._exit(137)"), status=137)
+    job.run_rank("training.save_steps=1", before=at_step(3, "os._exit(137)"), status=137)
     job.terminate(AT_LIMIT)
     wait_until(Path("requeued").exists, seconds=30)
     assert job.end(137) == (137, 1)

@@ -99,7 +99,7 @@ def test_a_config_saved_on_windows_is_the_same_config(load):
         ("data.validation.split=test", "validation.split needs a source with path"),
         ("data.validation.holdout=1", "data.validation.holdout"),
         ("data.languages=[en]", "data.languages: lacks no"),
-        ("data.stages=[{start_step: 5}]", "data.stages.0: give exactly one of weights, mixture"),
+        ("data.stages=[{start_step: 5}]", "data.stages.0: give weights, mixture or sources"),
         ("data.stages=[{start_step: 5, wieghts: {}}]", "did you mean data.stages.0.weights?"),
         ("data.stages=[{start_step: 5, weights: {eng: 1}}]", "did you mean data.stages.0.weights.en?"),
         ("data.stages=[{start_step: 5, weights: {en: 0}}]", "data.stages.0.weights: every weight is zero"),

@@ -161,7 +161,7 @@ def test_the_bytes_of_a_refused_conversation_are_not_scored(chats):
     content = lines({"messages": TURNS}, {"messages": [{"role": "judge", "content": "ka " * 99}]})
     validation = {"files": chats.file("v.jsonl", content)}
     read(chats, "x.jsonl", lines({"messages": TURNS * 2}), text_field="messages", validation=validation)
-    assert chats.resolve("data.skip_bad_rows=true").validation.text_bytes == [len("ka lo\nmi ne")]
+    assert chats.resolve("data.skip_bad_rows=true").validation.text_bytes == {"x": len("ka lo\nmi ne")}
 
 
 def test_a_long_conversation_is_tokenized_once_to_be_measured(chats, monkeypatch):

@@ -31,8 +31,12 @@ def expected_scores(folder, tokenizer, language_tokens=False):
 
 
 def without_errors(scores):
-    """Nor with the model's name. test_tasks.py has the standard errors."""
-    return {key: value for key, value in scores.items() if not (key.endswith("_stderr") or key.startswith("model"))}
+    """Nor with what was scored. test_tasks.py has the standard errors."""
+    return {
+        key: value
+        for key, value in scores.items()
+        if not (key.endswith("_stderr") or key.startswith(("model", "seq_length", "texts")))
+    }
 
 
 def saved_results(folder="out"):

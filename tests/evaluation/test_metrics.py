@@ -29,7 +29,7 @@ def test_a_language_whose_bytes_are_unknown_has_a_loss_and_leaves_no_mean_of_bit
     scores = Scores.of_series({"fr": FRENCH, "om": TOKEN_FOLDER}, {"fr": "abc", "om": None}, ["fr", "om"])
     expected = {"eval_fr_loss": 3 * LN2, "eval_om_loss": 3, "eval_fr_bpb": 1.5}
     expected |= {"eval_loss": 2 * LN2 + 1, "eval_macro_loss": 1.5 * LN2 + 1.5}
-    assert set(score_keys({"fr": 8, "om": None, "unscored": 0}, [])) == expected.keys()
+    assert set(score_keys({"fr": 8, "om": None, "unscored": 0}, {})) == expected.keys()
     # The documents have 0.5 and 2.5 bits per byte, and the same size.
     assert scores.values == pytest.approx(
         expected | {"eval_fr_bpb_stderr": 1, "eval_fr_tokens": 4, "eval_om_tokens": 2}

@@ -82,7 +82,7 @@ def test_a_cap_that_cannot_be_kept_and_other_mistakes_are_refused(plan, refusal)
     assert "a stage needs more rows" in refusal(lambda: plan(mixture={"alpha": 0, "max_epochs": 2}, stages=only_irish))
     assert "the run needs 8,000 more rows" in refusal(lambda: plan(mixture={"alpha": 0, "max_epochs": 0.1}, stages=[]))
     stages = [{"start_step": 5, "sources": {"book": 1}}]
-    assert "did you mean books" in refusal(lambda: plan(mixture={}, stages=stages))
+    assert "did you mean data.stages.0.sources.books" in refusal(lambda: plan(mixture={}, stages=stages))
     stages = [{"start_step": 5, "sources": {"books": 1}}]
     assert "data.sources.web.en.weight: required from step 5 on" in refusal(lambda: plan(stages=stages))
 

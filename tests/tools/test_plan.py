@@ -102,8 +102,8 @@ def test_the_plan_of_a_config_is_what_training_gets_in_each_stage(trilingual, pa
                 tokens[row[key]] += 32 - row["shift_labels"].count(-100)
             assert figures["tokens"] == pytest.approx(dict(tokens), abs=100)
     assert planned["epochs"]["om"] == pytest.approx(sum(stage["epochs"]["om"] for stage in planned["stages"]))
-    assert ["200", "to", "299", "fr", "66.67%"] in [
-        line.split()[:5] for line in tool("plan", trilingual.path).splitlines()
+    assert ["200", "to", "299", "fr", "all", "66.67%"] in [
+        line.split()[:6] for line in tool("plan", trilingual.path).splitlines()
     ]
 
 
@@ -140,6 +140,5 @@ def test_declared_sizes_need_no_files_and_alphas_replace_the_mixture(project):
 def test_the_fineweb_recipe_keeps_its_cap_and_ends_on_the_small_languages():
     first, last = (planned := plan(ROOT / "recipes/configs/fineweb2_unimax.yaml"))["stages"]
     assert len(planned["shares"]) == 50
-    assert max(first["epochs"].values()) == pytest.approx(2)
-    assert max(planned["epochs"].values()) < 4
+    assert max(planned["epochs"].values()) == pytest.approx(2)
     assert last["shares"]["mkd_Cyrl"] > first["shares"]["mkd_Cyrl"]

@@ -147,7 +147,7 @@ def test_the_best_checkpoint_by_bits_per_byte_is_the_lowest(trilingual):
     ("override", "message"),
     [
         ("model.config.vocab_size=300", "tokenizer: it has 400 entries, and the model's embeddings only 300"),
-        ("model.config.max_position_embeddings=16", "data.seq_length: 32 is above the model's limit of 16"),
+        ("config_overrides.max_position_embeddings=16", "data.seq_length: 32 is above the model's limit of 16"),
         ("model.config.hiden_size=8", "did you mean model.config.hidden_size?"),
         ("model.config.model_type=lama", "model.config.model_type"),
         ("model.config.num_attention_heads=5", "model.config"),

@@ -164,4 +164,5 @@ def test_the_card_names_a_source_whose_repeats_its_language_hides(scarce):
     scarce.data["mixture"] = {"policy": "weights"}
     scarce.train()
     epochs = json.loads(tool("plan", scarce.path, "--json"))["epochs"]["om"]
-    assert f"than their language: om ({epochs:.1f})." in Path("out/README.md").read_text()
+    [line] = (each for each in Path("out/README.md").read_text().splitlines() if each.startswith("| om |"))
+    assert float(line.split("|")[-2]) == pytest.approx(epochs, rel=0.02)

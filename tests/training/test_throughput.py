@@ -31,7 +31,7 @@ def test_only_the_experts_of_a_token_count():
 
 def test_padding_and_other_documents_do_not_count():
     pairs = sum(length * (length + 1) // 2 for row in LENGTHS for length in row)
-    assert tokens_and_pairs(packed_batch()) == (275, pairs)
+    assert tokens_and_pairs(packed_batch(), padded=True) == (275, pairs)
 
 
 @pytest.mark.parametrize(
