@@ -99,7 +99,9 @@ def kills(bench: Bench) -> Iterator[Line]:
 
 def sharded_kills(bench: Bench) -> Iterator[Line]:
     """The same on two ranks under FSDP2, each of which writes its own shards."""
-    with patch.dict(os.environ, ACCELERATE_USE_FSDP="true", FSDP_VERSION="2", FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP"):
+    with patch.dict(
+        os.environ, ACCELERATE_USE_FSDP="true", FSDP_VERSION="2", FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP"
+    ):
         yield killed_run(bench, bench.sources(*bench.languages[:3]), None, bench.size(6, 2), 2, bench.options.seed)
 
 

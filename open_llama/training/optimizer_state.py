@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import pickle
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -238,7 +239,7 @@ class ConfiguredSettings(TrainerCallback):
         if now != before:  # repeat the scheduler's last step, which sets the rates and what the Trainer logs
             lr_scheduler.last_epoch -= 1
             lr_scheduler.step()
-        if now[0] != before[0] and state.is_world_process_zero:
+        if not math.isclose(now[0], before[0]) and state.is_world_process_zero:
             logger.warning("the learning rate jumps from %.2e to %.2e at step %d", before[0], now[0], state.global_step)
 
 

@@ -43,6 +43,6 @@ training:
   optim: muon
   learning_rate: 0.006
   warmup_steps: 400
-  lr_scheduler_kwargs: {num_decay_steps: 0}
+  lr_scheduler_kwargs: {num_decay_steps: 0, min_lr_ratio: 1}
   save_steps: 2000
   save_total_limit: 3

@@ -11,11 +11,11 @@ data:
     text: {files: "text/*/{lang}/train*", validation: {files: "text/*/{lang}/validation*"}}
 training:
   output_dir: pretrain
-  max_steps: 2000
+  max_steps: 1400
   per_device_train_batch_size: 16
   optim: muon
   learning_rate: 0.018
   warmup_steps: 60
-  lr_scheduler_kwargs: {num_decay_steps: 0}
-  eval_steps: 1000
-  save_steps: 1000
+  lr_scheduler_kwargs: {num_decay_steps: 0, min_lr_ratio: 1}
+  eval_steps: 700
+  save_steps: 700

@@ -1,0 +1,112 @@
+"""The commands of docs/project.md, in both forms, with a small part of the steps on made-up text."""
+
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from open_llama import load_config
+from open_llama.config.loading import dump_yaml, read_yaml
+from tests.support import ROOT, TINY_LLAMA, documents, jsonl, lines, tool
+
+RECIPES = ROOT / "recipes/project"
+COMMANDS = "".join(re.findall(r"^```bash\n(.*?)```", (ROOT / "docs/project.md").read_text(), re.DOTALL | re.MULTILINE))
+
+
+def test_the_script_has_the_commands_of_the_page():
+    script = re.sub(r"test -d \w+ \|\| ", "", (RECIPES / "small.sh").read_text())
+    assert script.endswith(COMMANDS) and COMMANDS.count("\n") == 13
+
+
+def test_a_config_is_laid_over_the_one_that_it_extends(project, refusal):
+    project.source("en", ["a"])
+    project.source("fr", ["b"])
+    changes = "data: {seq_length: 8, sources: {fr: null, en: {weight: 2}}}"
+    project.file("more/a.yaml", f"extends: ../{Path(project.path).name}\n{changes}".encode())
+    config = load_config(project.file("more/b.yaml", b"extends: a.yaml\ntraining: {max_steps: 9}"))
+    assert (config.data.seq_length, config.data.global_batch_size, config.training.max_steps) == (8, 8, 9)
+    assert [(name, each.weight, bool(each.files)) for name, each in config.data.sources.items()] == [("en", 2, True)]
+    assert "extends itself" in refusal(tool, "plan", project.file("loop.yaml", b"extends: loop.yaml"))
+
+
+def scaled_down(folder, steps):
+    """Divides every count of steps, and shrinks the model."""
+    for path in folder.glob("*.yaml"):
+        counts = r"((?:_steps?: |checkpoint-))(\d+)"
+        text = re.sub(counts, lambda found: f"{found[1]}{-(-int(found[2]) // steps)}", path.read_text())
+        path.write_text(re.sub(r"config: \{model_type.*", f"config: {json.dumps(TINY_LLAMA)}", text))
+
+
+def run(project, *command, **variables):
+    project.source("en", documents("en", 50))
+    project.train("training.output_dir=work/EleutherAI/pythia-14m", "model.config.max_position_embeddings=512")
+    env = os.environ | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])} | variables
+    done = subprocess.run(["bash", "-e", *command], cwd="work", env=env, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr[-4000:]
+    card, scores = Path("work/release/README.md").read_text(), Path("work/scores.html").read_text()
+    assert re.findall(r"^\| (\w+) \| \w+ed \|", card, re.MULTILINE) == ["pretrain", "anneal", "lengthen", "average"]
+    assert (
+        all(f"<th>{name}</th>" in scores for name in ("average", "anneal", "pythia-14m"))
+        and "other texts" not in scores
+    )
+    return AutoModelForCausalLM.from_pretrained("work/release").config, card, scores
+
+
+@pytest.mark.slow
+def test_the_small_form(project):
+    scaled_down(Path(shutil.copytree(RECIPES, "recipes"), "small"), 20)
+    Path("recipes/small.sh").write_text((RECIPES / "small.sh").read_text().replace("vocabulary=4096", "vocabulary=400"))
+    for domain, language in (("novels", "en"), ("scripture", "sw")):
+        for name, count in (
+            (f"{domain}/{language}/train", 3000),
+            (f"{domain}/{language}/validation", 3),
+            (f"news/{language}", 3),
+        ):
+            project.file(f"my text/{name}.jsonl", jsonl(documents(name, count)))
+    config, *_ = run(project, "../recipes/small.sh", "../my text", ".")
+    assert (config.max_position_embeddings, config.rope_parameters["rope_theta"]) == (512, 50_000)
+
+
+@pytest.mark.slow
+def test_the_real_form_on_local_files_with_the_same_fields(project):
+    form, draw = Path(shutil.copytree(RECIPES / "real", "real")).absolute(), random.Random(0)
+    scaled_down(form, 200)
+    tree = read_yaml(form / "pretrain.yaml")
+    for name, source in tree["data"]["sources"].items():
+        for language in source.pop("languages", [""]):
+            records = [
+                {"text": text, "translation": {"en": text[:9], "is": text[-9:]}, "language_score": draw.uniform(0.8, 1)}
+                | {"minhash_cluster_size": draw.randint(1, 9), "score": draw.uniform(2, 5)}
+                for text in documents(name + language, 200)
+            ]
+            project.file(f"work/{name}{language}.jsonl", lines(records))
+        own = {key: value for key, value in source.items() if key not in ("path", "name", "split", "validation")}
+        tree["data"]["sources"][name] = own | {"files": f"{name}{'{lang}' * (name == 'web')}.jsonl"}
+    tree["data"] |= {
+        "seq_length": 64,
+        "global_batch_size": 32,
+        "validation": {"holdout": 0.1},
+        "max_validation_documents": 6,
+    }
+    tree["tasks"]["to_icelandic"] |= {"files": "pairs.jsonl", "max_items": 3}
+    (form / "pretrain.yaml").write_text(dump_yaml(tree))
+    (form / "lengthen.yaml").write_text(
+        (form / "lengthen.yaml").read_text().replace("8192, global_batch_size: 64", "256, global_batch_size: 8")
+    )
+    variables = {
+        "form": str(form),
+        "launch": "python",
+        "vocabulary": "400",
+        "short": "64",
+        "baseline": "EleutherAI/pythia-14m",
+    }
+    config, card, scores = run(project, "-c", COMMANDS, **variables)
+    assert config.max_position_embeddings == 256 and "chrF++" in scores
+    assert re.search(r"\| isl_Latn \| pairs \| 0 \| [1-9]", card)
