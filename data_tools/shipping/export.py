@@ -58,8 +58,6 @@ def export_model(
     model = model.stopping_at(end_tokens(sources, tokenizer))
     if base:
         logger.info("the merged model gives the logits of the adapter")
-    elif not gguf:
-        logger.warning("%s holds no adapter, so its model is written as it is", run)
     inherited = _inherited(sources, model.name if base else None)
     with new_output(output) as staged:
         model.save(staged, None if model.is_quantized else getattr(torch, dtype))

@@ -385,4 +385,4 @@ def _loading_example(
 
 def _escaped(text: str) -> str:
     """Return `text` with every character escaped that Markdown, its tables or HTML would take as markup."""
-    return re.sub(r"[^\w .-]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"&#{ord(found[0])};", text)
+    return re.sub(r"[^\w .,/-]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"&#{ord(found[0])};", text)

@@ -111,7 +111,7 @@ def test_a_card_tells_of_every_run_before_it(parent):
     tool("merge", "long/checkpoint-4", "long/checkpoint-6", "--output=mean")
     parent.train("model=mean", "lora={r: 2}", "training.output_dir=adapter")
     tool("export", "adapter", "--output=release")
-    card = Path("release/README.md").read_text().replace("&#47;", "/").replace("&#44;", ",")
+    card = Path("release/README.md").read_text()
     assert re.findall(r"^\| (\w+) \| (\w+ed) \| (.*) \|$", card, re.MULTILINE) == [
         ("out", "pretrained", "- | 0 to 2 | 32 | 512"),
         ("long", "branched", "out/checkpoint-2 | 2 to 6 | 64 | 2,048"),
