@@ -3,6 +3,7 @@
 import itertools
 import math
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import torch.distributed
@@ -67,10 +69,13 @@ def saving(bench: Bench) -> Iterator[Line]:
     data = {"sources": bench.sources("en"), "seq_length": 32, "global_batch_size": 1}
     training = {"max_steps": 17, "save_steps": 4, "save_total_limit": 1, "optim": "adamw_torch_fused", "use_cpu": True}
     tokenizer = {"train": {"vocab_size": bench.size(4096, 300), "max_bytes": 500_000}}
+    from open_llama.console import CPU_SETTINGS  # here, since another process imports this file and the other checkout
+
     waits = []
     for number, checkout in enumerate(filter(None, [ROOT, bench.options.against])):
         path = bench.config(str(number), model={"config": model}, tokenizer=tokenizer, data=data, training=training)
-        waits.append(bench.apart(_wait_for_a_save, checkout, path, bench.size(1.5, 0)))
+        with patch.dict(os.environ, CPU_SETTINGS):  # as the command sets them
+            waits.append(bench.apart(_wait_for_a_save, checkout, path, bench.size(1.5, 0)))
     yield compared("the wait for a save", str(bench.options.against or "itself"), waits[0], waits[-1], "s", "3")
 
 

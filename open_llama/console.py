@@ -15,6 +15,8 @@ from open_llama.errors import UserError
 # torch reads these as it loads. By default a thread that waits for another keeps its core busy for milliseconds, which
 # is ruinous where processes share the cores. And a large tensor gets its memory in pages of 4 kB, at a fault for each.
 CPU_SETTINGS = {"GOMP_SPINCOUNT": "200", "THP_MEM_ALLOC_ENABLE": "1"}
+# In bf16, oneDNN would keep its kernels for a thousand lengths of document, in over a gigabyte.
+CPU_SETTINGS |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32", "LRU_CACHE_CAPACITY": "32"}
 MANY = 50  # sources or languages. With more, a run prints and draws only some of them.
 _LISTED = 10
 _PROGRESS_SECONDS = 3

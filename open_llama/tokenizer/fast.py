@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from open_llama.errors import UserError
 
@@ -29,11 +30,13 @@ class FastEncoder:
     @classmethod
     def of(cls, spec: str, stock: Tokenizer, probe: Sequence[str]) -> "FastEncoder | None":
         """Return the encoder for a tokenizer's JSON, or None if it cannot be trusted to give the ids of `stock`."""
+        if not isinstance(stock.model, BPE):
+            return None
         fields = json.loads(spec)
         steps = (fields["pre_tokenizer"] or {}).get("pretokenizers") or [fields["pre_tokenizer"] or {}]
         normalizer = fields["normalizer"] or {"normalizers": []}
         is_plain = all(each.get("type") == "NFC" for each in normalizer.get("normalizers", [normalizer]))
-        if not (fields["model"]["type"] == "BPE" and is_plain and steps[-1].get("type") == "ByteLevel"):
+        if not (is_plain and steps[-1].get("type") == "ByteLevel"):
             return None
         added = [each["content"] for each in fields["added_tokens"]]
         kinds = {repr(each | {"id": 0, "content": ""}): each["content"] for each in fields["added_tokens"]}

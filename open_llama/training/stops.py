@@ -184,7 +184,8 @@ class StepWatch(TrainerCallback):
         local = (
             local_part(getattr(weight, "ds_tensor", weight)) for weight in model.parameters() if weight.requires_grad
         )
-        damaged = torch.stack([~weight.isfinite().all().to(args.device) for weight in local]).any().float()
+        finite = torch.stack([each.sum(dtype=torch.float32).to(args.device) for each in local]).isfinite().all()
+        damaged = (~finite).float()
         if args.world_size > 1:
             torch.distributed.all_reduce(damaged)
         if damaged.item():

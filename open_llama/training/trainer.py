@@ -37,6 +37,7 @@ from open_llama.evaluation.metrics_file import METRICS_FILE
 from open_llama.evaluation.results import add_samples, save_item_scores
 from open_llama.loader import Batch
 from open_llama.model.balance import ExpertBalance
+from open_llama.model.frozen import release_free_memory
 from open_llama.model.lora import weights_besides_embeddings
 from open_llama.model.probes import ModelFlops
 from open_llama.run_data import RunData
@@ -302,6 +303,7 @@ class MixtureTrainer(TrainerHooks, ScoringTrainer):
         if not self._described:
             self._described = True
             logger.info("%s", self.fast.describe())
+            release_free_memory()  # that the probes and the first use of the tokenizer have left
         self._watch.add_loss(loss)
         if self.state.global_step < self._rows_only_steps:
             for weight in self._held_back:  # clipping and the optimizer pass over a weight with no gradient
