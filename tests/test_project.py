@@ -36,6 +36,17 @@ def test_a_config_is_laid_over_the_one_that_it_extends(project, refusal):
     assert "extends itself" in refusal(tool, "plan", project.file("loop.yaml", b"extends: loop.yaml"))
 
 
+def test_one_language_of_an_entry_can_have_keys_of_its_own(project, refusal):
+    for language in ("en", "fr"):
+        project.file(f"web/{language}.jsonl", jsonl(["a"]))
+    entries = b"data: {sources: {web.fr: {weight: 2}, web: {files: 'web/{lang}.jsonl', weight: 5}}}"
+    sources = load_config(project.file("own.yaml", entries)).data.sources
+    assert {name: each.weight for name, each in sources.items()} == {"web.en": 5, "web.fr": 2}
+    assert "data.sources.web.de" in refusal(tool, "plan", project.file("own.yaml", entries.replace(b".fr", b".de")))
+    bare = b"data: {sources: {en: {files: web/en.jsonl, template: {text}}}}"
+    assert "template: a text that begins with { needs quotes" in refusal(tool, "plan", project.file("own.yaml", bare))
+
+
 def scaled_down(folder, steps):
     """Divides every count of steps, and shrinks the model."""
     for path in folder.glob("*.yaml"):
@@ -70,8 +81,9 @@ def test_the_small_form(project):
             (f"news/{language}", 3),
         ):
             project.file(f"my text/{name}.jsonl", jsonl(documents(name, count)))
-    config, *_ = run(project, "../recipes/small.sh", "../my text", ".")
+    config, card, _ = run(project, "../recipes/small.sh", "../my text", ".")
     assert (config.max_position_embeddings, config.rope_parameters["rope_theta"]) == (512, 50_000)
+    assert "lengthen set rope_parameters.rope_theta to 50000." in card and "max_length=512" in card
 
 
 @pytest.mark.slow
@@ -97,9 +109,8 @@ def test_the_real_form_on_local_files_with_the_same_fields(project):
     }
     tree["tasks"]["to_icelandic"] |= {"files": "pairs.jsonl", "max_items": 3}
     (form / "pretrain.yaml").write_text(dump_yaml(tree))
-    (form / "lengthen.yaml").write_text(
-        (form / "lengthen.yaml").read_text().replace("8192, global_batch_size: 64", "256, global_batch_size: 8")
-    )
+    for path in (form / "lengthen.yaml", form / "compare.yaml"):
+        path.write_text(path.read_text().replace("8192", "256").replace("batch_size: 64", "batch_size: 8"))
     variables = {
         "form": str(form),
         "launch": "python",

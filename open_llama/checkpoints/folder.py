@@ -46,6 +46,10 @@ WANDB_FILE = "wandb_run.json"
 # What a new run would overwrite in a folder that is not ours.
 _OVERWRITTEN = ("checkpoint-*", "config.json", "*.safetensors", "tokenizer.json", METRICS_FILE, CONFIG_FILE)
 _ID_VERSION = _RESUMES_VERSION = 1
+_IN_A_BRANCH = {
+    "data.stages": ". Its list of stages replaces the parent's, and so must begin with those",
+    "data.sources": ". It can add a source under another name, and a stage that gives this one the weight 0",
+}
 _ELSEWHERE = "choose another training.output_dir"
 
 
@@ -138,10 +142,10 @@ class RunFolder:
         """
         final = Cursor.load(self.path).step if self.has_final_model() else 0
         folder = newest_checkpoint(self.path, after=final, verify_checksums=False) or (self.path if final else None)
-        if folder is None:
-            return parent_run(config, verify_checksums=False) if config.branch_from else None
-        saved = self.run_at(folder, config)
-        return None if any(differences(saved.config, saved.now, saved.plan, saved.cursor.step)) else saved
+        saved = self.run_at(folder, config) if folder else None
+        if saved and not any(differences(saved.config, saved.now, saved.plan, saved.cursor.step)):
+            return saved
+        return parent_run(config, verify_checksums=False) if config.branch_from else None
 
     def run_at(self, folder: Path, config: Config, branching: bool = False) -> SavedRun:
         """Return the run at a checkpoint or at its final model, whether or not `config` can go on from there."""
@@ -258,6 +262,7 @@ def parent_run(config: Config, verify_checksums: bool) -> SavedRun:
     if not ((parent.path / PLAN_FILE).exists() and checkpoint in checkpoints_in(parent.path).values()):
         there = [*checkpoints_in(checkpoint).values(), *checkpoints_in(parent.path).values()]
         hint = f"; there are {', '.join(map(str, there[:10]))}" if there and checkpoint not in there else ""
+        hint = hint or "; it does not exist, so train that run first" * (not checkpoint.exists())
         raise UserError(f"branch_from: {checkpoint} is no checkpoint-N inside the folder of its run{hint}")
     own = Path(config.output_dir).resolve()
     if own == parent.path.resolve() or own.is_relative_to(checkpoint.resolve()):
@@ -266,7 +271,8 @@ def parent_run(config: Config, verify_checksums: bool) -> SavedRun:
         raise UserError(f"branch_from: {checkpoint} cannot be resumed: {fault}")
     saved = parent.run_at(checkpoint, config, branching=True)
     for difference in differences(saved.config, saved.now, saved.plan, saved.cursor.step):
-        raise UserError(f"{difference} in the run in {parent.path}; a branch cannot change that")
+        remedy = next((text for key, text in _IN_A_BRANCH.items() if difference.startswith(key)), "")
+        raise UserError(f"{difference} in the run in {parent.path}; a branch cannot change that{remedy}")
     if (steps := saved.now.steps) and steps < saved.cursor.step:
         raise UserError(
             f"training.max_steps: {steps} is below the step of {checkpoint}; it counts from the parent's start"

@@ -34,7 +34,9 @@ def history_of_run(config: Config, plan: DataPlan, cursor: Cursor, name: str, id
     parent = config.branch_from or (config.model if isinstance(config.model, str) else None)
     how = _BRANCHED if config.branch_from else "continued" if parent else "pretrained"
     parents = (public_name(parent),) if parent else ()
-    own = Phase(name, how, parents, (first, cursor.step), plan.seq_length, by_language, identity)
+    own = Phase(
+        name, how, parents, (first, cursor.step), plan.seq_length, by_language, identity, config.config_overrides or {}
+    )
     return plan.earlier if first == cursor.step else (*plan.earlier, own)
 
 

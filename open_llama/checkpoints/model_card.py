@@ -17,6 +17,7 @@ from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder, stored_plan
 from open_llama.checkpoints.history import HISTORY_FILE, History, joined, load_history, public_name, save_history
 from open_llama.checkpoints.iso_codes import iso_codes
 from open_llama.checkpoints.origin import Origin
+from open_llama.checkpoints.resume import leaves
 from open_llama.config.schema import SOURCE, Config
 from open_llama.console import MANY, listed
 from open_llama.data.cursor import CURSOR_FILE, Cursor
@@ -95,6 +96,7 @@ def derived_card(
     origin, chats, languages = Origin.load(model) or Origin(), _has_chat_template(model), saved_languages(source)
     start, plain = trained_start(source, tokenizer), DocumentTokens.as_trained(tokenizer).start
     history = history_of([str(model)])
+    length = next((phase.seq_length for phase in reversed(history) if phase.seq_length), None)
     lines = [
         _header(_codes(languages, Path(source).expanduser()), origin, None, []),
         "# Language model\n",
@@ -103,7 +105,7 @@ def derived_card(
         *_history(history),
         "\n## Loading\n",
         *_loading_example(None, _auto_class(model, None), False, chats, ascii(start.token if start else plain), plain),
-        *(_harness_commands(start, None, None, None) if start else []),
+        *(_harness_commands(start, length, None, None) if start else []),
     ]
     return "\n".join(lines) + "\n"
 
@@ -138,6 +140,9 @@ def _history(history: History) -> Iterator[str]:
             ("{:,} to {:,}".format(*phase.steps), f"{phase.seq_length:,}", f"{tokens:,}") if phase.steps else "---"
         )
         yield f"| {' | '.join([*map(_escaped, names), *figures])} |"
+    for phase in (phase for phase in history if phase.config_overrides):
+        changes = ", ".join(f"{key} to {value}" for key, value in leaves(phase.config_overrides))
+        yield f"\n{_escaped(f'The phase {phase.name} set {changes}.')}"
     trained = [phase for phase in history if phase.tokens]
     sources: dict[str, dict[str, None]] = {}
     for language, by_source in (each for phase in trained for each in phase.tokens.items()):

@@ -286,6 +286,8 @@ def _describe(schema: type[BaseModel], tree: Any, problem: Mapping[str, Any]) ->
             message += f", such as {_EXAMPLES[keys[-1]]}"
     elif problem["type"] == "list_type":
         message = "expected a list, as in [a, b]"
+    if isinstance(tree, dict) and list(tree.values()) == [None] and problem["type"] in ("list_type", "string_type"):
+        message = "a text that begins with { needs quotes"
     if tree is None:
         message = f"has no value; {message}"
     return len(keys), message if message.startswith(("data.", "corpus.", "teacher.")) else f"{path}: {message}"

@@ -81,6 +81,7 @@ class Phase:
     seq_length: int | None = None
     tokens: dict[str, dict[str, int]] = field(default_factory=dict)  # by language and source
     identity: str | None = None  # the run's id, since folders of several runs may have one name
+    config_overrides: dict[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

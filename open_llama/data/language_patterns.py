@@ -29,8 +29,10 @@ def expand_languages(tree: dict[str, Any]) -> dict[str, str]:
         return {}
     shared = data.pop("validation") if _has_lang(data.get("validation")) else None
     sources, matched = {}, {}
+    amendments = {name: keys for name, keys in data["sources"].items() if _only_amends(name, keys)}
     for entry, keys in data["sources"].items():
-        for name, source in _sources_of(entry, keys):
+        for name, source in () if _only_amends(entry, keys) else _sources_of(entry, keys):
+            source = source | amendments.pop(name) if name in amendments else source
             if name in sources:
                 raise UserError(f"data.sources.{name}: is given twice, once by an entry with {_LANG}")
             if isinstance(source, dict) and _has_lang(validation := source.get("validation") or shared):
@@ -38,8 +40,13 @@ def expand_languages(tree: dict[str, Any]) -> dict[str, str]:
             sources[name] = source
             if name != entry and keys.get("languages") is None:
                 matched[name] = str(entry)
-    data["sources"] = sources
+    data["sources"] = sources | amendments  # those that are left are refused, since they have no files
     return matched
+
+
+def _only_amends(name: object, keys: object) -> bool:
+    """Return whether an entry, such as `web.fr`, only gives keys of its own to one language of another entry."""
+    return "." in str(name) and isinstance(keys, dict) and keys.keys().isdisjoint(("files", "path", "tokens"))
 
 
 def _sources_of(entry: Any, keys: Any) -> Iterator[tuple[Any, Any]]:

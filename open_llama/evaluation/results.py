@@ -110,14 +110,18 @@ def results_in(folder: Path) -> list[Path]:
 
 
 class ScoredModel(NamedTuple):
-    """The keys by which a file of results names its model."""
+    """The keys by which a file of results names its model, and says how that was run."""
 
     model: str  # an absolute path, or a name on the Hub. It is empty for a file that does not tell.
     model_checksum: str  # of the weights, since those under one name can change
+    seq_length: int | None = None
+    config_overrides: dict[str, object] | None = None  # if they made it another model than the saved one
 
     def folder_in(self, output: Path) -> Path:
         name = re.sub(r"[^\w.-]", "_", Path(self.model).name[-50:]) or "unnamed"
-        return output / _OTHER_MODELS / f"{name}-{self.model_checksum[:8]}"
+        return (
+            output / _OTHER_MODELS / f"{name}-{xxhash.xxh32_hexdigest(json.dumps(self[1:], sort_keys=True).encode())}"
+        )
 
 
 def save_results(
@@ -133,10 +137,11 @@ def save_results(
         taken = earlier.model != model.model if earlier.model else (output / PLAN_FILE).exists()
         if taken and not trained_here:
             folder = model.folder_in(output)
-            logger.warning("%s holds the scores of another model, and stays as it is", output / RESULTS_FILE)
+            logger.info("%s holds the scores of another model, and stays as it is", output / RESULTS_FILE)
         else:
             _move_results(output, earlier.folder_in(output))
-    write_versioned(folder / RESULTS_FILE, FORMAT_VERSION, {**model._asdict(), **scores})
+    named = {key: value for key, value in model._asdict().items() if value is not None}
+    write_versioned(folder / RESULTS_FILE, FORMAT_VERSION, {**named, **scores})
     add_samples(folder, [each._replace(step=None) for each in samples])
     return folder
 
@@ -149,7 +154,7 @@ def _model_in(path: Path) -> ScoredModel | None:
         content = path.read_bytes()
     try:
         saved = json.loads(content)
-        return ScoredModel(*(str(saved[key]) for key in ScoredModel._fields))
+        return ScoredModel(str(saved["model"]), str(saved["model_checksum"]), *map(saved.get, ScoredModel._fields[2:]))
     except (ValueError, LookupError, TypeError):
         return ScoredModel("", xxhash.xxh3_64_hexdigest(content))
 

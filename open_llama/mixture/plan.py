@@ -80,6 +80,15 @@ def planned_stages(
                 found = capped([asked[n] for n in own], [rows[n] for n in own], allowed, stages[0].languages)
             except UserError as error:
                 raise UserError(f"data.mixture.max_epochs: {error}; raise it, or lower training.max_steps") from None
+            cut = (
+                name
+                for n, shares in zip(own, found, strict=True)
+                for name in shares
+                if shares[name] < asked[n][name] / 2
+            )
+            if spent := [name for name in dict.fromkeys(cut) if had[name] > allowed[name]]:
+                message = "earlier steps have used up most of max_epochs, so these get under half of their share: %s"
+                logger.warning(message, listed(spent))
             asked[own[0] : own[-1] + 1] = found
         for number in own:
             had.update({name: share * rows[number] for name, share in asked[number].items()})

@@ -36,6 +36,7 @@ from open_llama.fingerprint import base_difference, is_local
 from open_llama.model.building import scored_model
 from open_llama.model.lora import model_checksum
 from open_llama.run_data import Rules
+from open_llama.sections import merged_fields
 from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
 from open_llama.training.fast_path import FastPath, ModelTraits
 from open_llama.training.launch import closing_group_at_exit, evaluation_arguments, from_first_rank, wants
@@ -69,8 +70,10 @@ def evaluate(config: Config, model_is_named: bool) -> None:
         found = _evaluation(config, args, name, rules, quantize=bool(adapter_base(name)))
     if args.process_index == 0:
         print(score_table(found.languages, found.scores), flush=True)
-        results = {**found.scores, "seq_length": config.data.seq_length, TEXTS: found.texts}
-        saved = save_results(folder.path, found.model, results, found.samples, trained_here)
+        fields, overrides = saved_fields(name), config.config_overrides or {}
+        changes = overrides if merged_fields(fields, overrides) != fields else None
+        model = found.model._replace(seq_length=config.data.seq_length, config_overrides=changes)
+        saved = save_results(folder.path, model, {**found.scores, TEXTS: found.texts}, found.samples, trained_here)
         logger.info("the scores of %s are in %s", name, saved / RESULTS_FILE)
         if found.samples:
             logger.info("the samples are in %s", saved / SAMPLES_FILE)

@@ -171,3 +171,14 @@ def test_scoring_needs_no_training_files_or_steps(published, tokenizer):
 )
 def test_what_cannot_be_scored_is_refused(published, refusal, override, message):
     assert message in refusal(published.evaluate, override)
+
+
+def test_scores_at_another_length_or_with_overrides_stand_beside_the_earlier_ones(published, capsys):
+    for change in ("seq_length=32", "seq_length=16", "seq_length=32"):
+        published.evaluate(f"data.{change}")
+    published.evaluate("config_overrides.rope_parameters.rope_theta=7")
+    capsys.readouterr()
+    tool("report", "out", "--output", "page.html")
+    header, *_, contexts = capsys.readouterr().err.splitlines()
+    assert header.count("base") == 3 and header.count('"rope_theta": 7') == 1
+    assert sorted(contexts.split()[2:]) == ["16", "32", "32"]

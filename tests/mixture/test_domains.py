@@ -146,3 +146,10 @@ def test_each_source_has_its_tokens_and_scores_and_a_resume_with_a_new_stage_kee
     assert "| books | " in (domains.output / "README.md").read_text()
     tool("report", "out")
     assert f"{scores['eval_source_books_bpb']:.4f}" in (domains.output / "report.html").read_text()
+
+
+def test_a_branch_is_told_that_its_parent_has_used_up_a_source(domains, capsys):
+    domains.train("training.max_steps=40")
+    branch = "branch_from=out/checkpoint-40", "training.output_dir=branch", "training.max_steps=50"
+    tool("plan", domains.path, *branch, "data.stages=[{start_step: 40, sources: {books: 9}}]")
+    assert "under half of their share: books" in capsys.readouterr().err

@@ -28,7 +28,7 @@ data:
       lang: isl_Latn
       template: "English: {translation.en}\nÍslenska: {translation.is}"
       train_on: [translation.is]
-      validation: {split: validation}
+      validation: {holdout: 0} # the task scores it
       weight: 0
 tasks:
   to_icelandic:
