@@ -50,6 +50,7 @@ if TYPE_CHECKING:
 CARD_FILE = "README.md"
 _FROM_SCRATCH = "It was pretrained with open_llama, and is not tuned to follow instructions.\n"
 _IN_FOUR_BITS = "It was trained and scored on its base in 4 bits (nf4). On the original weights its scores differ.\n"
+_REGULARISED = "These sources were repeated, and so trained with noise on their inputs: "
 _CAUSAL = "AutoModelForCausalLM"
 _OWN_START = "tokenizer.bos_token or tokenizer.eos_token"
 _MARK = "<!-- Written by open_llama, which replaces this file for as long as it holds this line. -->"
@@ -68,6 +69,7 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
     chats = continued and _has_chat_template(model)
     start, plain = _start(plan, languages[0]), plan.document_tokens and plan.document_tokens.start
     settings = (model / "generation_config.json").exists()
+    repeated = plan.mixture_plan(step, config).regularised if step else ()
     lines = [
         _header(_codes(languages, run), origin or Origin(), adapter, _model_index(name or "model", config, scores)),
         f"# {_escaped(name or 'Language model')}\n",
@@ -76,6 +78,7 @@ def run_card(run: Path, step: int, repo: str | None, model: Path) -> str:
         *(_descent("continued", origin or Origin(), chats) if continued else [_FROM_SCRATCH]),
         *([_IN_FOUR_BITS] if config.lora and config.lora.quantize else []),
         *_teacher_note(config),
+        *([f"{_REGULARISED}{listed(list(map(_escaped, repeated)))}.\n"] if repeated else []),
         "## Languages\n",
         *_language_table(plan, last_with(run, "tokens_seen", step), scores, best_scores(run, step)),
         *_task_table(scores),

@@ -48,9 +48,12 @@ class RiseAlarm(TrainerCallback):
         if source in self._config.teacher_weights:
             return "The teacher may be worse at it than the model: lower teacher.weight, or change teacher.sources"
         if epochs <= 1:
-            return "Its text is not repeated, so the model may be forgetting it: raise its share, or give it a teacher"
+            return (
+                "Its text has not been repeated yet. If all languages have risen, the learning rate may be too high. "
+                "Or else the model may be forgetting it: raise its share, or give it a teacher"
+            )
         is_off = source not in self._config.regularisation(self._plan.regularises_repeats)
         return (
             f"The model may be learning it by heart: {'set training.repeat_regularization=auto, ' * is_off}lower its "
-            "share, or cap its epochs with data.mixture={policy: unimax, max_epochs: 4}"
+            "share, or cap its epochs with data.mixture.max_epochs=4"
         )

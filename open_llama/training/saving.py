@@ -235,7 +235,10 @@ def _explaining_failure(run: Path, what: str) -> Iterator[None]:
             yield
     except UserError as error:
         full = run.exists() and shutil.disk_usage(run).free < 1 << 20  # torch reports only an "unexpected pos"
-        raise UserError(f"the disk is full: {error}") if full else error from None
+        remedy = "What was saved before is as it was: make room, and the same command goes on from there"
+        raise (
+            UserError(f"the disk is full, so {what} cannot be written in {run}. {remedy}") if full else error
+        ) from None
 
 
 def on_saving_ranks(args: TrainingArguments, work: Job) -> None:
