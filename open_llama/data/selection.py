@@ -64,7 +64,8 @@ def _typed(record: dict[str, Any], name: str, kind: type, key: str) -> Any:
         return lacking(record, name, key)
     if isinstance(value, datetime.date):
         value = value.isoformat()
-    if value is None or (isinstance(value, str) and kind is not str and not value.strip()):
+    value = value.strip() if isinstance(value, str) else value  # as after the commas of a typed table
+    if value is None or (value == "" and kind is not str):
         return None
     if kind is float and not isinstance(value, bool):
         try:

@@ -78,7 +78,7 @@ def test_a_stream_with_both_resumes_anywhere_on_any_ranks(project, small_lanes, 
 def test_tables_keep_what_json_lines_do(project, tokenizer, kind):
     given = records(100)
     flat = [
-        {"text": r["text"], "quality": r["quality"], "meta.site": r["meta"]["site"], "cluster": r["cluster"]}
+        {"text": r["text"], "quality": r["quality"], "meta.site": f" {r['meta']['site']}", "cluster": r["cluster"]}
         for r in given
     ]
     csv.writer(table := io.StringIO()).writerows([flat[0], *(each.values() for each in flat)])

@@ -157,6 +157,10 @@ def test_learning_by_heart_is_reported_once_with_its_best_step_and_the_default_e
 
     scarce.train("training.output_dir=default")
     assert scarce.metrics("eval_loss", "default")[-1]["eval_om_loss"] < curve[-1]["eval_om_loss"] / 1.03
+    noted = [
+        re.findall("noise on their inputs: .*om", Path(run, "README.md").read_text()) for run in ("out", "default")
+    ]
+    assert list(map(len, noted)) == [0, 1]
 
 
 def test_the_card_names_a_source_whose_repeats_its_language_hides(scarce):
