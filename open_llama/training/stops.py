@@ -184,8 +184,8 @@ class StepWatch(TrainerCallback):
         local = (
             local_part(getattr(weight, "ds_tensor", weight)) for weight in model.parameters() if weight.requires_grad
         )
-        finite = torch.stack([each.sum(dtype=torch.float32).to(args.device) for each in local]).isfinite().all()
-        damaged = (~finite).float()
+        extremes = [value.to(args.device) for each in local if each.numel() for value in each.aminmax()]
+        damaged = (~torch.stack([torch.zeros((), device=args.device), *extremes]).isfinite()).any().float()
         if args.world_size > 1:
             torch.distributed.all_reduce(damaged)
         if damaged.item():

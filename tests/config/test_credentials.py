@@ -153,7 +153,7 @@ def test_a_run_saved_with_secrets_is_pushed_without_them_and_resumes_once_they_h
     sources = project.data["sources"]
     sources["en"] = {"files": f"http://{SECRET}@{host}/en.jsonl"}
     sources["en"]["validation"] = {"files": f"http://{SECRET}@{host}/valid.jsonl"}
-    sources["fr"] = {"path": "json", "data_files": f"http://{host}/valid.jsonl?sig={SECRET}"}
+    sources["fr"] = {"path": "json", "data_files": f"http://{host}/en.jsonl?sig={SECRET}"}
     project.training.update(hub_model_id="lab/old", eval_on_start=False, eval_steps=4)
     forks.run(project.path, "time_limit=0.001", before=AS_RELEASED)
     assert all(SECRET in Path("out", name).read_text() for name in ("run_config.yaml", "data_plan.json"))
@@ -164,7 +164,7 @@ def test_a_run_saved_with_secrets_is_pushed_without_them_and_resumes_once_they_h
     assert "goes on with the new location" in refused(project)
 
     sources["en"] = {"files": f"http://{host}/valid.jsonl", "validation": {"files": f"http://{host}/valid.jsonl"}}
-    sources["fr"]["data_files"] = "served/valid.jsonl"
+    sources["fr"]["data_files"] = "served/en.jsonl"
     moved = {"env": advised(project) | logged_in, "before": FRESH}
     said += forks.run(project.path, status=2, **moved).stderr
     assert "no file given is its copy" in said

@@ -77,7 +77,7 @@ def test_saves_by_the_clock_replace_only_each_other_and_change_nothing(run, fork
 
 @pytest.mark.parametrize("model_type", mostly_slow(["llama", "mixtral"]))
 def test_each_rank_writes_its_shard_and_any_world_size_goes_on_from_them(run, forks, model_type):
-    run.config["model"]["config"].update(model_type=model_type, intermediate_size=40)
+    run.config["model"]["config"].update(model_type=model_type, intermediate_size=40, num_key_value_heads=2)
     run.data["global_batch_size"] = 6
     run.train()
     forks.run(run.path, "training.output_dir=three", ranks=3, env=FSDP2)
