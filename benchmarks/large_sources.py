@@ -114,7 +114,8 @@ def remembering_pages() -> AbstractContextManager[object]:
     encode, known = Encoder.__call__, dict[str, np.ndarray]()
 
     def remembered(self: Encoder, texts: list[str]) -> list[np.ndarray]:
-        parts = [(text[0], text[1], text[2:]) if text >= chr(FIRST_DIGIT) else (text,) for text in texts]
+        digits = [sum(each >= chr(FIRST_DIGIT) for each in text[:2]) for text in texts]  # an excerpt may have one
+        parts = [(*text[:count], text[count:]) for text, count in zip(texts, digits, strict=True)]
         new = list({part for each in parts for part in each if part not in known})
         known.update(zip(new, encode(self, new), strict=True))
         return [np.concatenate([known[part] for part in each]) for each in parts]

@@ -125,7 +125,7 @@ def test_of_hundreds_of_languages_a_few_have_charts_and_all_a_line(project, refu
     run = write_run("run", [(500 - number) / 125_250 for number in range(500)], range(1, 501), languages=names)
     found = in_a_browser(run)
     assert list(found["languages"]) == [*HOSTILE, "l492", "l493", "l494", "l495"]
-    assert [row[0] for row in found["all"]] == names and found["all"][-1][3::3] == ["8", "500.0000"]
+    assert [row[0] for row in found["all"]] == names and found["all"][-1][3::3] == ["8", "500.0000", "0"]
     assert Path("report.html").stat().st_size < 1_000_000
     assert list(in_a_browser(run, "--languages", "l7")["languages"]) == ["l7"]
     assert "no run has xx" in refusal(tool, "report", run, "--languages", "xx")
@@ -137,7 +137,7 @@ def test_fifty_languages_stay_readable_and_their_names_stay_text(project):
     found = in_a_browser(write_run("<b>run&amp;", [0.01] * 50, range(51, 101), languages=names))
     assert found["title"] == "<b>run&amp;" and list(found["languages"]) == names
     assert set(HOSTILE[1:]) <= set(found["texts"])
-    assert found["languages"]["l45"][0][1:] == ["-", "1.00%", "10,000", "-", "207.9442", "100.0000"]
+    assert found["languages"]["l45"][0][1:8] == ["-", "1.00%", "10,000", "-", "207.9442", "100.0000", "9.0000"]
     tops, bottoms = zip(*found["labels"], strict=True)
     assert len(tops) == 46 and bottoms[0] - tops[0] >= 11
     assert all(bottom <= top for bottom, top in zip(bottoms, tops[1:], strict=False))
