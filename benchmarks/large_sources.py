@@ -213,7 +213,7 @@ def conversations(bench: Bench) -> Iterator[Line]:
     config = run_of(bench, {"chat": {"files": str(path), "text_field": "messages", "validation": validation}})
     content = json.loads(config.read_text()) | {"tokenizer": str(bench.folder / "tokenizer")}
     config.write_text(json.dumps(content | {"data": content["data"] | {"skip_bad_rows": True}}))
-    cost, counted = start_of(bench, config), saved_or_new_data(load_config(config)).validation.text_bytes.popitem()[1]
+    cost, counted = start_of(bench, config), saved_or_new_data(load_config(config)).validation.text_bytes["chat"]
     taken = sum(len("\n".join(turn["content"] for turn in each["messages"]).encode()) for each in scored[::2])
     yield {"bytes scored": f"{counted:,}", "bytes that the template takes": f"{taken:,}"} | cost
 
