@@ -13,7 +13,7 @@ from open_llama.config.schema import SOURCE
 from open_llama.console import table
 from open_llama.evaluation.metrics import BPB, MACRO, TASK_METRICS, Metric, same_texts, source_series, task_names
 from open_llama.evaluation.metrics_file import FORMAT_VERSION, Line, by_language
-from open_llama.evaluation.results import TEXTS, ScoredModel, load_texts
+from open_llama.evaluation.results import TEXTS, ScoredModel
 from open_llama.evaluation.score_tables import with_error
 from open_llama.storage import read_versioned
 
@@ -35,9 +35,7 @@ class Row(NamedTuple):
 def contenders(runs: Sequence[History], results: Sequence[Path]) -> list[Contender]:
     """Return the last validation of each run, and the scores in each of these files that repeat no others."""
     found = [
-        Contender(
-            run.name, run.latest, load_texts(run.folder, run.scored_step), run.plan.seq_length if run.plan else None
-        )
+        Contender(run.name, run.latest, run.texts, run.plan.seq_length if run.plan else None)
         for run in runs
         if run.scored_step is not None
     ]
@@ -45,25 +43,25 @@ def contenders(runs: Sequence[History], results: Sequence[Path]) -> list[Contend
     scored: dict[str, tuple[Contender, Path]] = {}
     for path in results:
         each = read_versioned(path, FORMAT_VERSION)
-        model, overrides, length = (
-            str(each.get("model") or path.parent),
-            each.get("config_overrides"),
-            each.get("seq_length"),
-        )
-        own = {key: each[key] or 0 for key in each.get(TEXTS, ()) if key in each}
-        if not (
-            own
-            and model in ours
-            and all(math.isclose(own[key], ours[model].get(key) or 0, rel_tol=1e-5) for key in own)
-        ):
-            name = public_name(model) + (f" with {json.dumps(overrides)}" if overrides else "")
+        model, overrides = str(each.get("model") or path.parent), each.get("config_overrides")
+        name = public_name(model) + (f" with {json.dumps(overrides)}" if overrides else "")
+        one = Contender(name, each, each.get(TEXTS, {}), each.get("seq_length"))
+        if not (model in ours and _repeats(one, ours[model])):
             identity = json.dumps([model, *map(each.get, ScoredModel._fields[1:]), each.get(TEXTS)])
-            scored.setdefault(identity, (Contender(name, each, each.get(TEXTS, {}), length), path))
+            scored.setdefault(identity, (one, path))
     taken = Counter((each.name, each.seq_length) for each in (*found, *(each for each, _ in scored.values())))
     for one, path in scored.values():
         place = f" (in {path.absolute().parent.name})" * (taken[one.name, one.seq_length] > 1)
         found.append(one._replace(name=one.name + place))
     return found
+
+
+def _repeats(model: Contender, validation: Line) -> bool:
+    """Return whether a model has main scores, and all of them are those of a run's validation."""
+    keys = [key for key in model.texts if key in model.scores]
+    return bool(keys) and all(
+        math.isclose(model.scores[key] or 0, validation.get(key) or 0, rel_tol=1e-5) for key in keys
+    )
 
 
 def comparison(models: Sequence[Contender]) -> list[Row]:

@@ -143,9 +143,18 @@ class History:
         return {key: value for line in self.lines for key, value in line.items()}
 
     @cached_property
+    def _last_validation(self) -> tuple[dict[str, ItemScores], dict[str, str]]:
+        return load_item_scores(self.folder, self.scored_step)
+
+    @property
+    def texts(self) -> dict[str, str]:
+        """What each score of the last validation was taken on, as far as that is known."""
+        return self._last_validation[1]
+
+    @property
     def item_scores(self) -> dict[str, ItemScores]:
         """The score of each document and item in the last validation, by the key of their metric."""
-        return load_item_scores(self.folder, self.scored_step)
+        return self._last_validation[0]
 
     @cached_property
     def samples(self) -> list[Sample]:

@@ -157,18 +157,13 @@ def _section(runs: Sequence[History], number: int, language: str) -> str:
     columns = _language_columns() | base
     lines = (_language_cells(run, language, columns) for run in runs)
     body = charts.language_chart(runs, language) + _run_table(runs, columns, lines)
-    sources = [
-        [_colour_mark(place) + escape(name.removeprefix(SOURCE)), *_language_cells(run, name, _language_columns())]
-        for place, run in enumerate(runs)
-        for name in run.sources_of(language)
-    ]
-    body += (
-        _table(
-            ("source", *_language_columns()), sorted(sources, key=lambda line: line[0].rpartition("> ")[2]), "sources"
+    if sources := sorted((name, place) for place, run in enumerate(runs) for name in run.sources_of(language)):
+        figures = _language_columns()
+        cells = (
+            [_colour_mark(place) + escape(name.removeprefix(SOURCE)), *_language_cells(runs[place], name, figures)]
+            for name, place in sources
         )
-        if sources
-        else ""
-    )
+        body += _table(("source", *figures), cells, "sources")
     return f'<section id="language-{number}"><h3>{escape(language)}</h3>{body}</section>'
 
 

@@ -140,7 +140,7 @@ def _history(history: History) -> Iterator[str]:
         names = phase.name, phase.how, ", ".join(phase.parents) or "-"
         tokens = sum(count for by_source in phase.tokens.values() for count in by_source.values())
         figures = (
-            ("{:,} to {:,}".format(*phase.steps), f"{phase.seq_length:,}", f"{tokens:,}") if phase.steps else "---"
+            ("{:,} to {:,}".format(*phase.steps), f"{phase.seq_length:,}", f"{tokens:,}") if phase.steps else ("-",) * 3
         )
         yield f"| {' | '.join([*map(_escaped, names), *figures])} |"
     for phase in (phase for phase in history if phase.config_overrides):

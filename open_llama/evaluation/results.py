@@ -84,24 +84,15 @@ def save_item_scores(run: Path, step: int, scores: Scores) -> None:
     write_versioned(run / ITEM_SCORES_FILE, FORMAT_VERSION, content, compact=True)
 
 
-def load_item_scores(run: Path, step: int | None) -> dict[str, ItemScores]:
-    """Return the scores if they are those of the validation at `step`, and otherwise none."""
+def load_item_scores(run: Path, step: int | None) -> tuple[dict[str, ItemScores], dict[str, str]]:
+    """Return the scores of the validation at `step`, and what they were taken on. Those of another are not kept."""
     path = run / ITEM_SCORES_FILE
     saved = read_versioned(path, FORMAT_VERSION) if path.exists() else {}
+    if not saved or saved.get("step") != step:
+        return {}, {}
     with as_user_error(f"{path} is damaged"):
-        return (
-            {key: ItemScores(**each) for key, each in saved["scores"].items()}
-            if saved and saved.get("step") == step
-            else {}
-        )
-
-
-def load_texts(run: Path, step: int | None) -> dict[str, str]:
-    """Return what the scores of the validation at `step` were taken on, as far as that is known."""
-    scores, path = load_item_scores(run, step), run / ITEM_SCORES_FILE
-    saved = read_versioned(path, FORMAT_VERSION) if path.exists() else {}
-    found = {key: texts_of(each.sizes, each.checksum) for key, each in scores.items()}
-    return found | (saved.get(TEXTS, {}) if saved.get("step") == step else {})
+        scores = {key: ItemScores(**each) for key, each in saved["scores"].items()}
+    return scores, {key: texts_of(each.sizes, each.checksum) for key, each in scores.items()} | saved.get(TEXTS, {})
 
 
 def results_in(folder: Path) -> list[Path]:
