@@ -27,7 +27,8 @@ def test_a_resume_continues_the_same_run_whose_charts_hold_the_numbers_of_the_me
     no_account = {"WANDB_MODE": "online", "WANDB_BASE_URL": "http://127.0.0.1:9", "NETRC": "absent"}
     assert "wandb logs offline" in forks.run(trilingual.path, env=no_account).stderr
     first, second = sorted(Path("out/wandb").glob("offline-run-*"))
-    assert first.name.split("-")[-1] == second.name.split("-")[-1]
+    # The name is offline-run-TIME-ID, and wandb adds -1 to it for a second launch within the same second.
+    assert first.name.split("-")[3] == second.name.split("-")[3]
 
     def logged(key):
         return [(line["step"], line[key]) for line in trilingual.metrics(key)]
