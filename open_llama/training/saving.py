@@ -113,7 +113,7 @@ class Saves:
         if not busy:
             self._thread = None
             if self._phases:
-                self._thread = threading.Thread(target=self._work, args=[self._phases.pop(0)], daemon=True)
+                self._thread = threading.Thread(None, self._work, "checkpoint", [self._phases.pop(0)], daemon=True)
                 self._thread.start()
 
     def wait(self) -> None:

@@ -14,10 +14,16 @@ def steps_saved(folder="out"):
 
 
 def at_step(step, code, hook="on_step_begin"):
-    """For `before`: runs `code` inside that step, counted from 1."""
+    """For `before`: runs `code` inside that step, counted from 1, or in each of a range of steps.
+
+    It first waits for what the rank is saving in the background, so a test does not depend on the speed of the disk.
+    """
+    steps = step if isinstance(step, range) else [step]
     return (
-        "import os, signal, time, torch\nfrom transformers import DefaultFlowCallback as Flow\n"
-        f"def hook(self, args, state, control, model, **_):\n    if state.global_step == {step - 1}: {code}\n"
+        "import os, signal, threading, time, torch\nfrom transformers import DefaultFlowCallback as Flow\n"
+        f"def hook(self, args, state, control, model, **_):\n    if state.global_step + 1 in {steps}:\n"
+        "        [each.join() for each in threading.enumerate() if each.name == 'checkpoint']\n"
+        f"        {code}\n"
         f"Flow.{hook} = hook"
     )
 

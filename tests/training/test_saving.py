@@ -65,10 +65,8 @@ def test_a_users_callback_finds_the_checkpoint_when_it_is_told_of_it(run):
 
 def test_saves_by_the_clock_replace_only_each_other_and_change_nothing(run, forks):
     run.training.update(save_steps=4, save_total_limit=1, save_minutes=1e-9)
-    pause = "time.sleep(0.3 * (state.global_step > 4)); state.global_step == 7 and os._exit(9)"
-    forks.run(run.path, before=at_step(8, pause).replace("== 7:", "> 0:"), status=9)
-    [kept, interim] = steps_saved()
-    assert kept == 4 and interim in (5, 6, 7)
+    forks.run(run.path, before=at_step(range(9), "state.global_step == 7 and os._exit(9)"), status=9)
+    assert steps_saved() == [4, 7]
     run.train()
     assert steps_saved() == [9]
     run.train("training.output_dir=unbroken", "training.save_minutes=0")
