@@ -5,8 +5,10 @@ import os
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
@@ -26,6 +28,15 @@ os.environ.update(WORLD_SIZE=sys.argv[1], LOCAL_WORLD_SIZE=sys.argv[1])
 command = [sys.executable, "-m", "open_llama.pretrain", sys.argv[2]]
 places = ({"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(int(sys.argv[1])))
 sys.exit(any(rank.wait() for rank in [subprocess.Popen(command, env=os.environ | place) for place in places]))
+"""
+# Launches a config once for each size of a disk, which exists in this process's own namespace alone.
+FILLING = """
+config=$1 disk=$2 && shift 2 && mount -t tmpfs none "$disk"
+for size; do
+    mount -o remount,size=$size "$disk"
+    "$0" -m open_llama.pretrain "$config" || test $? = 2
+done
+cp -r "$disk/run" "$disk.copy"
 """
 
 # Starts the run, and returns its process group, whether it is still alive and a way to kill all its processes.
@@ -105,17 +116,48 @@ def sharded_kills(bench: Bench) -> Iterator[Line]:
         yield killed_run(bench, bench.sources(*bench.languages[:3]), None, bench.size(6, 2), 2, bench.options.seed)
 
 
-def killed_run(bench: Bench, sources: Settings, cached_bytes: int | None, count: int, ranks: int, seed: int) -> Line:
-    """Kill a run on these sources so many times, and compare its end with that of an unbroken one."""
-    steps, names = max(150, 25 * count), (f"killed-{ranks}", f"unbroken-{ranks}")
-    data = {"sources": sources, "seq_length": 64, "global_batch_size": 8, "max_cached_bytes": cached_bytes}
+def _twin_runs(bench: Bench, names: Sequence[str], data: Settings, steps: int, **training: object) -> list[Path]:
+    """Return the configs of like runs with dropout, a holdout and a stage, which save every three steps."""
+    data = data | {"seq_length": 64, "global_batch_size": 8}
     data |= {"validation": {"holdout": bench.size(0.01, 0.2)}, "max_validation_documents": 1}
     data["stages"] = [{"start_step": steps // 10, "mixture": {"alpha": 0.3}}]
-    training = {"max_steps": steps, "save_steps": 3, "save_total_limit": 1, "logging_steps": 2}
+    training |= {"max_steps": steps, "save_steps": 3, "logging_steps": 2}
     training |= {"per_device_train_batch_size": 4, "dataloader_num_workers": 1, "use_cpu": True}
     tokenizer = {"train": {"vocab_size": bench.size(1000, 300), "max_bytes": 10**6}}
     config = {"model": {"config": decoder(32, 64, 2, 2, attention_dropout=0.1)}, "tokenizer": tokenizer, "data": data}
-    killed, unbroken = (bench.config(name, **config, training=training) for name in names)
+    return [bench.config(name, **config, training=training) for name in names]
+
+
+def _identical(broken: Path, unbroken: Path) -> Line:
+    (weights, history), expected = outcome(broken), outcome(unbroken)
+    if (weights, history) != expected:
+        raise SystemExit(f"{broken.name} has other {'metrics' if weights == expected[0] else 'weights'}")
+    return {"identical": f"the weights, and {len(history)} lines of metrics"}
+
+
+def full_disk(bench: Bench) -> Iterator[Line]:
+    """A run on a tmpfs that fills up again and again must say so, and end as an unbroken one. It needs `unshare`."""
+    names, data = ("disk/run", "unbroken"), {"sources": bench.sources(*bench.languages[:3])}
+    (disk := bench.folder / "disk").mkdir()
+    cramped, unbroken = _twin_runs(bench, names, data, 30)
+    bench.run("-m", "open_llama.pretrain", unbroken)
+    whole = sum(each.stat().st_size for each in (bench.folder / names[1]).rglob("*"))
+    sizes = sorted(random.Random(bench.options.seed).sample(range(whole // 20, whole), bench.size(8, 2)))
+    config = cramped.rename(bench.folder / "cramped.yaml")
+    arguments = ["unshare", "-rm", "sh", "-ec", FILLING, sys.executable, config, disk, *sizes, 2 * whole]
+    done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True)
+    errors = [line for line in done.stderr.splitlines() if line.startswith("error:")]
+    named = [line for line in errors if "disk is full" in line or "No space left" in line]
+    if done.returncode or "Traceback" in done.stderr or len(named) != len(sizes):
+        raise SystemExit(f"the full disk was not named {len(sizes)} times:\n{done.stderr[-3000:]}")
+    yield {"times full": str(len(named))} | _identical(bench.folder / "disk.copy", bench.folder / names[1])
+
+
+def killed_run(bench: Bench, sources: Settings, cached_bytes: int | None, count: int, ranks: int, seed: int) -> Line:
+    """Kill a run on these sources so many times, and compare its end with that of an unbroken one."""
+    steps, names = max(150, 25 * count), (f"killed-{ranks}", f"unbroken-{ranks}")
+    data = {"sources": sources, "max_cached_bytes": cached_bytes}
+    killed, unbroken = _twin_runs(bench, names, data, steps, save_total_limit=1)
     numbers, program = itertools.count(1), [bench.script(RANKS), ranks] if ranks > 1 else ["-m", "open_llama.pretrain"]
 
     def start() -> tuple[int, Callable[[], bool], Callable[[], None]]:
@@ -135,11 +177,8 @@ def killed_run(bench: Bench, sources: Settings, cached_bytes: int | None, count:
     reached = max((int(path.name.partition("-")[2]) for path in saved), default=0)
     for path in (killed, unbroken):
         bench.run(*program, path)
-    (weights, history), expected = (outcome(bench.folder / name) for name in names)
-    if (weights, history) != expected:
-        raise SystemExit(f"the killed run has other {'metrics' if weights == expected[0] else 'weights'}")
     line = {"ranks": str(ranks), "kills": str(count), "in a save": str(in_saves), "by step": f"{reached} of {steps}"}
-    return line | {"identical": f"the weights, and {len(history)} lines of metrics"}
+    return line | _identical(*(bench.folder / name for name in names))
 
 
 def our_launch(bench: Bench, kind: str, steps: int) -> None:
@@ -202,6 +241,6 @@ def resume(bench: Bench) -> Iterator[Line]:
 if __name__ == "__main__":
     run_cases(
         __doc__,
-        [kills, sharded_kills, resume],
-        {"--seed": {"type": int, "default": 0, "help": "of the moments of the kills"}},
+        [kills, sharded_kills, full_disk, resume],
+        {"--seed": {"type": int, "default": 0, "help": "of the moments of the kills, and of the sizes of the disk"}},
     )

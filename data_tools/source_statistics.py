@@ -12,7 +12,7 @@ from open_llama.config.schema import Config
 from open_llama.config.source_keys import SourceConfig
 from open_llama.console import listed, table, with_progress
 from open_llama.data.documents import ids_hash
-from open_llama.data.fields import packed
+from open_llama.data.fields import identity
 from open_llama.data.listing import listed_shards
 from open_llama.data.records import Skipped
 from open_llama.data.shuffling import permuted
@@ -51,7 +51,7 @@ class _Count(Tally):
         self.hashes, self.copies, self.skipped = array("Q"), 0, Skipped()
 
     def add(self, text: str, times: int) -> None:
-        self.note(xxhash.xxh3_64_intdigest(packed(text)), len(text.encode()), times)
+        self.note(xxhash.xxh3_64_intdigest(identity(text, content := text.encode())), len(content), times)
 
     def note(self, value: int, size: int, times: int = 1) -> None:
         self.hashes.append(value)

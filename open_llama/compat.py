@@ -17,7 +17,7 @@ _Trainer: Any = object  # the mixin's real base follows it in the bases of our T
 class TrainerHooks(_Trainer):
     """A mixin that overrides the private methods of `transformers.Trainer`, and calls public ones of its subclass.
 
-    `training.trainer.MixtureTrainer` has those methods, and says what each is for.
+    The Trainers in training/resumable.py and training/trainer.py have those methods, and say what each is for.
     """
 
     def save_checkpoint(self, interim: bool = False) -> None:

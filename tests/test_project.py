@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
-from open_llama import load_config
+from open_llama import load_config, train
 from open_llama.config.loading import dump_yaml, read_yaml
 from tests.support import ROOT, TINY_LLAMA, documents, jsonl, lines, tool
 
@@ -42,9 +42,40 @@ def test_one_language_of_an_entry_can_have_keys_of_its_own(project, refusal):
     entries = b"data: {sources: {web.fr: {weight: 2}, web: {files: 'web/{lang}.jsonl', weight: 5}}}"
     sources = load_config(project.file("own.yaml", entries)).data.sources
     assert {name: each.weight for name, each in sources.items()} == {"web.en": 5, "web.fr": 2}
+    given = ["data.sources.web.en.weight=3", "data.stages=[{start_step: 2, sources: {web: 1}}]"]
+    data = load_config("own.yaml", [*given, "data.stages.0.sources.web.fr=0"]).data
+    assert [each.source_weights for each in data.configured_stages] == [
+        {"web.en": 3, "web.fr": 2},
+        {"web.en": 1, "web.fr": 0},
+    ]
+    assert "validaton: unknown key" in refusal(tool, "plan", "own.yaml", "data.sources.web.validaton.files=a")
     assert "data.sources.web.de" in refusal(tool, "plan", project.file("own.yaml", entries.replace(b".fr", b".de")))
     bare = b"data: {sources: {en: {files: web/en.jsonl, template: {text}}}}"
     assert "template: a text that begins with { needs quotes" in refusal(tool, "plan", project.file("own.yaml", bare))
+
+
+def test_branches_are_planned_before_their_parents_have_run_as_they_then_train(project, refusal):
+    project.source("en", documents("en", 200))
+    project.source("sw", documents("sw", 6))
+    project.data["mixture"] = {"alpha": 0, "max_epochs": 1}
+    project.training.update(max_steps=6, eval_strategy="no")
+    project.file("ga.jsonl", jsonl(documents("ga", 50)))
+    second = f"""{{extends: {Path(project.path).name}, branch_from: out/checkpoint-6,
+        training: {{output_dir: second, max_steps: 12}}, data: {{sources: {{ga: {{files: ga.jsonl}}}},
+        stages: [{{start_step: 6, mixture: {{alpha: 0, max_epochs: 1.5}}}}]}}}}"""
+    third = """{extends: second.yaml, branch_from: second/checkpoint-12, training: {output_dir: third, max_steps: 16},
+        data: {seq_length: 64, global_batch_size: 4}}"""
+    paths = [project.path, project.file("second.yaml", second.encode()), project.file("third.yaml", third.encode())]
+    assert "a branch cannot change that" in refusal(tool, "plan", paths[2], "data.packing=pad")
+    assert "ends at step 12" in refusal(tool, "plan", paths[2], "branch_from=second/checkpoint-13")
+    plans = []
+    for path in paths:
+        plans.append(json.loads(tool("plan", paths[2], "--json")))
+        train(load_config(path))
+    assert plans == [json.loads(tool("plan", paths[2], "--json"))] * 3
+    assert plans[0]["epochs"]["sw"] == pytest.approx(1.5)
+    for language, tokens in plans[0]["tokens"].items():
+        assert project.metrics("loss", "third")[-1][f"tokens_seen_{language}"] == pytest.approx(tokens, abs=128)
 
 
 def scaled_down(folder, steps):

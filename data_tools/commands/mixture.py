@@ -15,7 +15,7 @@ from data_tools.commands.arguments import RUNS_HELP, SIZES_HELP, add_config, non
 from open_llama.console import table
 from open_llama.errors import UserError, under_key
 from open_llama.mixture.plan import Amount, MixturePlan, Period, cells, warn_of_repeats
-from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, alpha_shares, normalised, unimax_shares
+from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, alpha_shares, normalised, sources_by_language, unimax_shares
 
 if TYPE_CHECKING:
     from data_tools.search.laws import Array
@@ -80,7 +80,7 @@ def _plan_config(args: argparse.Namespace) -> None:
     from data_tools.planning import mixture_plans
     from open_llama.command_line import config_at
 
-    results = mixture_plans(config_at(args.config, args.overrides), args.alpha)
+    results = mixture_plans(config_at(args.config, args.overrides), args.alpha, Path(args.config).expanduser())
     for label, planned in results.items():
         planned.warn(f"{label}: " if args.alpha else "")
     if args.json:
@@ -106,9 +106,7 @@ def _side_by_side(results: Mapping[str, MixturePlan]) -> str:
 
 def _by_stage(planned: MixturePlan) -> str:
     """Return a table of the share, tokens and epochs in every stage that the run reaches, by language and source."""
-    sources: dict[str, list[str]] = {}
-    for name, language in planned.language_of.items():
-        sources.setdefault(language, []).append(name)
+    sources = sources_by_language(planned.language_of)
     lines, divided = [], len(sources) < len(planned.language_of)
     for period in (period for period in planned.periods if period.steps):
         steps = f"{period.start_step} to {period.start_step + period.steps - 1}"

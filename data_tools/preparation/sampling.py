@@ -22,7 +22,7 @@ import numpy as np
 from data_tools.preparation.outputs import Job, Result, write_documents
 from data_tools.preparation.settings import AMOUNT_SETTINGS
 from data_tools.preparation.workspace import Workspace
-from open_llama.data.fields import packed, unpacked
+from open_llama.data.fields import bytes_of_text, packed, unpacked
 from open_llama.data.records import Skipped
 from open_llama.data.shuffling import hash64
 from open_llama.errors import UserError
@@ -113,7 +113,7 @@ class Sample:
     def _count(self, shards: range, _: Path) -> Result:
         bins, skipped = [0] * _BINS, Skipped()
         for place, text in self._keyed_documents(shards, skipped):
-            bins[place // _KEYS_PER_BIN] += _text_bytes(text)
+            bins[place // _KEYS_PER_BIN] += bytes_of_text(text)
         return {"bins": bins, "blank": skipped.blank, "bad": skipped.bad, "filtered": skipped.filtered}
 
     def _scatter(self, shards: range, folder: Path) -> Result:
@@ -132,7 +132,7 @@ class Sample:
                 start, text_bytes = file.tell(), 0
                 for document in documents:
                     _write_keyed(file, document)
-                    text_bytes += _text_bytes(document[1])
+                    text_bytes += bytes_of_text(document[1])
                 table[part + 1] = file.tell() - start, text_bytes
         (folder / "table").write_bytes(table.cumsum(axis=0).astype("<i8").tobytes())
         return {}
@@ -153,7 +153,7 @@ class Sample:
             keep, before = self._cut["keep"], sum(text_bytes for _, text_bytes, _, _ in inputs.values())
             keys = _keys_of(part, range(self._cut["keys"]), self._cut["parts"])
             for _, text in in_key_order(scattered(), keys, folder):
-                size = _text_bytes(text)
+                size = bytes_of_text(text)
                 if keep is not None and before + size > keep and before:  # the first document is always kept
                     return
                 before += size
@@ -163,10 +163,6 @@ class Sample:
 
     def _validation(self, folder: Path) -> Result:
         return write_documents(folder, 0, self._workspace.validation_documents(self._name))
-
-
-def _text_bytes(stored: bytes) -> int:
-    return len(stored.partition(b"\xff")[0])
 
 
 def _write_keyed(file: IO[bytes], document: Keyed) -> None:

@@ -33,6 +33,7 @@ class History:
     base_scores: dict[str, float]  # of the model whose tokenizer was extended for this run
     folder: Path
     branch_from: Path | None  # the parent's checkpoint
+    branch_step: int  # up to which the run's metrics are its parent's, or 0 if it is no branch
 
     @cached_property
     def languages(self) -> list[str]:
@@ -49,11 +50,6 @@ class History:
         """Return the steps at which the stages after the first have begun."""
         stages = self.plan.stages if self.plan else ()
         return [stage.start_step for stage in stages if 0 < stage.start_step <= self.step]
-
-    @property
-    def branch_step(self) -> int:
-        """Return the step up to which the run's metrics are its parent's, or 0 if it is no branch."""
-        return int(self.branch_from.name.removeprefix("checkpoint-")) if self.branch_from else 0
 
     def parent_among(self, runs: Sequence["History"]) -> "History | None":
         """Return the run that this one branched from. It is known by its name, since folders may move together."""
@@ -188,6 +184,7 @@ def _history(name: str, run: RunFolder) -> History:
         run.base_scores(),
         run.path,
         Path(config.branch_from) if config and config.branch_from else None,
+        config.branch_step if config else 0,
     )
     return replace(history, resumes=[step for step in history.resumes if step != history.branch_step])
 

@@ -10,9 +10,11 @@ import logging
 import os
 import shutil
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from open_llama.base_model import model_file
 from open_llama.checkpoints import migrate
 from open_llama.checkpoints.checkpoint import (
     STAGING,
@@ -23,7 +25,7 @@ from open_llama.checkpoints.checkpoint import (
     whole_checkpoints,
 )
 from open_llama.checkpoints.damage import final_model_fault, verify_model
-from open_llama.checkpoints.history import History, history_of_run
+from open_llama.checkpoints.history import HISTORY_FILE, History, history_of_run, joined, load_history
 from open_llama.checkpoints.resume import SavedRun, differences, resolve_in_run, resumed_run_data, stored_form
 from open_llama.config.loading import dump_yaml, stored_config
 from open_llama.config.schema import Config, DocumentTokenKeys, with_data
@@ -270,15 +272,20 @@ def parent_run(config: Config, verify_checksums: bool) -> SavedRun:
     if fault := checkpoint_fault(checkpoint, verify_checksums):
         raise UserError(f"branch_from: {checkpoint} cannot be resumed: {fault}")
     saved = parent.run_at(checkpoint, config, branching=True)
-    for difference in differences(saved.config, saved.now, saved.plan, saved.cursor.step):
-        remedy = next((text for key, text in _IN_A_BRANCH.items() if difference.startswith(key)), "")
-        raise UserError(f"{difference} in the run in {parent.path}; a branch cannot change that{remedy}")
-    if (steps := saved.now.steps) and steps < saved.cursor.step:
-        raise UserError(
-            f"training.max_steps: {steps} is below the step of {checkpoint}; it counts from the parent's start"
-        )
+    check_branch(saved)
     parent._check_optimizer(config)
     return saved
+
+
+def check_branch(saved: SavedRun) -> None:
+    """Refuse a config that could not go on from the parent's checkpoint, which need not exist yet."""
+    for difference in differences(saved.config, saved.now, saved.plan, saved.cursor.step):
+        remedy = next((text for key, text in _IN_A_BRANCH.items() if difference.startswith(key)), "")
+        raise UserError(f"{difference} in the run in {saved.folder.parent}; a branch cannot change that{remedy}")
+    if (steps := saved.now.steps) and steps < saved.cursor.step:
+        raise UserError(
+            f"training.max_steps: {steps} is below the step of {saved.folder}; it counts from the parent's start"
+        )
 
 
 def last_names(checkpoint: str | None) -> tuple[str, ...]:
@@ -302,9 +309,25 @@ def as_stored(config: Config) -> tuple[Config, Rules]:
     return config, replace(rules, scored_apart=(*plan.scored_apart, *joining))
 
 
+def _run_of(model: Path) -> RunFolder | None:
+    """Return the run whose final model or checkpoint is in this folder, if there is one."""
+    return next((RunFolder(each) for each in (model, model.parent) if (each / PLAN_FILE).exists()), None)
+
+
 def stored_plan(model: Path) -> DataPlan | None:
-    """Return the plan of the run whose final model or checkpoint is in this folder, if there is one."""
-    return next((RunFolder(each).plan() for each in (model, model.parent) if (each / PLAN_FILE).exists()), None)
+    return run.plan() if (run := _run_of(model)) else None
+
+
+def history_of(models: Iterable[str]) -> History:
+    """Return the phases that these models have come through here. An earlier release's are found in its run."""
+
+    def of(model: str) -> History:
+        if file := model_file(model, HISTORY_FILE):
+            return load_history(Path(file))
+        run = _run_of(folder := Path(model).expanduser())
+        return run.history(Cursor.load(folder)) if run and (folder / CURSOR_FILE).exists() else ()
+
+    return joined(map(of, models))
 
 
 def saved_or_new_data(config: Config, rules: Rules | None = None) -> RunData:

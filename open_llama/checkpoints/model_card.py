@@ -6,22 +6,21 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from open_llama.base_model import AdapterBase, model_file, saved_fields, saved_languages
-from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder, stored_plan
-from open_llama.checkpoints.history import HISTORY_FILE, History, joined, load_history, public_name, save_history
+from open_llama.base_model import AdapterBase, saved_fields, saved_languages
+from open_llama.checkpoints.folder import CONFIG_FILE, RunFolder, history_of, stored_plan
+from open_llama.checkpoints.history import History, public_name
 from open_llama.checkpoints.iso_codes import iso_codes
 from open_llama.checkpoints.origin import Origin
 from open_llama.checkpoints.resume import leaves
 from open_llama.config.schema import SOURCE, Config
 from open_llama.console import MANY, listed
-from open_llama.data.cursor import CURSOR_FILE, Cursor
-from open_llama.data.data_plan import PLAN_FILE, DataPlan, Phase
+from open_llama.data.data_plan import DataPlan
 from open_llama.errors import UserError
 from open_llama.evaluation.metrics import (
     ACCURACY,
@@ -36,6 +35,7 @@ from open_llama.evaluation.metrics import (
 )
 from open_llama.evaluation.metrics_file import BEST_STEP, best_scores, last_with
 from open_llama.evaluation.score_tables import Column, Values, most_and_least_trained, rows, token_columns
+from open_llama.mixture.policies import with_company
 from open_llama.tokenizer.delimiters import DocumentTokens
 from open_llama.tokenizer.run_tokenizer import (
     LANGUAGE_TOKEN_PREFIX,
@@ -111,24 +111,6 @@ def derived_card(
         *(_harness_commands(start, length, None, None) if start else []),
     ]
     return "\n".join(lines) + "\n"
-
-
-def history_of(models: Iterable[str]) -> History:
-    """Return the phases that these models have come through here. An earlier release's are found in its run."""
-
-    def of(model: str) -> History:
-        if file := model_file(model, HISTORY_FILE):
-            return load_history(Path(file))
-        folder = Path(model).expanduser()
-        run = next((each for each in (folder, folder.parent) if (each / PLAN_FILE).exists()), None)
-        return RunFolder(run).history(Cursor.load(folder)) if run and (folder / CURSOR_FILE).exists() else ()
-
-    return joined(map(of, models))
-
-
-def note_derivation(model: Path, name: str, how: str, parents: Sequence[str]) -> None:
-    """Give the model in a folder, which a tool has made and which will have this name, its parents' history."""
-    save_history(model, (*history_of(parents), Phase(name, how, tuple(map(public_name, parents)))))
 
 
 def _history(history: History) -> Iterator[str]:
@@ -253,7 +235,8 @@ def _language_table(plan: DataPlan, counts: Values, scores: Values, best: Values
     Of many languages it shows those with the most and the fewest tokens, and all in a section that is folded.
     """
     shown, languages = [each for each in language_scores() if "card" not in each.hidden_in], list(plan.epoch_tokens)
-    sizes = plan.epoch_tokens | {SOURCE + each.name: each.size.epoch_tokens for each in plan.sources_with_company}
+    of_sources = {each.name: each.size.epoch_tokens for each in plan.sources}
+    sizes = plan.epoch_tokens | {SOURCE + name: of_sources[name] for name in with_company(plan.language_of_sources)}
     epochs = {name: counts[key] / size for name, size in sizes.items() if (key := f"tokens_seen_{name}") in counts}
     columns = token_columns("tokens trained", counts)
     columns += [Column(each.heading or each.label, scores, each.key, each.style) for each in shown]

@@ -55,11 +55,6 @@ class SavedRun:
     finished: bool = False
 
 
-def branch_step(config: Config) -> int:
-    """Return the step at which a run left its parent, or 0 if it is no branch."""
-    return int(Path(config.branch_from).name.rpartition("-")[2]) if config.branch_from else 0
-
-
 def resolve_in_run(config: Config, before: Config, plan: DataPlan) -> ResolvedConfig:
     """Return the config as it counts from here on, in the run that has this plan and was last launched with `before`.
 
@@ -69,7 +64,7 @@ def resolve_in_run(config: Config, before: Config, plan: DataPlan) -> ResolvedCo
     late = set(config.late_matches({source.name for source in plan.sources}))
     sources = {name: source for name, source in config.data.sources.items() if name not in late}
     config = with_data(config, sources=sources)
-    batch_size, first = config.data.global_batch_size or plan.global_batch_size, branch_step(before)
+    batch_size, first = config.data.global_batch_size or plan.global_batch_size, before.branch_step
     done = first, plan.places_before(first)
     steps = config.training.in_steps(batch_size * config.data.seq_length, done).max_steps
     fixed = plan.fixed_fractions if steps in (0, before.training.max_steps) else None
@@ -106,7 +101,7 @@ def differences(before: Config, now: ResolvedConfig, plan: DataPlan, step: int) 
         yield f"data.languages: is {listed}, and began with {list(plan.languages)}"
     old, new = (dict(leaves(_past(each, before, now, plan, step))) for each in (before, now))
     for key in new | old:
-        is_free = key.startswith(_FREE_IN_A_BRANCH) and step == branch_step(before)
+        is_free = key.startswith(_FREE_IN_A_BRANCH) and step == before.branch_step
         if old.get(key) != new.get(key) and not (is_free or has_credentials(old.get(key))):
             hint = f" (only steps from {step} on can change)" if key.startswith(("data.stages", "data.mixture")) else ""
             kept = " (only a new branch can change that)" * key.startswith(_FREE_IN_A_BRANCH)
@@ -181,8 +176,11 @@ def leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield from leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
 
 
-def resumed_run_data(saved: SavedRun) -> RunData:
-    """Return the data of a begun run: its saved plan, with what the config adds for the steps to come."""
+def resumed_run_data(saved: SavedRun, foreseen: RunTokenizer | None = None) -> RunData:
+    """Return the data of a begun run: its saved plan, with what the config adds for the steps to come.
+
+    A checkpoint that does not exist yet will have the `foreseen` tokenizer.
+    """
     config = saved.now
     data, plan, step = config.data, saved.plan, saved.cursor.step
     replanned = future_differs(saved)
@@ -192,7 +190,7 @@ def resumed_run_data(saved: SavedRun) -> RunData:
     languages = tuple(dict.fromkeys([*plan.languages, *(data.languages or data.source_languages)]))
     plan = replace(plan, sources=sources, languages=languages)
     plan = replace(plan, fixed_fractions=plan.fixed_fractions | config.fixed_fractions)
-    tokenizer = _saved_tokenizer(saved, languages)
+    tokenizer = _saved_tokenizer(saved, languages, foreseen)
     plan = replace(plan, start=tokenizer.document_start(plan.sources[0].language))
     if plan.shape != (shape := Shape(config.batch_size, data.seq_length)):
         sized = (replace(each, size=_size_in(config, plan, each, tokenizer)) for each in plan.sources)
@@ -258,10 +256,11 @@ def relocated(source: PlannedSource, data: Data, before: Data) -> PlannedSource:
     return replace(source, training=training, validation=validation)
 
 
-def _saved_tokenizer(saved: SavedRun, languages: Sequence[str]) -> RunTokenizer:
+def _saved_tokenizer(saved: SavedRun, languages: Sequence[str], foreseen: RunTokenizer | None = None) -> RunTokenizer:
     """Return the checkpoint's tokenizer. The one that the config names must still give the same ids."""
     config = saved.now
-    loaded = load_tokenizer(str(saved.folder), config.trust_remote_code)
+    trust = config.trust_remote_code
+    loaded = foreseen.load(trust) if foreseen else load_tokenizer(str(saved.folder), trust)
     if saved.plan.language_tokens and (missing := missing_language_tokens(loaded, languages)):
         raise UserError(
             f"data.language_tokens: the model has no token {missing[0]}, and cannot gain one in the middle of a run; "
@@ -272,7 +271,7 @@ def _saved_tokenizer(saved: SavedRun, languages: Sequence[str]) -> RunTokenizer:
     (key, name), (_, before) = tokenizer_choice(config), tokenizer_choice(saved.config)
     if isinstance(name, str) and (name != before or os.path.isdir(os.path.expanduser(name))):
         # An earlier release may have begun the run with a tokenizer that transformers misreads.
-        named = (load_tokenizer(name, config.trust_remote_code, key, stock) for stock in (False, True))
+        named = (load_tokenizer(name, trust, key, stock) for stock in (False, True))
         identity = tokenizer.encode.checksum(tokenizer.eos), tokenizer.special_ids["bos_token_id"]
         if identity not in (_identity(each, tokenizer.eos) for each in named):
             change = f"is {name}, and was {before}" if name != before else f"the tokenizer in {name} has changed"

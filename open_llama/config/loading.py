@@ -15,6 +15,7 @@ from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from open_llama.config.schema import Config
+from open_llama.config.source_keys import SourceKeys
 from open_llama.config.training_fields import Training, training_field_types, unknown_keys
 from open_llama.console import listed
 from open_llama.credentials import keys_with_credentials, masked
@@ -32,6 +33,8 @@ _WITHOUT_CREDENTIALS = (
     "A run that has begun goes on with the new location. Other ways are in docs/hub.md"
 )
 _NAMED_ENTRIES = ("data.sources", "tasks", "samples")  # of which the override NAME=null removes one
+_SOURCE_KEYS = SourceKeys.model_fields.keys()
+_AMENDING_KEYS = _SOURCE_KEYS - {"files", "path", "tokens"}  # with these, a misspelt key would make a new source
 _NO_BREAK_SPACES = "it has no-break spaces, as text from a web page does; replace them with plain ones"
 # What to do about a problem that the YAML parser reports in these words.
 _YAML_HINTS = {
@@ -148,6 +151,12 @@ def read_yaml(path: Path, extended_by: Sequence[Path] = ()) -> dict[str, Any]:
     return tree
 
 
+def extended_files(path: Path) -> Iterator[Path]:
+    """Yield the file that a valid config `extends`, then the one which that extends, and so on."""
+    while parent := _mapping(read_text(path), path).get("extends"):
+        yield (path := path.parent / os.path.expanduser(parent))
+
+
 def _mapping(text: str, path: Path) -> dict[str, Any]:
     tree = _parse(text, str(path))
     if not isinstance(tree, dict):
@@ -225,7 +234,7 @@ def _overridden(tree: dict[str, Any], override: str) -> dict[str, Any]:
     if not isinstance(override, str):
         raise UserError(f"an override is a string of the form key.path=value, not {type(override).__name__}")
     path, equals, text = override.partition("=")
-    keys = path.strip().split(".")
+    keys = _with_dotted_names(path.strip().split("."))
     if not equals or not all(keys):
         hint = "give one YAML file, before the overrides; " if path.endswith((".yaml", ".yml")) else ""
         raise UserError(f"{path}: {hint}an override has the form key.path=value, with no spaces around the =")
@@ -247,6 +256,16 @@ def _overridden(tree: dict[str, Any], override: str) -> dict[str, Any]:
         return {**node, keys[depth]: assign(node.get(keys[depth]), depth + 1)}
 
     return assign(tree, 0)
+
+
+def _with_dotted_names(keys: list[str]) -> list[str]:
+    """Join the two keys of an override that name one language of an entry, as in `data.sources.web.ga.weight`."""
+    match keys:
+        case ["data", "sources", _, language, key, *_] if language not in _SOURCE_KEYS and key in _AMENDING_KEYS:
+            return [*keys[:2], ".".join(keys[2:4]), *keys[4:]]
+        case ["data", "stages", _, "sources", _, _]:
+            return [*keys[:4], ".".join(keys[4:])]
+    return keys
 
 
 def _refuse_credentials(tree: dict[str, Any]) -> None:

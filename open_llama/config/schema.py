@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -83,10 +83,8 @@ class Data(Section):
         return list(dict.fromkeys(map(self.language_of, self.sources)))
 
     @property
-    def sources_with_company(self) -> list[str]:
-        """The sources whose language has others too. Each has scores and a token count of its own."""
-        counts = Counter(map(self.language_of, self.sources))
-        return [name for name in self.sources if counts[self.language_of(name)] > 1]
+    def language_of_sources(self) -> dict[str, str]:
+        return {name: self.language_of(name) for name in self.sources}
 
     @property
     def configured_stages(self) -> list[ConfiguredStage]:
@@ -94,8 +92,7 @@ class Data(Section):
 
         Their steps mean nothing until `resolve` has replaced any fractions.
         """
-        languages = {name: self.language_of(name) for name in self.sources}
-        weights = {name: source.weight for name, source in self.sources.items()}
+        languages, weights = self.language_of_sources, {name: source.weight for name, source in self.sources.items()}
         mixture, weighted = self.mixture, any(weights.values())
         stages = [ConfiguredStage("data.mixture", 0, mixture, languages, weights, weighted, mixture.max_epochs)]
         for index, stage in enumerate(self.stages):
@@ -236,6 +233,11 @@ class Config(Section):
     @property
     def output_dir(self) -> str:
         return self.training.output_dir
+
+    @property
+    def branch_step(self) -> int:
+        """The step at which a run left its parent, or 0 if it is no branch."""
+        return int(Path(self.branch_from).name.rpartition("-")[2]) if self.branch_from else 0
 
     @property
     def teacher_name(self) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -167,10 +166,8 @@ class DataPlan:
         return tokens
 
     @cached_property
-    def sources_with_company(self) -> list[PlannedSource]:
-        """The sources whose language has others too."""
-        counts = Counter(source.language for source in self.sources)
-        return [source for source in self.sources if counts[source.language] > 1]
+    def language_of_sources(self) -> dict[str, str]:
+        return {source.name: source.language for source in self.sources}
 
     def sources_before(self, step: int) -> list[str]:
         """Return the names of the sources that the run had in the last step before `step`."""
@@ -210,9 +207,8 @@ class DataPlan:
     def mixture_plan(self, steps: int | None, config: Config | None = None) -> MixturePlan:
         """Return the plan of a run of so many steps. Only with its config is it known what is regularised."""
         sizes = {source.name: source.size for source in self.sources}
-        languages = {source.name: source.language for source in self.sources}
         factors = config.regularisation(self.regularises_repeats) if config else {}
-        return MixturePlan(sizes, languages, self.full_stages, self.global_batch_size, steps, factors)
+        return MixturePlan(sizes, self.language_of_sources, self.full_stages, self.global_batch_size, steps, factors)
 
     def to_json(self) -> dict[str, Any]:
         """Return the plan as it is stored. A dataset's card may list signed URLs, so credentials are masked."""

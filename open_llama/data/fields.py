@@ -35,19 +35,31 @@ def as_record(text: str) -> dict[str, Any]:
     return {"text": text} | ({_MARKS: vars(text)} if isinstance(text, Marked) else {})
 
 
+def identity(text: str, content: bytes) -> bytes:
+    """Return all that a document's tokens and targets follow from, given its UTF-8. Plans store digests of this."""
+    if isinstance(text, Conversation):
+        return json.dumps(text.record).encode() + b"\xfe"
+    return packed(text) if isinstance(text, Marked) else content
+
+
 def packed(text: str) -> bytes:
-    """Return a document as bytes. Its messages or marks follow its text, after a byte that UTF-8 never has."""
-    more = text.record if isinstance(text, Conversation) else vars(text) if isinstance(text, Marked) else None
-    return text.encode() + (b"" if more is None else b"\xff" + json.dumps(more).encode())
+    """Return a document as bytes without a 0xFE. Marks or messages follow a 0xFF, which UTF-8 never has either."""
+    if not isinstance(text, Conversation | Marked):
+        return text.encode()
+    return (text.encode() if isinstance(text, Marked) else b"") + b"\xff" + json.dumps(vars(text)).encode()
 
 
 def unpacked(stored: bytes) -> str:
     text, _, more = stored.partition(b"\xff")
     if not more:
         return text.decode()
-    if isinstance(record := json.loads(more), list):
-        return Conversation.of(record)
+    record = json.loads(more)
     return Marked.of(text.decode(), **record) if "spans" in record else Conversation.of(**record)
+
+
+def bytes_of_text(stored: bytes) -> int:
+    """Return the bytes of text in a packed document."""
+    return len(stored.partition(b"\xff")[0] or unpacked(stored).encode())
 
 
 class Fields:

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from open_llama.console import progress_bar
 from open_llama.data.cache import cached_bytes
 from open_llama.data.documents import ids_hash
-from open_llama.data.fields import Marked
+from open_llama.data.fields import packed, unpacked
 from open_llama.data.hub_files import HubPath
 from open_llama.data.packing import Longs, runs
 from open_llama.data.records import Skipped
@@ -28,7 +28,6 @@ from open_llama.data.shards import StoredFile, unchanged_meanwhile, versions
 from open_llama.data.shuffling import permuted
 from open_llama.data.sizes import other_shards, spread_places
 from open_llama.data.store import Ranges, Store
-from open_llama.tokenizer.chat import Conversation
 from open_llama.tokenizer.encoding import Encoder, Ids
 
 if TYPE_CHECKING:
@@ -104,16 +103,10 @@ def held_out_numbers(store: Store, fraction: float, encoder: Encoder) -> tuple[i
 
 def held_out_texts(source: "TextSource", count: int | None) -> list[str]:
     """Return the distinct texts of a holdout that are scored. The cache keeps them, so a resume need not search."""
-
-    def drawn() -> bytes:
-        return json.dumps([[text, getattr(text, "__dict__", None)] for text in _drawn(source, count)]).encode()
-
     rules = replace(source, shards=(), stream=source.stream and source.stream.undealt)
-    items = json.loads(_remembered(source.shards, [repr(rules), count], drawn))
-    return [
-        text if not more else Marked.of(text, **more) if "spans" in more else Conversation.of(**more)
-        for text, more in items
-    ]
+    key = ["packed", repr(rules), count]
+    stored = _remembered(source.shards, key, lambda: b"".join(packed(text) + b"\xfe" for text in _drawn(source, count)))
+    return list(map(unpacked, stored.split(b"\xfe")[:-1]))
 
 
 def _remembered(shards: Sequence[StoredFile], key: object, search: Callable[[], bytes]) -> bytes:

@@ -21,7 +21,7 @@ from open_llama.data.streams import texts_of
 from open_llama.data.text_source import TextSource
 from open_llama.errors import UserError
 from open_llama.mixture.plan import stage_lengths
-from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, Size
+from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, Size, sources_by_language
 from open_llama.tokenizer.bpe import WORDS, train_tokenizer
 
 if TYPE_CHECKING:
@@ -61,9 +61,7 @@ def mixture_tokenizer(
     """
     data, shares, parity = config.data, rough_shares(config, sources), choice.train.parity
     trained = {name: data.language_of(name) for name in shares if shares[name]}
-    by_language: dict[str, list[str]] = {}
-    for name, language in trained.items():
-        by_language.setdefault(language, []).append(name)
+    by_language = sources_by_language(trained)
     parallel = parallel_text(parity, by_language, "parity") if parity else None
     logger.info("training a tokenizer of %d entries on the mixture", choice.train.vocab_size)
     total = min(choice.train.max_bytes, sum(source.measurement.text_bytes for source in sources.values()))

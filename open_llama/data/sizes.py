@@ -1,7 +1,6 @@
 """How much a source holds: counted if it is read whole, and otherwise estimated from samples at many places."""
 
 import itertools
-import json
 import math
 from bisect import bisect_right
 from collections import Counter
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 import numpy as np
 import xxhash
 
-from open_llama.data.fields import Marked, packed
+from open_llama.data.fields import identity
 from open_llama.data.records import SAMPLED_BYTES, Part, RowGroup, ShardReader, Skipped
 from open_llama.data.shards import Shard
 from open_llama.data.store import Store
@@ -77,11 +76,7 @@ class TextDigest:
 
     def add(self, text: str) -> bytes:
         """Take in a document, and return it as UTF-8."""
-        content = text.encode()
-        if isinstance(text, Conversation):
-            self._hash.update(json.dumps(text.record).encode() + b"\xfe")
-        else:
-            self._hash.update(packed(text) if isinstance(text, Marked) else content)
+        self._hash.update(identity(text, content := text.encode()))
         self._hash.update(b"\xff")  # which UTF-8 never has
         return content
 

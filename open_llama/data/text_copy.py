@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 from open_llama.console import progress_bar
 from open_llama.data.cache import IN_USE_SECONDS, cached, note_use
 from open_llama.data.documents import CHUNK_CHARACTERS
-from open_llama.data.fields import Marked, packed, unpacked
+from open_llama.data.fields import packed, unpacked
 from open_llama.data.holdout import Filter, content_hash
 from open_llama.data.packing import BlockStart
 from open_llama.data.records import Skipped
@@ -34,7 +34,6 @@ from open_llama.data.shards import file_stamp, unchanged_meanwhile, versions
 from open_llama.data.shuffling import PagedOrder, hash64, permutation
 from open_llama.data.sizes import TextDigest
 from open_llama.errors import UserError
-from open_llama.tokenizer.chat import Conversation
 
 if TYPE_CHECKING:
     from open_llama.data.text_source import TextSource
@@ -43,7 +42,6 @@ _TEXT, _INDEX, _SUMMARY = "text", "index", "summary.json"
 # An entry of the index: where the document lies, its checksum there, its bytes of text, and its content hash.
 _ENTRY = np.dtype([("start", "<u8"), ("size", "<u4"), ("check", "<u4"), ("bytes", "<u4"), ("hash", "<u8")])
 _PACKED_ENTRY = struct.Struct("<QIIIQ")
-_CONVERSATION = b"\xff"  # opens one, since UTF-8 never has it
 _SCANNED = 1 << 16  # entries at a time
 _BLOCK_DOCUMENTS = 1 << 14
 _END_BYTES = 4  # of text, which stand for a document's end token
@@ -75,7 +73,7 @@ class TextCopy:
         rules = source.reading.model_dump(mode="json", exclude_defaults=True), source.newline, source.whole_chats
         files = versions(source.shards)
         self._folder, self._stamp, self.summary = cached(
-            "tokens", ["text", files, rules, source.skip_bad_rows], lambda path: self._write(path, files), _verified
+            "tokens", ["packed", files, rules, source.skip_bad_rows], lambda path: self._write(path, files), _verified
         )
         self._noted = time.monotonic()
         if source.stream and source.stream.digest not in (None, self.summary.digest):
@@ -93,10 +91,7 @@ class TextCopy:
                 for _, text, times in source.documents(reader := source.reader(shard), skipped):
                     for _ in range(times):
                         content = digest.add(text)
-                    stored = packed(text) if isinstance(text, Marked) else content
-                    if isinstance(text, Conversation):
-                        stored = _CONVERSATION + json.dumps([text.messages, text.tools, text.origin]).encode()
-                    texts.write(stored)
+                    texts.write(stored := packed(text))
                     yield (start, len(stored), zlib.crc32(stored), len(content), content_hash(text)), times
                     if (start := start + len(stored)) > shown + 16 * CHUNK_CHARACTERS:
                         shown = start
@@ -135,12 +130,7 @@ class TextCopy:
         return entries
 
     def texts(self, entries: Entries) -> list[str]:
-        return [
-            Conversation.of(*json.loads(stored[1:]), may_be_skipped=self._source.skip_bad_rows)  # type: ignore[misc]
-            if stored.startswith(_CONVERSATION)
-            else unpacked(stored)
-            for stored in self._read(_TEXT, entries[["start", "size", "check"]].tolist())
-        ]
+        return list(map(unpacked, self._read(_TEXT, entries[["start", "size", "check"]].tolist())))
 
     def _read(self, name: str, places: Sequence[tuple[int, int, int | None]]) -> list[bytes]:
         """Return the bytes at each start and size. Text has checksums, and the index is known by its stamp."""

@@ -12,6 +12,7 @@ from open_llama.data.data_plan import checksum
 from open_llama.data.documents import IGNORED, Document, DocumentMaker
 from open_llama.data.sources import ValidationDocuments
 from open_llama.evaluation.tasks import TaskSet
+from open_llama.mixture.policies import with_company
 from open_llama.tokenizer.encoding import Ids
 from open_llama.tokenizer.run_tokenizer import RunTokenizer
 
@@ -65,7 +66,7 @@ class ValidationSet:
                 sizes.append(document.text_bytes)
         # Files that several sources of a language name are scored once, and count for each.
         shared = {_validation_files(data, name): numbers for name, numbers in of_source.items() if numbers}
-        for name in (name for name in data.sources_with_company if name in documents):
+        for name in (name for name in with_company(data.language_of_sources) if name in documents):
             series[SOURCE + name] = of_source[name] or shared.get(_validation_files(data, name), [])
         chosen_texts = {name: [texts[number] for number in numbers] for name, numbers in series.items()}
         checksums = {

@@ -10,7 +10,15 @@ from typing import NamedTuple
 
 from open_llama.console import MANY, abridged, listed, table
 from open_llama.errors import UserError
-from open_llama.mixture.policies import DEFAULT_MAX_EPOCHS, POLICIES, ConfiguredStage, Size, Sizes, normalised
+from open_llama.mixture.policies import (
+    DEFAULT_MAX_EPOCHS,
+    POLICIES,
+    ConfiguredStage,
+    Size,
+    Sizes,
+    normalised,
+    sources_by_language,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -246,10 +254,7 @@ class MixturePlan:
             )
             return Amount(share, tokens, tokens / sum(self.sizes[name].epoch_tokens for name in names))
 
-        members: dict[str, list[str]] = {}
-        for name in self.sizes:
-            members.setdefault(self.language_of[name], []).append(name)
-        by_language = {language: amount(names) for language, names in members.items()}
+        by_language = {language: amount(names) for language, names in sources_by_language(self.language_of).items()}
         return Period(start, steps, {name: amount([name]) for name in self.sizes}, by_language)
 
 

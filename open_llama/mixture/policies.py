@@ -41,6 +41,20 @@ class Size:
 Sizes = Mapping[str, Size]  # by source
 
 
+def sources_by_language(languages: Mapping[str, str]) -> dict[str, list[str]]:
+    """Return the sources of each language, given the language of each source."""
+    sources: dict[str, list[str]] = {}
+    for name, language in languages.items():
+        sources.setdefault(language, []).append(name)
+    return sources
+
+
+def with_company(languages: Mapping[str, str]) -> list[str]:
+    """Return the sources whose language has others too. Each has scores and a token count of its own."""
+    sources = sources_by_language(languages)
+    return [name for name, language in languages.items() if len(sources[language]) > 1]
+
+
 class Mixture(Section):
     """The keys of `data.mixture`."""
 

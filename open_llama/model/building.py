@@ -142,7 +142,8 @@ def resumed_model(config: Config, checkpoint: Path, data: RunData, device: torch
 
 def scored_model(name: str, config: Config, vocabulary: int, device: torch.device, quantize: bool) -> Model:
     """Return the model or adapter at `name`, frozen and in its own precision. It must fit the data."""
-    _, changes = _fitting_architecture(config, name, vocabulary, trains=False)
+    if changes := scored_overrides(config, name, vocabulary):
+        logger.warning("config_overrides: %s is not used as it was saved; for that, set config_overrides=null", name)
     if base := adapter_base(name):
         saved, base = _overridden(saved_base(name, base, config.trust_remote_code), base, changes)
         return _with_adapter(saved, name, base, device, quantize)
@@ -264,9 +265,12 @@ def _fitting_architecture(
         architecture = named_config(config, name, "model")
     changed = with_fields(architecture, changes := changed_fields(config, architecture, trains))
     check_fit(changed, vocabulary, config.data.seq_length)
-    if not trains and changes and changed.to_json_string() != architecture.to_json_string():
-        logger.warning("config_overrides: %s is not used as it was saved; for that, set config_overrides=null", name)
-    return changed, changes
+    return changed, changes if trains or changed.to_json_string() != architecture.to_json_string() else {}
+
+
+def scored_overrides(config: Config, name: str, vocabulary: int = 0) -> Fields:
+    """Return the `config_overrides` if they change the model at `name`, which must fit the data, and else none."""
+    return _fitting_architecture(config, name, vocabulary, trains=False)[1]
 
 
 def check_overrides(config: Config, name: str) -> None:

@@ -13,11 +13,13 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed
 import transformers
 from accelerate import FullyShardedDataParallelPlugin
-from accelerate.utils import DistributedType, broadcast_object_list
+from accelerate.utils import DistributedType, broadcast_object_list, gather_object
+from torch.distributed.fsdp import CPUOffloadPolicy
 from transformers import (
     PreTrainedModel,
     Trainer,
@@ -51,6 +53,7 @@ _TRAINING_ONLY = (
 # How the model types begin whose published weights are reported to overflow fp16, by Unsloth or by vLLM.
 _BEYOND_FP16 = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss", "qwen3_5")
 _DONE = "done"
+_GRADIENT_PART = 0.1  # of a device's memory, up to which FSDP2 keeps the gradient whole and exchanges it once a step
 
 
 def training_arguments(config: Config) -> TrainingArguments:
@@ -192,17 +195,27 @@ def flattens_weights(args: TrainingArguments) -> bool:
     return wants("deepspeed", args) or (wants("fsdp", args) and args.world_size > 1 and not shards_by_fsdp2(args))
 
 
-def set_wrapper_defaults(args: TrainingArguments, unused_weights: bool) -> None:
+def set_wrapper_defaults(args: TrainingArguments, unused_weights: bool, trained_weights: int) -> None:
     """Choose how DDP and FSDP behave where the config is silent. Call this before the Accelerator is made."""
     if args.ddp_find_unused_parameters is None:
         args.ddp_find_unused_parameters = unused_weights
     if not wants("fsdp", args):
         return
     # Without `sync_each_batch`, every rank holds the whole model's gradient in fp32 between micro-batches.
+    plugin = FullyShardedDataParallelPlugin(**args.fsdp_plugin_args or {})
+    fits = 4 * trained_weights <= _GRADIENT_PART * _memory_of_a_rank(args.device)
+    holds = fits and plugin.fsdp_version == 2 and not isinstance(plugin.cpu_offload, CPUOffloadPolicy)
     given = args.accelerator_config.gradient_accumulation_kwargs or {}
-    args.accelerator_config.gradient_accumulation_kwargs = {"sync_each_batch": True, **given}
+    args.accelerator_config.gradient_accumulation_kwargs = {"sync_each_batch": not holds, **given}
     if args.distributed_state.distributed_type == DistributedType.MULTI_CPU:  # for which Accelerate would choose DDP
         args.distributed_state.distributed_type = DistributedType.MULTI_GPU
+
+
+def _memory_of_a_rank(device: torch.device) -> int:
+    """Return the bytes of the smallest device, so that all ranks decide alike. CPU ranks divide their host's."""
+    if device.type == "cpu":
+        return min(gather_object([psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))]))
+    return min(gather_object([torch.get_device_module(device).get_device_properties(device).total_memory]))
 
 
 def configure_fsdp(plugin: FullyShardedDataParallelPlugin) -> None:

@@ -33,6 +33,7 @@ from open_llama.evaluation.metrics import LANGUAGE_METRICS, LOSS, MACRO, SCORES,
 from open_llama.evaluation.metrics_file import append_line, last_with, metrics_lines, read_metrics, write_lines
 from open_llama.evaluation.results import Sample, read_samples, samples_up_to, write_samples
 from open_llama.evaluation.score_tables import Values, with_error
+from open_llama.mixture.policies import with_company
 from open_llama.model.probes import ModelFlops
 from open_llama.storage import read_versioned, write_versioned
 
@@ -123,7 +124,7 @@ def token_counts(plan: DataPlan, cursor: Cursor) -> dict[str, float]:
         seen[source.language] += of_sources[source.name]
         copies += sum(position.block.copies for position in lanes[source.name])
     total = seen.total()
-    seen.update({SOURCE + source.name: of_sources[source.name] for source in plan.sources_with_company})
+    seen.update({SOURCE + name: of_sources[name] for name in with_company(plan.language_of_sources)})
     return {
         "tokens_seen": total,
         "skipped_rows": sum(source.skipped_records(lanes[source.name]) for source in plan.sources),

@@ -21,10 +21,9 @@ from transformers import (
 from open_llama.base_model import model_type
 from open_llama.checkpoints import migrate
 from open_llama.checkpoints.checkpoint import CheckpointRecord, UnloggedProgress
-from open_llama.checkpoints.folder import RunFolder
+from open_llama.checkpoints.folder import RunFolder, history_of
 from open_llama.checkpoints.hub.restore import check_own_repository, restore
 from open_llama.checkpoints.lock import only_launch
-from open_llama.checkpoints.model_card import history_of
 from open_llama.checkpoints.origin import files_kept_in, inherited_files
 from open_llama.checkpoints.resume import SavedRun, check_same_corpus, resumed_run_data
 from open_llama.config.resolving import ResolvedConfig, resolve, with_defaults

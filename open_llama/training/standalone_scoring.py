@@ -33,10 +33,9 @@ from open_llama.evaluation.task_languages import asked_languages, check_asked_la
 from open_llama.evaluation.tasks import TaskSet, task_items
 from open_llama.evaluation.validation import ValidationSet
 from open_llama.fingerprint import base_difference, is_local
-from open_llama.model.building import scored_model
+from open_llama.model.building import scored_model, scored_overrides
 from open_llama.model.lora import model_checksum
 from open_llama.run_data import Rules
-from open_llama.sections import merged_fields
 from open_llama.tokenizer.run_tokenizer import NamedTokenizer, RunTokenizer, load_tokenizer, missing_language_tokens
 from open_llama.training.fast_path import FastPath, ModelTraits
 from open_llama.training.launch import closing_group_at_exit, evaluation_arguments, from_first_rank, wants
@@ -70,8 +69,7 @@ def evaluate(config: Config, model_is_named: bool) -> None:
         found = _evaluation(config, args, name, rules, quantize=bool(adapter_base(name)))
     if args.process_index == 0:
         print(score_table(found.languages, found.scores), flush=True)
-        fields, overrides = saved_fields(name), config.config_overrides or {}
-        changes = overrides if merged_fields(fields, overrides) != fields else None
+        changes = scored_overrides(config, name) or None
         model = found.model._replace(seq_length=config.data.seq_length, config_overrides=changes)
         saved = save_results(folder.path, model, {**found.scores, TEXTS: found.texts}, found.samples, trained_here)
         logger.info("the scores of %s are in %s", name, saved / RESULTS_FILE)

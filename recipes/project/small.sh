@@ -11,7 +11,7 @@ launch=python vocabulary=4096 short=128 baseline=EleutherAI/pythia-14m
 
 open-llama stats "$form/pretrain.yaml"
 test -d tokenizer || open-llama tokenizer train "$form/pretrain.yaml" --vocab-size $vocabulary --output tokenizer
-open-llama plan "$form/pretrain.yaml"
+open-llama plan "$form/lengthen.yaml"
 $launch -m open_llama.pretrain "$form/pretrain.yaml"
 $launch -m open_llama.pretrain "$form/anneal.yaml"
 $launch -m open_llama.pretrain "$form/lengthen.yaml"

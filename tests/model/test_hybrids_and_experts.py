@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from open_llama.training.unpacking import documents_by_length
+from open_llama.training.passes import documents_by_length
 from tests.support import FSDP2, documents, mostly_slow
 from tests.support.families import FAMILIES, save_family, stock, stock_loss
 from tests.support.runs import assert_same_run, in_an_earlier_sweep

@@ -56,7 +56,7 @@ def test_under_fsdp2_bf16_keeps_fp32_weights_and_sums(plain, forks):
 
 
 @pytest.mark.slow
-def test_under_fsdp2_only_rank_0_loads_weights_and_no_rank_keeps_a_whole_gradient(plain, forks):
+def test_under_fsdp2_only_rank_0_loads_weights_and_a_gradient_stays_whole_only_where_it_fits(plain, forks):
     plain.train("training.output_dir=base", "model.config.hidden_size=30", "model.config.num_attention_heads=3")
     plain.config["model"] = "base"
     plain.data["global_batch_size"] = 12  # three ranks, which no weight of this model divides evenly
@@ -70,10 +70,13 @@ def between_micro_batches(self, args, state, control, model, **_):
     print("sharded gradients", sum(isinstance(weight.grad, DTensor) for weight in model.parameters()))
 transformers.DefaultFlowCallback.on_substep_end = between_micro_batches
 """
-    done = forks.run(plain.path, "training.output_dir=sharded", ranks=3, env=FSDP2, before=watch)
-    assert re.findall(r"sharded gradients (\d+)", done.stdout) == ["21"] * 6  # all of them, between micro-batches
-    assert_same_run(plain, "sharded")
-    assert_same_weights("sharded")
+    little = "import psutil; host = psutil.virtual_memory(); psutil.virtual_memory = lambda: host._replace(total=10**6)"
+    # With little memory all 21 gradients are exchanged and sharded between micro-batches, and else none is.
+    for folder, memory, exchanged in (("tight", little, "21"), ("roomy", "", "0")):
+        done = forks.run(plain.path, f"training.output_dir={folder}", ranks=3, env=FSDP2, before=watch + memory)
+        assert re.findall(r"sharded gradients (\d+)", done.stdout) == [exchanged] * 6
+        assert_same_run(plain, folder)
+        assert_same_weights(folder)
 
 
 SAVED_BYTES = """

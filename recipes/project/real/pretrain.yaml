@@ -6,7 +6,7 @@ tokenizer: tokenizer # the folder that `open-llama tokenizer train` has written
 data:
   seq_length: 2048
   global_batch_size: 256
-  mixture: {policy: alpha, alpha: 0.3, max_epochs: 4}
+  mixture: {policy: alpha, alpha: 0.3, max_epochs: 3} # annealing allows one more
   validation: {holdout: 0.002}
   max_validation_documents: 300
   sources:
