@@ -1,6 +1,7 @@
 """What a config will train on, found without training: its mixture plan and its rows."""
 
 import itertools
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -27,6 +28,9 @@ from open_llama.run_data import RunData, new_run_data
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+logger = logging.getLogger("open_llama.mixture")
+
+_SAVE_STEPS = 500  # the Trainer's default
 _ESCAPED = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
 
 
@@ -34,7 +38,11 @@ def mixture_plans(config: Config, alphas: Sequence[float] | None, file: Path) ->
     """Return by label a plan for each of `alphas` in place of `data.mixture`, or without any the config's own plan."""
     if not alphas:
         return {"": mixture_plan(config, file)}
-    configs = {f"alpha {alpha:g}": with_data(config, mixture=Mixture(alpha=alpha)) for alpha in alphas}
+    if config.branch_from:
+        raise UserError("--alpha: replaces data.mixture, which a branch cannot change; override the stage's mixture")
+    mixture = config.data.mixture
+    cap = None if config.data.policy_of(mixture) == "unimax" else mixture.max_epochs
+    configs = {f"alpha {alpha:g}": with_data(config, mixture=Mixture(alpha=alpha, max_epochs=cap)) for alpha in alphas}
     first = mixture_plan(next(iter(configs.values())))
     sizes = dict(first.sizes)
     return {label: _from_sizes(resolve(each, batch_size=first.batch_size), sizes) for label, each in configs.items()}
@@ -82,9 +90,18 @@ def _foreseen(config: Config, file: Path) -> tuple[ResolvedConfig, RunData]:
     before, data = _foreseen(load_config(parent), parent)
     if config.branch_step > (before.steps or 0):
         raise UserError(f"branch_from: the run of {parent} ends at step {before.steps or 0}, before that checkpoint")
-    before, checkpoint = before.replaced(branch_from=config.branch_from), Path(config.branch_from or "")
+    interval, step = before.training.get("save_steps", _SAVE_STEPS), config.branch_step
+    if interval >= 1 and step % interval and step != before.steps:
+        message = "branch_from: %s saves every %d steps, and so at step %d only if its rate begins to decay there"
+        logger.warning(message, parent, interval, step)
+    # Which optimizer a run gets by default is known only once it begins.
+    training = Training({"optim": config.training.optim}) | before.training
+    before, checkpoint = (
+        before.replaced(branch_from=config.branch_from, training=training),
+        Path(config.branch_from or ""),
+    )
     now = resolve_in_run(config, before, data.plan)
-    check_branch(saved := SavedRun(before, now, data.plan, checkpoint, Cursor(step=config.branch_step)))
+    check_branch(saved := SavedRun(before, now, data.plan, checkpoint, Cursor(step=step)))
     return now, resumed_run_data(saved, data.tokenizer)
 
 

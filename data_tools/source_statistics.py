@@ -51,7 +51,8 @@ class _Count(Tally):
         self.hashes, self.copies, self.skipped = array("Q"), 0, Skipped()
 
     def add(self, text: str, times: int) -> None:
-        self.note(xxhash.xxh3_64_intdigest(identity(text, content := text.encode())), len(content), times)
+        content = text.encode()
+        self.note(xxhash.xxh3_64_intdigest(identity(text, content, sort_keys=True)), len(content), times)
 
     def note(self, value: int, size: int, times: int = 1) -> None:
         self.hashes.append(value)

@@ -49,12 +49,19 @@ def test_one_language_of_an_entry_can_have_keys_of_its_own(project, refusal):
         {"web.en": 1, "web.fr": 0},
     ]
     assert "validaton: unknown key" in refusal(tool, "plan", "own.yaml", "data.sources.web.validaton.files=a")
+    for override, message in {
+        "data.sources.web.en.wieght=1": "did you mean data.sources.web.en.weight?",
+        "data.sources.web.fx.weight=1": "is no language of an entry: web.en, web.fr",
+        "data.sources.web.files.1=a": "is no mapping",
+    }.items():
+        assert message in refusal(tool, "plan", "own.yaml", override)
+    assert "has 1 entries" in refusal(tool, "plan", "own.yaml", *given, "data.stages.1.sources.web.fr=0")
     assert "data.sources.web.de" in refusal(tool, "plan", project.file("own.yaml", entries.replace(b".fr", b".de")))
     bare = b"data: {sources: {en: {files: web/en.jsonl, template: {text}}}}"
     assert "template: a text that begins with { needs quotes" in refusal(tool, "plan", project.file("own.yaml", bare))
 
 
-def test_branches_are_planned_before_their_parents_have_run_as_they_then_train(project, refusal):
+def test_branches_are_planned_before_their_parents_have_run_as_they_then_train(project, refusal, caplog):
     project.source("en", documents("en", 200))
     project.source("sw", documents("sw", 6))
     project.data["mixture"] = {"alpha": 0, "max_epochs": 1}
@@ -66,8 +73,18 @@ def test_branches_are_planned_before_their_parents_have_run_as_they_then_train(p
     third = """{extends: second.yaml, branch_from: second/checkpoint-12, training: {output_dir: third, max_steps: 16},
         data: {seq_length: 64, global_batch_size: 4}}"""
     paths = [project.path, project.file("second.yaml", second.encode()), project.file("third.yaml", third.encode())]
-    assert "a branch cannot change that" in refusal(tool, "plan", paths[2], "data.packing=pad")
-    assert "ends at step 12" in refusal(tool, "plan", paths[2], "branch_from=second/checkpoint-13")
+    for override, message in {
+        "data.packing=pad": "a branch cannot change that",
+        "branch_from=second/checkpoint-13": "ends at step 12",
+        "branch_from=other/checkpoint-12": "does not exist, so train its run first",
+        "training.output_dir=second": "a folder of its own",
+        "training.max_steps=900": "data.stages.0.mixture.max_epochs: the run needs",
+        "--alpha=1": "a branch cannot change",
+    }.items():
+        assert message in refusal(tool, "plan", paths[2], override)
+    tool("plan", paths[2], "branch_from=second/checkpoint-11")
+    assert "at step 11 only if" in caplog.text
+    assert json.loads(tool("plan", paths[0], "--alpha=0", "--json"))["epochs"]["sw"] == pytest.approx(1)
     plans = []
     for path in paths:
         plans.append(json.loads(tool("plan", paths[2], "--json")))
@@ -76,6 +93,26 @@ def test_branches_are_planned_before_their_parents_have_run_as_they_then_train(p
     assert plans[0]["epochs"]["sw"] == pytest.approx(1.5)
     for language, tokens in plans[0]["tokens"].items():
         assert project.metrics("loss", "third")[-1][f"tokens_seen_{language}"] == pytest.approx(tokens, abs=128)
+
+
+def test_a_stage_at_a_fraction_pauses_in_a_longer_run_with_a_warning_whose_remedy_keeps_it(trilingual, caplog):
+    trilingual.data["stages"] = [{"start_step": 0.5, "weights": {"fr": 1}}]
+    trilingual.train("training.eval_strategy=no")
+    tool("plan", trilingual.path, "training.max_steps=20")
+    assert "it pauses until step 10. To keep it, give it start_step: 2" in caplog.text
+    rows = trilingual.preview(10, "training.max_steps=20", "data.stages.0.start_step=2")
+    assert {row["source"] for row in rows if row["step"] >= 2} == {"fr"}
+
+
+def test_conversations_are_duplicates_in_any_order_of_keys_and_their_targets_give_no_ratio(project):
+    chats = [[("role", "user"), ("content", "hi")], [("role", "assistant"), ("content", "hello")]]
+    records = [{"text": [dict(each[::order]) for each in chats]} for order in (1, -1)]
+    project.data["sources"]["chat"] = {"files": project.file("chat.jsonl", lines(records))}
+    assert json.loads(tool("stats", project.path, "--json"))["sources"]["chat"]["duplicates"] == 1
+    pairs = {"files": project.file("pairs.jsonl", lines([{"a": "one", "b": "moja"}])), "template": "{a}: {b}"}
+    project.data["sources"] = {"sw": pairs | {"train_on": ["b"]}}
+    printed = tool("prepare", project.path, "--output=prepared")
+    assert re.search(r"train +1 +4 +\d+ +[\d,]+ +- +-\n", printed) and "of the targets alone" in printed
 
 
 def scaled_down(folder, steps):

@@ -196,16 +196,18 @@ def _stats_tables(figures: Mapping[Path, _Figures]) -> str:
 def _stats_table(figures: dict[str, _Figures]) -> str:
     columns = {key: [each[key] for each in figures.values()] for key in _COUNTS}
     total = {key: None if None in column else sum(filter(None, column)) for key, column in columns.items()}
+    total["only_targets"] = any(each.get("only_targets") for each in figures.values())
     lines = [
         (
             name,
             *("-" if each[key] is None else f"{each[key]:,}" for key in _COUNTS),
-            _ratio(each["text_bytes"], each["tokens"], ".2f"),
-            _ratio(each["disk_bytes"], each["text_bytes"], ".0%"),
+            _ratio(whole_text := None if each.get("only_targets") else each["text_bytes"], each["tokens"], ".2f"),
+            _ratio(each["disk_bytes"], whole_text, ".0%"),
         )
         for name, each in [*figures.items(), *([("total", total)] if len(figures) > 1 else [])]
     ]
     text = table(("folder", "documents", "text bytes", "tokens", "bytes on disk", "bytes/token", "disk/text"), lines)
+    text += "\nUnder train_on, the text bytes are those of the targets alone." * bool(total["only_targets"])
     if not total["tokens"]:
         return text
     ids = sum((each["tokens"] or 0) * (each["token_size"] or 0) for each in figures.values())

@@ -92,12 +92,14 @@ def _figures_of(folder: Path) -> dict[str, Any]:
         text_bytes = Manifest.load(folder).text_bytes if texts.tokenizer_checksum else None
         documents, tokens = texts.documents, sum(shard.tokens for shard in texts.shards)
         kind = {"token_size": texts.token_size, "tokenizer": texts.tokenizer}
+        kind |= {"only_targets": True} if any(shard.masked for shard in texts.shards) else {}
     else:
         manifest = Manifest.load(folder)
         documents, text_bytes, tokens, kind = manifest.documents, manifest.text_bytes, None, {}
     disk_bytes = sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
     counts = {"documents": documents, "text_bytes": text_bytes, "tokens": tokens, "disk_bytes": disk_bytes}
-    return {**counts, "bytes_per_token": text_bytes / tokens if text_bytes and tokens else None, **kind}
+    ratio = text_bytes / tokens if text_bytes and tokens and "only_targets" not in kind else None
+    return {**counts, "bytes_per_token": ratio, **kind}
 
 
 def named_tokenizer(name: str) -> NamedTokenizer:

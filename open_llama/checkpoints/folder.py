@@ -96,12 +96,11 @@ class RunFolder:
             return None
         migrate.warn_of_credentials(self.path, before)
         cursor = Cursor.load(checkpoint) if checkpoint else final
-        for difference in differences(before, config, plan, cursor.step):
-            raise UserError(f"{difference} in the run in {self.path}; restore it, or {_ELSEWHERE}")
-
         if config.branch_from and last_names(config.branch_from) != last_names(before.branch_from):
             origin = f"branched from {before.branch_from}" if before.branch_from else "is no branch"
             raise UserError(f"branch_from: the run in {self.path} {origin}; remove the key to go on, or {_ELSEWHERE}")
+        for difference in differences(before, config, plan, cursor.step):
+            raise UserError(f"{difference} in the run in {self.path}; restore it, or {_ELSEWHERE}")
 
         if final.step >= steps and checkpoint is None:
             return SavedRun(before, config, plan, self.path, final, finished=True)
@@ -112,7 +111,7 @@ class RunFolder:
             )
         if cursor.step > steps:
             raise UserError(f"training.max_steps: {steps} is below the step of {checkpoint}")
-        self._check_optimizer(config)
+        _check_optimizer(before, config, self.path)
         return SavedRun(before, config, plan, checkpoint, cursor)
 
     def _check_requested_checkpoint(self, config: Config, newest: Path | None) -> None:
@@ -128,14 +127,6 @@ class RunFolder:
                 f"training.resume_from_checkpoint: a new start would overwrite {newest}; remove the key to go on from "
                 f"there, or {_ELSEWHERE}"
             )
-
-    def _check_optimizer(self, config: Config) -> None:
-        """Refuse another optimizer than the one whose state was saved."""
-        saved = self.saved_config().training
-        for key in ("optim", "optim_args"):
-            before = saved.get(key)
-            if config.training.get(key, before) != before:
-                raise UserError(f"training.{key}: the optimizer state in {self.path} needs it {before or 'not set'}")
 
     def started_run(self, config: Config) -> SavedRun | None:
         """Return the run in this folder if `config` describes it, or the one that it is about to branch from.
@@ -264,21 +255,25 @@ def parent_run(config: Config, verify_checksums: bool) -> SavedRun:
     if not ((parent.path / PLAN_FILE).exists() and checkpoint in checkpoints_in(parent.path).values()):
         there = [*checkpoints_in(checkpoint).values(), *checkpoints_in(parent.path).values()]
         hint = f"; there are {', '.join(map(str, there[:10]))}" if there and checkpoint not in there else ""
-        hint = hint or "; it does not exist, so train that run first" * (not checkpoint.exists())
+        if not (hint or checkpoint.exists()):
+            raise UserError(
+                f"branch_from: {checkpoint} does not exist, so train its run first. Before that only `open-llama plan` "
+                "shows a branch, if its config extends that of the run"
+            )
         raise UserError(f"branch_from: {checkpoint} is no checkpoint-N inside the folder of its run{hint}")
-    own = Path(config.output_dir).resolve()
-    if own == parent.path.resolve() or own.is_relative_to(checkpoint.resolve()):
-        raise UserError(f"branch_from: a branch needs a folder of its own; {_ELSEWHERE}")
     if fault := checkpoint_fault(checkpoint, verify_checksums):
         raise UserError(f"branch_from: {checkpoint} cannot be resumed: {fault}")
     saved = parent.run_at(checkpoint, config, branching=True)
     check_branch(saved)
-    parent._check_optimizer(config)
     return saved
 
 
 def check_branch(saved: SavedRun) -> None:
     """Refuse a config that could not go on from the parent's checkpoint, which need not exist yet."""
+    own = Path(saved.now.output_dir).resolve()
+    if own == saved.folder.parent.resolve() or own.is_relative_to(saved.folder.resolve()):
+        raise UserError(f"branch_from: a branch needs a folder of its own; {_ELSEWHERE}")
+    _check_optimizer(saved.config, saved.now, saved.folder.parent)
     for difference in differences(saved.config, saved.now, saved.plan, saved.cursor.step):
         remedy = next((text for key, text in _IN_A_BRANCH.items() if difference.startswith(key)), "")
         raise UserError(f"{difference} in the run in {saved.folder.parent}; a branch cannot change that{remedy}")
@@ -286,6 +281,13 @@ def check_branch(saved: SavedRun) -> None:
         raise UserError(
             f"training.max_steps: {steps} is below the step of {saved.folder}; it counts from the parent's start"
         )
+
+
+def _check_optimizer(before: Config, now: Config, run: Path) -> None:
+    """Refuse another optimizer than the one whose state was saved."""
+    for key in ("optim", "optim_args"):
+        if now.training.get(key, saved := before.training.get(key)) != saved:
+            raise UserError(f"training.{key}: was {saved or 'not set'} for the optimizer state in {run}, and must stay")
 
 
 def last_names(checkpoint: str | None) -> tuple[str, ...]:

@@ -189,6 +189,13 @@ def resumed_run_data(saved: SavedRun, foreseen: RunTokenizer | None = None) -> R
     sources = tuple(relocated(source, data, saved.config.data) for source in with_progress(kept, "checking sources"))
     languages = tuple(dict.fromkeys([*plan.languages, *(data.languages or data.source_languages)]))
     plan = replace(plan, sources=sources, languages=languages)
+    for fraction, start in config.fixed_fractions.items():
+        if plan.fixed_fractions.get(fraction, start) < step < start:
+            logger.warning(
+                "data.stages: the stage at %g of the run had begun, and in this longer run it pauses until step %d. "
+                "To keep it, give it start_step: %d",
+                *(fraction, start, plan.fixed_fractions[fraction]),
+            )
     plan = replace(plan, fixed_fractions=plan.fixed_fractions | config.fixed_fractions)
     tokenizer = _saved_tokenizer(saved, languages, foreseen)
     plan = replace(plan, start=tokenizer.document_start(plan.sources[0].language))

@@ -33,8 +33,6 @@ _WITHOUT_CREDENTIALS = (
     "A run that has begun goes on with the new location. Other ways are in docs/hub.md"
 )
 _NAMED_ENTRIES = ("data.sources", "tasks", "samples")  # of which the override NAME=null removes one
-_SOURCE_KEYS = SourceKeys.model_fields.keys()
-_AMENDING_KEYS = _SOURCE_KEYS - {"files", "path", "tokens"}  # with these, a misspelt key would make a new source
 _NO_BREAK_SPACES = "it has no-break spaces, as text from a web page does; replace them with plain ones"
 # What to do about a problem that the YAML parser reports in these words.
 _YAML_HINTS = {
@@ -234,11 +232,12 @@ def _overridden(tree: dict[str, Any], override: str) -> dict[str, Any]:
     if not isinstance(override, str):
         raise UserError(f"an override is a string of the form key.path=value, not {type(override).__name__}")
     path, equals, text = override.partition("=")
-    keys = _with_dotted_names(path.strip().split("."))
+    keys = path.strip().split(".")
     if not equals or not all(keys):
         hint = "give one YAML file, before the overrides; " if path.endswith((".yaml", ".yml")) else ""
         raise UserError(f"{path}: {hint}an override has the form key.path=value, with no spaces around the =")
     value = _parse(text, f"the override of {path}")
+    keys = _with_dotted_names(keys, value, tree)
     _refuse_credentials({path: value})  # even if a later override replaces it, since wandb records the command line
 
     def assign(node: Any, depth: int) -> Any:
@@ -246,6 +245,8 @@ def _overridden(tree: dict[str, Any], override: str) -> dict[str, Any]:
             return value
         if isinstance(node, list) and keys[depth] in map(str, range(len(node))):
             return [assign(item, depth + 1) if str(index) == keys[depth] else item for index, item in enumerate(node)]
+        if isinstance(node, list) and keys[depth].isdigit():
+            raise UserError(f"{path}: {'.'.join(keys[:depth])} has {len(node)} entries, which count from 0")
         if not isinstance(node, dict | None):
             raise UserError(f"{path}: {'.'.join(keys[:depth])} is no mapping, so override it whole")
         node = {str(key): child for key, child in (node or {}).items()}  # a copy, since YAML anchors share nodes
@@ -258,13 +259,16 @@ def _overridden(tree: dict[str, Any], override: str) -> dict[str, Any]:
     return assign(tree, 0)
 
 
-def _with_dotted_names(keys: list[str]) -> list[str]:
+def _with_dotted_names(keys: list[str], value: object, tree: dict[str, Any]) -> list[str]:
     """Join the two keys of an override that name one language of an entry, as in `data.sources.web.ga.weight`."""
-    match keys:
-        case ["data", "sources", _, language, key, *_] if language not in _SOURCE_KEYS and key in _AMENDING_KEYS:
-            return [*keys[:2], ".".join(keys[2:4]), *keys[4:]]
-        case ["data", "stages", _, "sources", _, _]:
+    match keys, tree:
+        case ["data", "stages", _, "sources", _, _], _:
             return [*keys[:4], ".".join(keys[4:])]
+        case ["data", "sources", entry, language, *rest], {"data": {"sources": {**sources}}}:
+            known, name = [*SourceKeys.model_fields, "languages"], f"{entry}.{language}"
+            is_key = near_matches(language, known) or not (rest or isinstance(value, dict | None))
+            if name in sources or ("{lang}" in str(sources.get(entry)) and not is_key):
+                return [*keys[:2], name, *rest]
     return keys
 
 

@@ -35,10 +35,10 @@ def as_record(text: str) -> dict[str, Any]:
     return {"text": text} | ({_MARKS: vars(text)} if isinstance(text, Marked) else {})
 
 
-def identity(text: str, content: bytes) -> bytes:
+def identity(text: str, content: bytes, sort_keys: bool = False) -> bytes:
     """Return all that a document's tokens and targets follow from, given its UTF-8. Plans store digests of this."""
     if isinstance(text, Conversation):
-        return json.dumps(text.record).encode() + b"\xfe"
+        return json.dumps(text.record, sort_keys=sort_keys).encode() + b"\xfe"
     return packed(text) if isinstance(text, Marked) else content
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import fsspec
 
+from open_llama.console import listed
 from open_llama.data.hub_files import HubPath, Repository, within_rate_limit
 from open_llama.data.listing import BUILDERS, card_configurations
 from open_llama.errors import UserError, as_user_error, from_folder_or_hub, near_matches, retried
@@ -40,7 +41,10 @@ def expand_languages(tree: dict[str, Any]) -> dict[str, str]:
             sources[name] = source
             if name != entry and keys.get("languages") is None:
                 matched[name] = str(entry)
-    data["sources"] = sources | amendments  # those that are left are refused, since they have no files
+    for name in amendments:
+        only = listed(list(map(str, sources))) or "none"
+        raise UserError(f"data.sources.{name}: has no path, files or tokens, and is no language of an entry: {only}")
+    data["sources"] = sources
     return matched
 
 
@@ -74,8 +78,8 @@ def _sources_of(entry: Any, keys: Any) -> Iterator[tuple[Any, Any]]:
         if not (isinstance(pattern, str) and _LANG in pattern):
             raise UserError(f"{path}.{key}: every pattern needs {_LANG}, or all languages would train on {pattern}")
         # What a dataset lacks is refused when it is opened, so a list of languages saves asking the Hub here.
-        listed = wanted if wanted and key in ("name", "data_dir") else _languages(pattern, key, keys, f"{path}.{key}")
-        for language in listed:
+        named = wanted if wanted and key in ("name", "data_dir") else _languages(pattern, key, keys, f"{path}.{key}")
+        for language in named:
             found.setdefault(language, []).append(pattern)
     for language in set(wanted or ()) - found.keys():
         hint = next((f"; did you mean {near}?" for near in near_matches(language, found)), "")

@@ -58,7 +58,7 @@ def planned_stages(
 
     The printed plan and the run both come from here.
     """
-    stages = stages[sum(stage.start_step <= step for stage in stages) - 1 :]
+    all_stages, stages = stages, stages[sum(stage.start_step <= step for stage in stages) - 1 :]
     starts, asked = [max(stage.start_step, step) for stage in stages], []
     rows = [length * batch_size for length in stage_lengths(starts, steps or 0)]
     for stage, to_come in zip(stages, rows, strict=True):
@@ -87,7 +87,9 @@ def planned_stages(
             try:
                 found = capped([asked[n] for n in own], [rows[n] for n in own], allowed, stages[0].languages)
             except UserError as error:
-                raise UserError(f"data.mixture.max_epochs: {error}; raise it, or lower training.max_steps") from None
+                key = next(each.key for each in all_stages if each.mixture.max_epochs == cap)
+                where = f" in a stage from step {step} on" * bool(step)
+                raise UserError(f"{key}.max_epochs: {error}; raise it{where}, or lower training.max_steps") from None
             cut = (
                 name
                 for n, shares in zip(own, found, strict=True)
@@ -95,8 +97,8 @@ def planned_stages(
                 if shares[name] < asked[n][name] / 2
             )
             if spent := [name for name in dict.fromkeys(cut) if had[name] > allowed[name]]:
-                message = "earlier steps have used up most of max_epochs, so these get under half of their share: %s"
-                logger.warning(message, listed(spent))
+                message = "the steps before %d use up most of max_epochs, so these get under half of their share: %s"
+                logger.warning(message, starts[own[0]], listed(spent))
             asked[own[0] : own[-1] + 1] = found
         for number in own:
             had.update({name: share * rows[number] for name, share in asked[number].items()})

@@ -11,6 +11,7 @@ from open_llama.data.data_plan import DataPlan
 from open_llama.evaluation.metrics import LOSS
 from open_llama.evaluation.metrics_file import BEST_STEP, Line, best_scores, note_best
 from open_llama.evaluation.score_tables import Values
+from open_llama.mixture.plan import rows_by_source
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +41,14 @@ class RiseAlarm(TrainerCallback):
             if metrics.get(key, 0) > best.get(key, 0) * (1 + _CLEAR_RISE) and (language, step) not in self._warned:
                 self._warned.add((language, step))
                 figures = f"{metrics[key]:.3f} after {epochs:.1f} epochs of {name}, {best[key]:.3f} at step {step}"
-                by_remedy.setdefault(self._remedy(name, epochs), []).append(f"{language} ({figures})")
+                since = rows_by_source(self._plan.stages, 1, int(step), state.global_step).get(name)
+                by_remedy.setdefault(self._remedy(name, epochs, bool(since)), []).append(f"{language} ({figures})")
         for remedy, languages in by_remedy.items():
             logger.warning("the validation loss has risen from its best in %s. %s", listed(languages), remedy)
 
-    def _remedy(self, source: str, epochs: float) -> str:
+    def _remedy(self, source: str, epochs: float, trained_since: bool) -> str:
+        if not trained_since:
+            return "That source has not been trained since, so the model may be forgetting it: give it a share"
         if source in self._config.teacher_weights:
             return "The teacher may be worse at it than the model: lower teacher.weight, or change teacher.sources"
         if epochs <= 1:
@@ -55,5 +59,5 @@ class RiseAlarm(TrainerCallback):
         is_off = source not in self._config.regularisation(self._plan.regularises_repeats)
         return (
             f"The model may be learning it by heart: {'set training.repeat_regularization=auto, ' * is_off}lower its "
-            "share, or cap its epochs with data.mixture.max_epochs=4"
+            "share, or cap its epochs with max_epochs: 4. A run that has begun takes those two in a new stage"
         )

@@ -170,3 +170,11 @@ def test_the_card_names_a_source_whose_repeats_its_language_hides(scarce):
     epochs = json.loads(tool("plan", scarce.path, "--json"))["epochs"]["om"]
     [line] = (each for each in Path("out/README.md").read_text().splitlines() if each.startswith("| om |"))
     assert float(line.split("|")[-2]) == pytest.approx(epochs, rel=0.02)
+
+
+def test_a_repeated_source_that_has_left_the_mixture_is_said_to_be_forgotten(scarce, caplog):
+    scarce.source("om", ["z" * 60] * 3, validation=["z" * 61], weight=1)
+    scarce.data["stages"] = [{"start_step": 10, "weights": {"en": 1}}]
+    scarce.train("training.max_steps=30", "training.eval_steps=10", OFF)
+    [warning] = [each for each in caplog.messages if "has risen" in each and "om (" in each]
+    assert "forgetting" in warning and "by heart" not in warning
