@@ -1,6 +1,7 @@
 """What does a model learn from a language that the run has to repeat, and what does its tokenizer charge for it?
 
-Scores are mean bits per byte. The rule for repeats was tuned on `tuned` and `few-epochs`, and on no other case.
+Scores are mean bits per byte. The rule for repeats was tuned on `tuned`, `longer`, `few-epochs` and
+`many-epochs`, and on no other case.
 """
 
 import json
@@ -128,22 +129,36 @@ def help_pages(bench: Bench) -> Iterator[Line]:
     return scores(bench, off_and_on("help pages", config), scarce, (1, 2))
 
 
-def one_book(bench: Bench) -> Iterator[Line]:
-    """A GPT-2 of 1.1M parameters without dropout, under AdamW, on ten chapters of Portuguese novels alone."""
+def _one_book(bench: Bench, chapters: int, steps: int) -> Settings:
     gpt2 = {"model_type": "gpt2", "hidden_size": 160, "num_hidden_layers": 3, "num_attention_heads": 4}
     gpt2 |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0) | {"max_position_embeddings": 64}
     config = {"model": {"config": gpt2}, "tokenizer": {"train": {"vocab_size": bench.size(1024, 300)}}}
-    config |= run_on(bench, books(bench, "pt", max_documents=10), 1000, 16, 64)
-    return scores(bench, off_and_on("one book", with_training(config, optim=ADAMW)), ("pt",), (1, 2))
+    config |= run_on(bench, books(bench, "pt", max_documents=chapters), steps, 16, 64)
+    return with_training(config, optim=ADAMW)
+
+
+def one_book(bench: Bench) -> Iterator[Line]:
+    """A GPT-2 of 1.1M parameters without dropout, under AdamW, on ten chapters of Portuguese novels alone."""
+    return scores(bench, off_and_on("one book", _one_book(bench, 10, 1000)), ("pt",), (1, 2))
+
+
+def _on_swahili(bench: Bench, chapters: int) -> Settings:
+    sources = books(bench, "en") | books(bench, "sw", max_documents=chapters)
+    run = run_on(bench, sources, 240, 8, 128, mixture={"weights": {"en": 1, "sw": 3}}, max_validation_documents=3)
+    return {"model": bench.model("EleutherAI/pythia-14m")} | run
 
 
 def continued(bench: Bench) -> Iterator[Line]:
     """Pythia-14M, continued on eight chapters of Swahili beside English novels, whole and with LoRA."""
-    sources = books(bench, "en") | books(bench, "sw", max_documents=8)
-    run = run_on(bench, sources, 240, 8, 128, mixture={"weights": {"en": 1, "sw": 3}}, max_validation_documents=3)
-    config = {"model": bench.model("EleutherAI/pythia-14m")} | run
+    config = _on_swahili(bench, 8)
     runs = {**off_and_on("whole", config), **off_and_on("LoRA", config | {"lora": {"r": 16, "lora_alpha": 32}})}
     return scores(bench, runs, ("sw",))
+
+
+def many_epochs(bench: Bench) -> Iterator[Line]:
+    """That GPT-2 on three chapters, and that Pythia on one, for over a hundred epochs."""
+    yield from scores(bench, off_and_on("GPT-2", _one_book(bench, 3, 1200)), ("pt",))
+    yield from scores(bench, off_and_on("Pythia", _on_swahili(bench, 1)), ("sw",))
 
 
 def parity(bench: Bench) -> Iterator[Line]:
@@ -173,4 +188,4 @@ if __name__ == "__main__":
         "--literature": {"type": Path, "metavar": "FOLDER", "help": layout},
         "--keep": {"type": Path, "metavar": "FOLDER", "help": "keep the runs here, so that a case continues"},
     }
-    run_cases(__doc__, [tuned, longer, few_epochs, help_pages, one_book, continued, parity], flags)
+    run_cases(__doc__, [tuned, longer, few_epochs, help_pages, one_book, continued, many_epochs, parity], flags)

@@ -108,6 +108,7 @@ def test_large_sources_are_mixed_validated_and_counted():
 def test_faults_kills_a_run_in_a_save_and_resumes_each_kind():
     cases = printed("faults")
     assert column(cases["kills"], "in a save")[0] >= 1 and column(cases["kills"], "identical")[0] > 75
+    assert column(cases["full-disk"], "times full") == [2]
     assert [seconds > 0 for seconds in column(cases["resume"], "at step 1")] == [True] * 3
 
 
@@ -145,6 +146,7 @@ def test_scarce_scores_each_run_with_and_without_the_rule():
     cases = printed("scarce")
     assert [premium >= 1 for premium in column(cases.pop("parity"), "premium")] == [True] * 4
     counts = {"tuned": 4, "longer": 2, "few-epochs": 8, "help-pages": 2, "one-book": 2, "continued": 4}
+    counts["many-epochs"] = 4
     assert {name: len(lines) for name, lines in cases.items()} == counts
     for line in (line for lines in cases.values() for line in lines):
         assert 0.5 < numbers(line["at their best"])[0] <= numbers(line["scarce"])[0] < 9

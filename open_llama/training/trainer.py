@@ -106,6 +106,8 @@ class MixtureTrainer(ResumableTrainer):
         regularises = data.plan.mixture_plan(args.max_steps, config).regularised
         decays = not (optimizer or flattens_weights(args))
         self._regulariser = RepeatRegulariser(model, config, args, data.plan, decays) if regularises else None
+        if regularises and unpacks and args.activation_checkpointing_kwargs:  # the other kind loses a pass's noise
+            args.activation_checkpointing_kwargs["use_reentrant"] = False
         self._own_optimizer, self._pretrained = own_optimizer(config.training), isinstance(config.model, str)
         self._settings = ConfiguredSettings(self._own_optimizer.title if self._own_optimizer else args.optim.value)
         # The watch waits for the device, so the clock is read after it.

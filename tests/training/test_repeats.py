@@ -66,6 +66,42 @@ def test_only_repeated_rows_get_noise_and_as_much_as_the_rule_says(scarce):
     assert len(seen.steps) == 6 and strength > 0.35
 
 
+def test_after_many_epochs_tokens_are_blanked_throughout_a_row_and_the_layers_get_noise(scarce):
+    scarce.data.update(seq_length=64, global_batch_size=64)
+    scarce.source("en", documents("en", 900), weight=1)
+    scarce.source("om", ["xy" * 60], weight=3)
+    scarce.training.update(lr_scheduler_type="constant", warmup_steps=0, per_device_train_batch_size=64)
+    updates = []
+
+    def keep(layer, args, output):
+        updates.extend([(output - args[0]).detach()] * layer.training)
+
+    class Updates(Embeddings):
+        def on_train_begin(self, *_, model, **__):
+            super().on_train_begin(model=model)
+            for first in (True, False):  # before our hook, and after it
+                model.model.layers[-1].register_forward_hook(keep, prepend=first)
+
+    train(load_config(scarce.path), [seen := Updates()])
+    epochs_a_step = json.loads(tool("plan", scarce.path, "--json"))["epochs"]["om"] / 6
+    for step, (inputs, _, given) in enumerate(seen.steps):
+        epochs, (clean, noisy) = max(1, step * epochs_a_step), updates[2 * step : 2 * step + 2]
+        late, strength = max(0, 1 - 40 / epochs), 0.56 * (1 - 1 / epochs) ** 5
+        open_to_noise = (inputs["lang_code"] == 1) & (inputs["position_ids"] > 0)
+        assert torch.equal(noisy[~open_to_noise], clean[~open_to_noise])
+        slope = (noisy * clean)[open_to_noise].sum() / clean[open_to_noise].square().sum()
+        variance = (noisy - clean)[open_to_noise].square().sum() / clean[open_to_noise].square().sum()
+        assert (slope.item(), variance.item()) == pytest.approx((1, 0.36 * late / (1 - 0.36 * late)), abs=0.04)
+        wholly = [
+            bool((embedded[own] == 0).all())
+            for embedded, ids, row in zip(given, inputs["input_ids"], open_to_noise, strict=True)
+            for own in (row & (ids == each) for each in ids.unique())
+            if own.sum() > 20
+        ]
+        assert sum(wholly) / len(wholly) == pytest.approx(strength * late / 2, abs=0.12 if late else 0)
+    assert late > 0.6
+
+
 def test_a_run_without_repeats_is_the_same_to_the_bit_and_one_with_them_only_in_its_first_epoch(scarce):
     for steps in (1, 6):
         scarce.train(f"training.max_steps={steps}", f"training.output_dir=on{steps}")
@@ -93,6 +129,7 @@ def test_a_resume_is_identical_and_validation_scores_the_plain_model(scarce, tok
     mostly_slow(
         [
             (HYBRID, 2, {}, "gradient_checkpointing=true"),
+            (HYBRID, 1, {}, "activation_checkpointing_kwargs={use_reentrant: true}"),
             ({}, 2, FSDP2, "gradient_checkpointing=true"),
             (EXPERTS, 2, {}, "dataloader_num_workers=1"),
             ({}, 1, {}, "torch_compile_backend=aot_eager"),
@@ -102,8 +139,12 @@ def test_a_resume_is_identical_and_validation_scores_the_plain_model(scarce, tok
 )
 def test_the_layout_changes_only_rounding(scarce, forks, model, ranks, env, setting):
     scarce.config["model"]["config"] |= model
+    scarce.source("om", documents("om", 2, (2, 3)), validation=documents("om validation", 3), weight=3)
+    scarce.training["max_steps"] = 9
+    assert json.loads(tool("plan", scarce.path, "--json"))["epochs"]["om"] > 60  # so the layers get noise too
     scarce.train()
     layout = "training.output_dir=other", "training.per_device_train_batch_size=2", f"training.{setting}"
+    layout += ("training.activation_checkpointing=true",) * ("reentrant" in setting)
     forks.run(scarce.path, *layout, ranks=ranks, env=env)
     assert_same_run(scarce, "other")
 
