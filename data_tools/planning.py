@@ -96,12 +96,9 @@ def _foreseen(config: Config, file: Path) -> tuple[ResolvedConfig, RunData]:
         logger.warning(message, parent, interval, step)
     # Which optimizer a run gets by default is known only once it begins.
     training = Training({"optim": config.training.optim}) | before.training
-    before, checkpoint = (
-        before.replaced(branch_from=config.branch_from, training=training),
-        Path(config.branch_from or ""),
-    )
+    before = before.replaced(branch_from=config.branch_from, training=training)
     now = resolve_in_run(config, before, data.plan)
-    check_branch(saved := SavedRun(before, now, data.plan, checkpoint, Cursor(step=step)))
+    check_branch(saved := SavedRun(before, now, data.plan, Path(config.branch_from or ""), Cursor(step=step)))
     return now, resumed_run_data(saved, data.tokenizer)
 
 

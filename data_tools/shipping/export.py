@@ -15,8 +15,7 @@ from data_tools.shipping.gguf_file import check_portable, write_gguf
 from open_llama.base_model import adapter_base, has_tokenizer, model_file, saved_languages
 from open_llama.checkpoints import migrate
 from open_llama.checkpoints.checkpoint import checkpoints_in
-from open_llama.checkpoints.folder import RunFolder, history_of, stored_plan
-from open_llama.checkpoints.history import derived, save_history
+from open_llama.checkpoints.folder import RunFolder, note_derivation, stored_plan
 from open_llama.checkpoints.model_card import (
     CARD_FILE,
     derived_card,
@@ -63,7 +62,7 @@ def export_model(
         model.save(staged, None if model.is_quantized else getattr(torch, dtype))
         tokenizer.save_pretrained(staged)
         write_files(staged, inherited)
-        save_history(staged, derived(history_of([run]), output.name, "exported", [run]))
+        note_derivation(staged, output.name, "exported", [run])
         _write_card(run, source, staged, tokenizer)
         del model
         gc.collect()  # an adapter's base, which hooks keep in a cycle

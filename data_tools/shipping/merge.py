@@ -18,8 +18,7 @@ from transformers import PreTrainedTokenizerBase
 from data_tools.folders import checked_output, new_output
 from data_tools.shipping.export import check_finished, end_tokens, lineage, saved_tokenizer
 from open_llama.base_model import adapter_base
-from open_llama.checkpoints.folder import history_of
-from open_llama.checkpoints.history import derived, save_history
+from open_llama.checkpoints.folder import note_derivation
 from open_llama.checkpoints.model_card import CARD_FILE, derived_card
 from open_llama.checkpoints.origin import inherited_files, write_files
 from open_llama.config.model_fields import field_differences
@@ -92,7 +91,7 @@ def merge_models(
         result.stopping_at(ends).save(staged)
         vocabulary.tokenizer.save_pretrained(staged)
         write_files(staged, inherited_files([name for each in sources for name in each], "MODEL"))
-        save_history(staged, derived(history_of(names), output.name, "merged", names))
+        note_derivation(staged, output.name, "merged", names)
         terms = [f"{each.factor:g} times {_public_name(each.name)}" for each in members]
         card = derived_card(staged, "merged", sources[0][-1], vocabulary.tokenizer, terms)
         (staged / CARD_FILE).write_text(card, encoding="utf-8")

@@ -13,8 +13,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 from data_tools.folders import checked_output, new_output
 from data_tools.vocabulary.spec import Spec, editable_spec, loads_alike, save_tokenizer
 from open_llama.base_model import EXTENSION_FIELD, adapter_base, base_location, tokenizer_choice
-from open_llama.checkpoints.folder import history_of
-from open_llama.checkpoints.history import derived, save_history
+from open_llama.checkpoints.folder import note_derivation
 from open_llama.checkpoints.model_card import CARD_FILE, derived_card
 from open_llama.checkpoints.origin import inherited_files, write_files
 from open_llama.config.schema import Config
@@ -131,12 +130,7 @@ class Edit:
                 write_files(folder, inherited_files([self.model.name]))
             save_tokenizer(spec, self.tokenizer, folder)
             if self.model is not None:
-                save_history(
-                    folder,
-                    derived(
-                        history_of([self.model.name]), self.output.name, "given another vocabulary", [self.model.name]
-                    ),
-                )
+                note_derivation(folder, self.output.name, "given another vocabulary", [self.model.name])
                 card = derived_card(folder, "given another vocabulary", self.model.name, self.tokenizer)
                 (folder / CARD_FILE).write_text(card, encoding="utf-8")
             texts = [text[:2000] for documents in judged.values() for text in documents[:20]]

@@ -10,7 +10,7 @@ import logging
 import os
 import shutil
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,13 +25,21 @@ from open_llama.checkpoints.checkpoint import (
     whole_checkpoints,
 )
 from open_llama.checkpoints.damage import final_model_fault, verify_model
-from open_llama.checkpoints.history import HISTORY_FILE, History, history_of_run, joined, load_history
+from open_llama.checkpoints.history import (
+    HISTORY_FILE,
+    History,
+    history_of_run,
+    joined,
+    load_history,
+    public_name,
+    save_history,
+)
 from open_llama.checkpoints.resume import SavedRun, differences, resolve_in_run, resumed_run_data, stored_form
 from open_llama.config.loading import dump_yaml, stored_config
 from open_llama.config.schema import Config, DocumentTokenKeys, with_data
 from open_llama.console import listed
 from open_llama.data.cursor import CURSOR_FILE, Cursor
-from open_llama.data.data_plan import PLAN_FILE, PLAN_VERSION, DataPlan
+from open_llama.data.data_plan import PLAN_FILE, PLAN_VERSION, DataPlan, Phase
 from open_llama.errors import UserError, as_user_error
 from open_llama.evaluation.metrics_file import FORMAT_VERSION, METRICS_FILE, metrics_lines, write_lines
 from open_llama.evaluation.results import samples_up_to, write_samples
@@ -330,6 +338,11 @@ def history_of(models: Iterable[str]) -> History:
         return run.history(Cursor.load(folder)) if run and (folder / CURSOR_FILE).exists() else ()
 
     return joined(map(of, models))
+
+
+def note_derivation(model: Path, name: str, how: str, parents: Sequence[str]) -> None:
+    """Give the model in a folder, which a tool has made and which will have this name, its parents' history."""
+    save_history(model, (*history_of(parents), Phase(name, how, tuple(map(public_name, parents)))))
 
 
 def saved_or_new_data(config: Config, rules: Rules | None = None) -> RunData:

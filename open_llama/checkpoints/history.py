@@ -49,11 +49,6 @@ def joined(histories: Iterable[History]) -> History:
     return tuple(phases.values())
 
 
-def derived(history: History, name: str, how: str, parents: Iterable[str]) -> History:
-    """Return the history of a model that a tool has made from parents with this one."""
-    return (*history, Phase(name, how, tuple(map(public_name, parents))))
-
-
 def public_name(model: str) -> str:
     """Return a model's name without the folders above it, which may tell of the user. A checkpoint keeps its run's."""
     if not (os.path.isabs(path := os.path.expanduser(model)) or os.path.exists(path)):

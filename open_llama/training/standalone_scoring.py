@@ -69,7 +69,7 @@ def evaluate(config: Config, model_is_named: bool) -> None:
         found = _evaluation(config, args, name, rules, quantize=bool(adapter_base(name)))
     if args.process_index == 0:
         print(score_table(found.languages, found.scores), flush=True)
-        changes = scored_overrides(config, name) or None
+        changes = (config.config_overrides and scored_overrides(config, name)) or None
         model = found.model._replace(seq_length=config.data.seq_length, config_overrides=changes)
         saved = save_results(folder.path, model, {**found.scores, TEXTS: found.texts}, found.samples, trained_here)
         logger.info("the scores of %s are in %s", name, saved / RESULTS_FILE)
